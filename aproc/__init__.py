@@ -1,0 +1,68 @@
+"""An asyncio-native process manager.
+
+The public names load on first use, so that each process imports only its own part.
+"""
+
+import sys
+
+__version__ = "0.1.0"
+
+if sys.platform == "win32":
+    raise SystemExit("aproc needs fork() and Unix signals, so it does not run on Windows; use WSL.")
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from aproc import redis as redis
+    from aproc import testing as testing
+    from aproc.child.calls import setup_result as setup_result
+    from aproc.child.context import Context as Context
+    from aproc.errors import AlreadyRunning as AlreadyRunning
+    from aproc.errors import AprocError as AprocError
+    from aproc.errors import CallTimeout as CallTimeout
+    from aproc.errors import PoolFull as PoolFull
+    from aproc.errors import SettingsError as SettingsError
+    from aproc.errors import StartError as StartError
+    from aproc.errors import WorkerDied as WorkerDied
+    from aproc.master.embed import Group as Group
+    from aproc.master.embed import Supervisor as Supervisor
+    from aproc.pidfile import PidFile as PidFile
+    from aproc.pool.pool import Pool as Pool
+    from aproc.reports import Alert as Alert
+    from aproc.reports import Event as Event
+    from aproc.reports import GroupStatus as GroupStatus
+    from aproc.reports import Status as Status
+    from aproc.reports import WorkerStatus as WorkerStatus
+    from aproc.timers import Timer as Timer
+    from aproc.timers import TimerWheel as TimerWheel
+
+_HOMES = {
+    name: module
+    for module, names in {
+        "child.calls": "setup_result",
+        "child.context": "Context",
+        "errors": "AlreadyRunning AprocError CallTimeout PoolFull SettingsError StartError"
+        " WorkerDied",
+        "master.embed": "Group Supervisor",
+        "pidfile": "PidFile",
+        "pool.pool": "Pool",
+        "reports": "Alert Event GroupStatus Status WorkerStatus",
+        "timers": "Timer TimerWheel",
+    }.items()
+    for name in names.split()
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name in ("redis", "testing"):
+            return import_module(f"aproc.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'aproc' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"aproc.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "redis", "testing"]

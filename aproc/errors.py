@@ -1,0 +1,72 @@
+"""Every error that aproc reports, each with the exit code that the command gives it."""
+
+import time
+
+
+class AprocError(Exception):
+    """A failure whose message is meant for the user as it stands."""
+
+    exit_code = 1
+
+
+class SettingsError(AprocError, ValueError):
+    """A flag, variable, key or keyword is wrong."""
+
+    exit_code = 2
+
+
+class StartError(AprocError):
+    """Workers could not be started. `trace` is the traceback from the user's code, if any."""
+
+    def __init__(self, message: str, trace: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.trace = trace
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.trace}".rstrip()
+
+
+class NotRunning(AprocError):
+    """No master answers to that name, PID file or directory."""
+
+    exit_code = 3
+
+
+class AlreadyRunning(AprocError):
+    """Another process holds the lock. `pid` is 0 if it is not visible from here."""
+
+    exit_code = 75
+
+    def __init__(self, message: str, pid: int = 0) -> None:
+        super().__init__(message)
+        self.pid = pid
+
+    @classmethod
+    def of(cls, what: str, pid: int, since: float | None, host: str = "") -> "AlreadyRunning":
+        text = f"{what} is already running"
+        if pid:
+            text += f" as PID {pid}"
+        if host:
+            text += f" on {host}"
+        if since:
+            text += time.strftime(" since %Y-%m-%d %H:%M:%S", time.localtime(since))
+        return cls(text, pid)
+
+
+class CallTimeout(AprocError, TimeoutError):
+    """A pool call ran past its timeout and was stopped."""
+
+
+class WorkerDied(AprocError):
+    """The process that was running a pool call ended before it answered."""
+
+
+class PoolFull(AprocError):
+    """`max_queue` calls are already waiting."""
+
+
+def missing_extra(feature: str, extra: str) -> SettingsError:
+    return SettingsError(
+        f"{feature} needs aproc's '{extra}' extra: in your clone, run pip install '.[{extra}]'"
+    )

@@ -1,0 +1,261 @@
+"""What only Linux offers, each piece beside its plain POSIX stand-in.
+
+Nothing outside this module asks which platform it is on. APROC_PORTABLE=1 forces the stand-ins.
+"""
+
+import _thread
+import fcntl
+import os
+import signal
+import socket
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+LINUX = sys.platform == "linux" and not os.environ.get("APROC_PORTABLE")
+
+
+class Process(NamedTuple):
+    parent: int
+    zombie: bool
+    start: str  # opaque; equal only for the same process within one boot
+    cpu: float  # seconds
+    memory: int  # resident bytes
+
+
+def _read(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return os.fsdecode(file.read())
+
+
+def _own_proc() -> bool:
+    """In a new PID namespace /proc may still show the old one, where our PIDs are strangers'."""
+    try:
+        return LINUX and os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        return False
+
+
+def _ps(pid: int, columns: str) -> str:
+    import subprocess
+
+    command = ["ps", "-o", columns, "-p", str(pid)]
+    environment = {**os.environ, "LC_ALL": "C", "TZ": "UTC"}
+    return os.fsdecode(subprocess.run(command, capture_output=True, env=environment).stdout).strip()
+
+
+def process(pid: int) -> Process | None:
+    """What the kernel says of a process, or None if that cannot be read."""
+    try:
+        if _own_proc():
+            # The name before the ")" may itself hold spaces and brackets.
+            fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+            cpu = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+            memory = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+            return Process(int(fields[1]), fields[0] == "Z", fields[19], cpu, memory)
+        if LINUX:
+            return None
+        parent, state, kib, clock, start = _ps(pid, "ppid=,state=,rss=,time=,lstart=").split(None, 4)
+        parts = reversed(clock.replace("-", ":").split(":"))
+        cpu = sum(float(n) * unit for n, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+        return Process(int(parent), state[0] == "Z", start, cpu, int(kib) * 1024)
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def cmdline(pid: int) -> str | None:
+    try:
+        if LINUX:
+            return _read(f"/proc/{pid}/cmdline").replace("\0", " ").strip()
+        return _ps(pid, "command=")
+    except OSError:
+        return None
+
+
+def boot_id() -> str | None:
+    with suppress(OSError):
+        if LINUX:
+            return _read("/proc/sys/kernel/random/boot_id").strip()
+    return None
+
+
+def alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    found = process(pid)
+    return not (found and found.zombie)
+
+
+def open_pidfd(pid: int) -> int | None:
+    """A descriptor that stays with this very process, or None where there is none to be had."""
+    with suppress(OSError, AttributeError):
+        if LINUX:
+            return os.pidfd_open(pid)
+    return None
+
+
+def send_signal(pid: int, pidfd: int | None, number: int) -> None:
+    with suppress(ProcessLookupError):
+        if pidfd is None:
+            os.kill(pid, number)
+        else:
+            signal.pidfd_send_signal(pidfd, number)
+
+
+def signal_group(leader: int, number: int) -> None:
+    # macOS answers EPERM for a group that holds only zombies.
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
+def arm_lifeline(fd: int) -> None:
+    """Have this process group killed once nobody holds the write end of the pipe."""
+
+    def die_at_eof() -> None:
+        with suppress(BlockingIOError):
+            os.read(fd, 1)
+            os.killpg(0, signal.SIGKILL)
+
+    if LINUX:
+        # The kernel sends the signal itself, so this works while C code holds the GIL.
+        fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        die_at_eof()  # an EOF from before the arming raises no signal
+    else:
+        _thread.start_new_thread(die_at_eof, ())
+
+
+def adopt_orphans() -> None:
+    """Become the parent of descendants whose own parent dies, so that none gets away."""
+    if LINUX:
+        import ctypes
+
+        set_child_subreaper = 36
+        ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
+
+
+def children() -> set[int]:
+    with suppress(OSError):
+        if _own_proc():
+            return set(map(int, _read(f"/proc/self/task/{os.getpid()}/children").split()))
+    return set()
+
+
+def end_children(spare: frozenset[int] = frozenset()) -> None:
+    """Kill and reap every child, and the children that their deaths hand to us."""
+    while found := children() - spare:
+        for pid in found:
+            try:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            except OSError:
+                spare |= {pid}
+
+
+def thread_count() -> int:
+    """Native threads too, where they can be seen."""
+    return len(os.listdir("/proc/self/task")) if _own_proc() else len(sys._current_frames())
+
+
+def open_descriptors() -> set[int]:
+    found = set()
+    for fd in map(int, os.listdir("/proc/self/fd" if LINUX else "/dev/fd")):
+        with suppress(OSError):  # the listing's own descriptor is closed by now
+            os.fstat(fd)
+            found.add(fd)
+    return found
+
+
+def descriptor_name(fd: int) -> str:
+    return os.readlink(f"/proc/self/fd/{fd}") if LINUX else f"descriptor {fd}"
+
+
+def shared_file(size: int) -> int:
+    """A nameless file to map. Sealed, so that a worker cannot shrink it under the master."""
+    if LINUX:
+        fd = os.memfd_create("aproc", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(fd, size)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        return fd
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        file.truncate(size)
+        return os.dup(file.fileno())
+
+
+def lock_holder(fd: int, byte: int) -> int | None:
+    """The PID of another process that locks this byte (0 if not visible). Takes no lock."""
+    if sys.platform == "linux":
+        query = struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, byte, 1, 0)
+        kind, _, _, _, pid = struct.unpack("hhqqi4x", fcntl.fcntl(fd, fcntl.F_GETLK, query))
+    else:
+        query = struct.pack("qqihh4x", byte, 1, 0, fcntl.F_WRLCK, 0)
+        _, _, pid, kind, _ = struct.unpack("qqihh4x", fcntl.fcntl(fd, fcntl.F_GETLK, query))
+    return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
+
+
+def peer(sock: socket.socket) -> tuple[int, int] | None:
+    """The PID and user id at the other end of a Unix socket."""
+    if not LINUX:
+        return None
+    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
+
+
+def abstract_address(name: str) -> str | None:
+    """A socket address with no file to delete. Containers that share a network each get theirs."""
+    with suppress(OSError):
+        if LINUX:
+            return f"\0aproc/{os.stat('/proc/self/ns/pid').st_ino}/{name}"
+    return None
+
+
+@contextmanager
+def socket_address(path: str) -> Iterator[str]:
+    """A name for `path` that fits in the hundred or so bytes of a Unix socket address."""
+    if len(os.fsencode(path)) < 100 or not LINUX:
+        yield path
+        return
+    directory = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/{os.path.basename(path)}"
+    finally:
+        os.close(directory)
+
+
+def usable_cpus(cgroups: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int:
+    """The CPUs that this process may use, within the quota of its cgroup and those above it."""
+    if not LINUX:
+        return os.cpu_count() or 1
+    limits = [len(os.sched_getaffinity(0))]
+    with suppress(OSError):
+        for line in _read(membership).splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            parts = path.split("/")
+            for depth in range(1, len(parts) + 1):
+                folder = os.path.join(cgroups, controllers, *parts[:depth])
+                with suppress(OSError, ValueError):  # no such file, or the quota is "max"
+                    quota, period = " ".join(_read(f"{folder}/{f}") for f in files).split()
+                    if int(quota) > 0:
+                        limits.append(-(-int(quota) // int(period)))
+    return min(limits)
+
+
+def set_title(title: str) -> None:
+    # Without SPT_NOENV the first call wipes /proc/PID/environ to make room.
+    os.putenv("SPT_NOENV", "1")
+    from setproctitle import setproctitle
+
+    setproctitle(f"aproc: {title}".encode(errors="replace").decode())
+    os.unsetenv("SPT_NOENV")

@@ -1,0 +1,266 @@
+"""A timer wheel over a single `loop.call_later` handle.
+
+Timers sit in buckets, each keyed by the time at which it is next looked at: a tick for a near
+deadline, a whole second for a far one. A timer's bucket is never later than the tick after its
+deadline, so postponing a timer only rewrites the deadline, and it moves when its bucket comes up.
+A timer fires only after the clock has been read at or past its deadline, because uvloop's own
+timers can fire early.
+"""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from heapq import heapify, heappop, heappush
+from inspect import isawaitable
+from math import inf
+from operator import attrgetter
+from typing import Any
+
+_FAR = 2.0  # seconds; from here on a timer waits in a whole-second bucket
+
+
+class Timer:
+    """A pending call. It can be reset after it has fired or been cancelled."""
+
+    __slots__ = ("_args", "_bucket", "_callback", "_clock", "_floor", "_wheel", "deadline")
+
+    deadline: float
+    _args: tuple[Any, ...]
+    _bucket: "set[Timer] | None"
+    _callback: Callable[..., object]
+    _clock: Callable[[], float]
+    _floor: float  # the earliest deadline that its bucket serves in time; inf when not pending
+    _wheel: "TimerWheel"
+
+    @property
+    def active(self) -> bool:
+        return self._bucket is not None
+
+    def reset(self, delay: float) -> None:
+        """Fire `delay` seconds from now instead."""
+        clock = self._clock
+        deadline = clock() + delay
+        if deadline > self._floor:
+            self.deadline = deadline
+        else:
+            self.cancel()
+            self._wheel._place(self, deadline, delay)
+
+    def cancel(self) -> None:
+        bucket = self._bucket
+        if bucket is not None:
+            bucket.remove(self)
+            self._bucket = None
+            self._floor = inf
+            wheel = self._wheel
+            wheel._live -= 1
+            if not wheel._live:
+                wheel._rest()
+
+
+class Periodic:
+    """What `every` returns. Calls keep to the grid of the first, and missed ones are skipped."""
+
+    def __init__(
+        self, wheel: "TimerWheel", interval: float, callback: Callable[..., object], *args: Any
+    ) -> None:
+        self._wheel = wheel
+        self._interval = interval
+        self._call = lambda: callback(*args)
+        self._running: asyncio.Future[Any] | None = None
+        self._timer = wheel.call_later(interval, self._tick)
+        self._due = self._timer.deadline
+
+    def cancel(self) -> None:
+        """Make no further call. One that is under way goes on."""
+        self._timer.cancel()
+        self._wheel._periodic.discard(self)
+
+    def _tick(self) -> None:
+        try:
+            if self._running is None or self._running.done():
+                self._running = self._wheel._follow(self._call())
+        finally:
+            if self in self._wheel._periodic:
+                now = self._wheel._clock()
+                self._due += (max(now - self._due, 0) // self._interval + 1) * self._interval
+                self._timer.reset(self._due - now)
+
+
+class TimerWheel:
+    """Many cheap timers on the monotonic clock.
+
+    With no `resolution` the wheel sleeps until the nearest deadline. With one it ticks at that
+    interval while it holds timers, and `now` is the time of the last tick.
+    """
+
+    def __init__(
+        self,
+        resolution: float | None = None,
+        *,
+        loop: asyncio.AbstractEventLoop | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        if resolution is not None and not 0 < resolution < inf:
+            raise ValueError(f"resolution must be more than zero, not {resolution!r}")
+        self.resolution = resolution
+        self._tick = resolution or 0.001
+        self._loop = loop
+        self._clock = clock
+        self._now = 0.0
+        self._buckets: dict[float, set[Timer]] = {}
+        self._keys: list[float] = []
+        self._live = 0
+        self._handle: asyncio.TimerHandle | None = None
+        self._wake_at = inf
+        self._periodic: set[Periodic] = set()
+        self._finished = False
+        self._tasks: set[asyncio.Future[Any]] = set()
+
+    def __len__(self) -> int:
+        return self._live
+
+    @property
+    def now(self) -> float:
+        return self._now if self.resolution and self._live else self._clock()
+
+    def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> Timer:
+        """Call `callback(*args)` in `delay` seconds. An async callback runs as a task."""
+        timer = Timer()
+        timer._wheel = self
+        timer._callback = callback
+        timer._args = args
+        timer._clock = clock = self._clock
+        self._place(timer, clock() + delay, delay)
+        return timer
+
+    def every(self, interval: float, callback: Callable[..., object], *args: Any) -> Periodic:
+        """Call `callback(*args)` each `interval` seconds, never while its last call still runs."""
+        if not 0 < interval < inf:
+            raise ValueError(f"interval must be more than zero, not {interval!r}")
+        periodic = Periodic(self, interval, callback, *args)
+        self._periodic.add(periodic)
+        if self._finished:
+            periodic.cancel()
+        return periodic
+
+    @asynccontextmanager
+    async def timeout(self, delay: float) -> AsyncIterator[Timer]:
+        """Raise TimeoutError in the block after `delay` seconds. Reset the timer to extend it."""
+        async with asyncio.timeout(None) as limit:
+            timer = self.call_later(delay, limit.reschedule, 0)
+            try:
+                yield timer
+            finally:
+                timer.cancel()
+
+    def finish(self) -> set[asyncio.Future[Any]]:
+        """End every periodic timer for good. Returns the live set of running async callbacks."""
+        self._finished = True
+        for periodic in list(self._periodic):
+            periodic.cancel()
+        return self._tasks
+
+    def _place(self, timer: Timer, deadline: float, delay: float) -> None:
+        if delay > _FAR:
+            key = timer._floor = deadline - deadline % 1.0
+        else:
+            tick = self._tick
+            floor = timer._floor = deadline // tick * tick
+            key = floor + tick
+        bucket = self._buckets.get(key)
+        if bucket is None:
+            if key != key:
+                timer._floor = inf
+                raise ValueError(f"the delay must be a finite number, not {delay!r}")
+            bucket = self._open(key)
+        bucket.add(timer)
+        timer._bucket = bucket
+        timer.deadline = deadline
+        self._live += 1
+
+    def _open(self, key: float) -> set[Timer]:
+        if len(self._keys) > 2 * self._live + 64:
+            self._buckets = {key: bucket for key, bucket in self._buckets.items() if bucket}
+            self._keys[:] = self._buckets
+            heapify(self._keys)
+        if key < self._wake_at:
+            self._sleep(key)
+        bucket: set[Timer] = set()
+        self._buckets[key] = bucket
+        heappush(self._keys, key)
+        return bucket
+
+    def _sleep(self, key: float) -> None:
+        loop = self._loop = self._loop or asyncio.get_running_loop()
+        now = self._now = self._clock()
+        if self._handle:
+            self._handle.cancel()
+        self._wake_at = min(key, (now // self._tick + 1) * self._tick) if self.resolution else key
+        # Below a millisecond uvloop would not sleep at all, and the wheel would spin.
+        delay = max(self._wake_at - now, 0.001)
+        self._handle = loop.call_later(delay, self._turn, context=contextvars.Context())
+
+    def _rest(self) -> None:
+        self._buckets.clear()
+        self._keys.clear()
+        if self._handle:
+            self._handle.cancel()
+        self._handle = None
+        self._wake_at = inf
+
+    def _turn(self) -> None:
+        now = self._now = self._clock()
+        self._handle = None
+        self._wake_at = -inf  # no re-arming until the turn is over
+        keys = self._keys
+        found: list[Timer] = []
+        while keys and keys[0] <= now:
+            found += self._buckets.pop(heappop(keys))
+        found.sort(key=attrgetter("deadline"))
+        taken = set(found)
+        for timer in found:
+            timer._bucket = taken
+        try:
+            for timer in found:
+                if timer._bucket is taken:  # or an earlier callback cancelled or moved it
+                    self._fire(timer, now)
+        finally:
+            while keys and not self._buckets[keys[0]]:
+                del self._buckets[heappop(keys)]
+            if keys:
+                self._sleep(keys[0])
+            else:
+                self._rest()
+
+    def _fire(self, timer: Timer, now: float) -> None:
+        self._live -= 1
+        if timer.deadline > now:
+            self._place(timer, timer.deadline, timer.deadline - now)
+            return
+        timer._bucket = None
+        timer._floor = inf
+        try:
+            if (result := timer._callback(*timer._args)) is not None:
+                self._follow(result)
+        except (Exception, asyncio.CancelledError) as error:
+            self._report(error)
+
+    def _follow(self, result: object) -> asyncio.Future[Any] | None:
+        if not isawaitable(result):
+            return None
+        task = asyncio.ensure_future(result, loop=self._loop)
+        self._tasks.add(task)
+        task.add_done_callback(self._collect)
+        return task
+
+    def _collect(self, task: asyncio.Future[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._report(error)
+
+    def _report(self, error: BaseException) -> None:
+        assert self._loop
+        self._loop.call_exception_handler({"message": "a timer callback failed", "exception": error})

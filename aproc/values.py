@@ -1,0 +1,226 @@
+"""Parsers for the values of settings.
+
+Each takes the value as a flag, a TOML file or a Python caller would give it, and returns plain
+JSON data or raises ValueError with the reason. Parsing a result again changes nothing.
+"""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Parser = Callable[[Any], Any]
+
+MAX_WORKERS = 1024
+_SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_NUMBER = r"(\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})\s*([a-z]*)\s*"
+
+
+def _number(value: object) -> float | None:
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def duration(value: Any) -> float:
+    seconds = value.total_seconds() if hasattr(value, "total_seconds") else _number(value)
+    if isinstance(value, str) and len(value) < 100:
+        rest, seconds = value.strip().lower(), None
+        while (part := re.match(_NUMBER, rest)) and part[2] in _SECONDS:
+            if not part[2] and (seconds is not None or part.end() < len(rest)):
+                break  # "1h30" could mean minutes or seconds
+            seconds = (seconds or 0) + float(part[1]) * _SECONDS[part[2]]
+            rest = rest[part.end() :]
+        if rest:
+            seconds = None
+    if seconds is None or not 0 <= seconds < 1e10:
+        raise ValueError("is not a duration; write it like 5, 0.5, 500ms, 30s, 10m or 2h")
+    return float(seconds)
+
+
+def positive_duration(value: Any) -> float:
+    if seconds := duration(value):
+        return seconds
+    raise ValueError("must be more than zero")
+
+
+def size(value: Any) -> int:
+    amount = _number(value)
+    found = isinstance(value, str) and re.fullmatch(_NUMBER, value.strip().lower())
+    if found and (unit := re.fullmatch(r"(?:([kmgt])i?)?b?", found[2])):
+        amount = float(found[1]) * 1024 ** " kmgt".index(unit[1] or " ")
+    if amount is None or not amount < 2**63:
+        raise ValueError("is not a size; write it like 512M, 512MB or 1.5GiB")
+    if amount < 2**20:
+        raise ValueError("is less than 1M; write the unit, like 512M")
+    return int(amount)
+
+
+def integer(low: int, high: int = 2**53) -> Parser:
+    def parse(value: Any) -> int:
+        if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d{1,18}\s*", value):
+            value = int(value)
+        if not isinstance(value, int) or isinstance(value, bool):
+            raise ValueError("is not a whole number")
+        if value < low:
+            raise ValueError(f"must be at least {low}")
+        if value > high:
+            raise ValueError(f"must be at most {high}")
+        return value
+
+    return parse
+
+
+count = integer(1, MAX_WORKERS)
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("must be true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def choice(*words: str) -> Parser:
+    def parse(value: Any) -> str:
+        if (word := str(value).strip().lower()) not in words:
+            raise ValueError(f"must be one of {', '.join(words)}")
+        return word
+
+    return parse
+
+
+def optional(parse: Parser) -> Parser:
+    """TOML has no null, so the word "none" turns a setting off."""
+    return lambda value: None if str(value).strip().lower() == "none" else parse(value)
+
+
+def text(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError("must be text that is not empty")
+    return value
+
+
+def name(value: Any) -> str:
+    if not text(value).isprintable() or len(value) > 100:
+        raise ValueError("must be at most 100 printable characters")
+    return str(value).strip()
+
+
+def target(value: Any) -> str:
+    module, _, attribute = text(value).strip().rpartition(":")
+    if not module or not all(part.isidentifier() for part in attribute.split(".")):
+        raise ValueError("must be module:function with a colon, like app:worker or app.py:worker")
+    return f"{module}:{attribute}"
+
+
+def several(parse: Parser) -> Parser:
+    def parse_all(value: Any) -> list[Any]:
+        given = value if isinstance(value, list | tuple) else [value]
+        parts = [p for v in given for p in (v.split(",") if isinstance(v, str) else [v])]
+        return list(dict.fromkeys(map(parse, parts)))
+
+    return parse_all
+
+
+def command(value: Any) -> list[str]:
+    import shlex
+
+    try:
+        words = shlex.split(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("has a quote that is not closed") from None
+    if not isinstance(words, list | tuple) or not words or not words[0]:
+        raise ValueError("must be a program and its arguments")
+    return [word and text(word) if str(word).strip() else str(word) for word in words]
+
+
+def address(value: Any) -> str:
+    """One of HOST:PORT, unix:PATH, systemd and systemd:NAME."""
+    given = str(value).strip() if _number(value) is not None else text(value).strip()
+    if given == "systemd" or given.startswith("systemd:"):
+        return given
+    if "://" not in given and (given.startswith("unix:") or "/" in given):
+        return "unix:" + text(given.removeprefix("unix:"))
+    found = re.fullmatch(r"(?:(\[[0-9a-fA-F:.]+(?:%\w+)?\]|[\w.-]*):)?(\d{1,5})", given, re.ASCII)
+    if not found or int(found[2]) > 65535:
+        raise ValueError("is not an address; write 8000, 0.0.0.0:8000, [::1]:8000 or unix:PATH")
+    return f"{found[1] or '127.0.0.1'}:{int(found[2])}"
+
+
+def pairs(value: Any) -> dict[str, Any]:
+    """A table, or KEY=VALUE words from flags."""
+    if isinstance(value, Mapping):
+        return {str(key): item for key, item in value.items()}
+    words = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(word, str) and word.find("=") > 0 for word in words):
+        raise ValueError("must be KEY=VALUE")
+    return dict(word.split("=", 1) for word in words)
+
+
+def environment(value: Any) -> dict[str, str]:
+    result = {}
+    for key, item in pairs(value).items():
+        if not isinstance(item, str | int | float) or "=" in key or "\0" in f"{key}{item}" or not key:
+            raise ValueError(f"must give {key!r} a text or a number")
+        result[key] = str(item).lower() if isinstance(item, bool) else str(item)
+    return result
+
+
+def keywords(value: Any) -> dict[str, Any]:
+    """Keyword arguments for a library. From a flag, a value is JSON if it reads as JSON."""
+    import json
+
+    def read(item: Any) -> Any:
+        try:
+            return json.loads(item.lower() if item in ("True", "False") else item)
+        except ValueError:
+            return item
+
+    given = pairs(value)
+    if not isinstance(value, Mapping):
+        given = {key: read(item) for key, item in given.items()}
+    try:
+        return {key.replace("-", "_"): json.loads(json.dumps(item)) for key, item in given.items()}
+    except TypeError:
+        raise ValueError("may hold only text, numbers, booleans, lists and tables") from None
+
+
+def table(fields: dict[str, Parser], defaults: dict[str, Any]) -> Parser:
+    """A table with fixed keys, written a=1,b=2 in a flag."""
+
+    def parse(value: Any) -> dict[str, Any]:
+        given = pairs(value.split(",") if isinstance(value, str) else value)
+        result = dict(defaults)
+        for key, item in given.items():
+            field = key.strip().replace("-", "_")
+            if field not in fields:
+                raise ValueError(f"has the unknown key {key!r}{nearest(field, fields)}")
+            try:
+                result[field] = fields[field](item)
+            except ValueError as error:
+                raise ValueError(f"has a {field} that {error}") from None
+        if missing := [field for field in fields if field not in result]:
+            raise ValueError(f"needs {' and '.join(missing)}")
+        return result
+
+    return parse
+
+
+def nearest(word: str, known: Any) -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.5)
+    return f"; did you mean {close[0]!r}?" if close else f"; known: {', '.join(known)}"
+
+
+def redis_url(value: Any) -> str:
+    if not text(value).strip().startswith(("redis://", "rediss://", "unix://")):
+        raise ValueError("must be a redis://, rediss:// or unix:// URL")
+    return str(value).strip()
+
+
+def redact(message: str) -> str:
+    """The text without the passwords of any URLs in it."""
+    message = re.sub(r"(://[^\s:/@]{0,256}:)\S{1,1024}@", r"\1***@", message)
+    return re.sub(r"(password=)[^&\s]+", r"\1***", message)

@@ -1,0 +1,1 @@
+"""What crosses between processes: messages, signals, shared counters and pool frames."""

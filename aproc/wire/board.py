@@ -1,0 +1,44 @@
+"""Shared memory in which each worker keeps its counters, so that a job costs no message.
+
+One board per template, one row per process. The worker writes and the master reads. Cells are
+stored through a typed memoryview, which writes each in one piece; `struct.pack_into` does not.
+"""
+
+import mmap
+from typing import TypeAlias
+
+Row: TypeAlias = "memoryview[float]"
+
+(
+    DONE,
+    FAILED,
+    TIMED_OUT,
+    RUNNING,
+    DEADLINE,  # of the next job to time out; 0 if none
+    OVERDUE,  # of the oldest job that was cancelled and has not ended; 0 if none
+    BEAT,  # when the loop is next due to show that it turns; 0 while it is not watched
+    LAG,
+    COOPERATIVE,  # 1 once the worker owns its exit
+) = range(9)
+
+WIDTH = 16  # two cache lines, so that neighbours share none
+ROWS = 8192
+SIZE = ROWS * WIDTH * 8
+
+
+class Board:
+    def __init__(self, fd: int) -> None:
+        self._cells = memoryview(mmap.mmap(fd, SIZE)).cast("d")
+
+    def row(self, number: int) -> Row:
+        return self._cells[number * WIDTH : (number + 1) * WIDTH]
+
+
+def private_row() -> Row:
+    return memoryview(bytearray(WIDTH * 8)).cast("d")
+
+
+def read(row: Row, cell: int) -> float:
+    """A cell as the master may use it, whatever the worker wrote there."""
+    value = row[cell]
+    return value if 0 <= value < 2**53 else 0.0
