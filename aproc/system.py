@@ -132,6 +132,18 @@ def arm_lifeline(fd: int) -> None:
         _thread.start_new_thread(die_at_eof, ())
 
 
+@contextmanager
+def on_lifeline(fd: int) -> Iterator[None]:
+    """The same for one block, in a process that is going to fork and so can have no thread."""
+    if LINUX:
+        arm_lifeline(fd)
+    try:
+        yield
+    finally:
+        fcntl.fcntl(fd, fcntl.F_SETFL, 0)
+        os.close(fd)
+
+
 def adopt_orphans() -> None:
     """Become the parent of descendants whose own parent dies, so that none gets away."""
     if LINUX:

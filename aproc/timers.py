@@ -163,6 +163,13 @@ class TimerWheel:
             periodic.cancel()
         return self._tasks
 
+    def close(self) -> None:
+        """Cancel every timer."""
+        self.finish()
+        for bucket in list(self._buckets.values()):
+            for timer in list(bucket):
+                timer.cancel()
+
     def _place(self, timer: Timer, deadline: float, delay: float) -> None:
         if delay > _FAR:
             key = timer._floor = deadline - deadline % 1.0

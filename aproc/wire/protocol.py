@@ -19,8 +19,8 @@ HELD_SIGNALS = frozenset(
     {CANCEL, STACKS, RAW_STACKS, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
 )
 
-# A template's descriptors. The last two are where output goes once the master is dead.
-CHANNEL_FD, SPARE_OUT_FD, SPARE_ERR_FD = 3, 4, 5
+# A template's descriptors. The spare ones are where output goes once the master is dead.
+CHANNEL_FD, LIFELINE_FD, SPARE_OUT_FD, SPARE_ERR_FD = 3, 4, 5, 6
 
 BACKLOG = 4096  # the length of a listener's queue
 

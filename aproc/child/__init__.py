@@ -1,0 +1,1 @@
+"""What runs in templates and workers. Nothing here imports the master's side."""

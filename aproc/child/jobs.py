@@ -1,0 +1,203 @@
+"""Jobs: units of work that are counted, timed, and waited for by a drain.
+
+Entering and leaving one makes no system call and touches no timer in the usual case. The row in
+shared memory always holds the earliest deadline of an open job, which lets the master end a
+worker that cannot cancel it.
+"""
+
+import asyncio
+import logging
+import sys
+from asyncio import CancelledError, current_task
+from collections.abc import Callable
+from heapq import heapify, heappop, heappush
+from math import inf
+from time import monotonic
+from types import TracebackType
+from typing import Any
+
+from aproc.child import stacks
+from aproc.logs import seconds
+from aproc.timers import TimerWheel
+from aproc.wire.board import DEADLINE, DONE, FAILED, OVERDUE, RUNNING, TIMED_OUT, Row
+
+LONG_JOB = 300.0  # seconds after which a job with no timeout is logged
+_RECANCEL = 1.0  # libraries swallow cancellations, so one is not enough
+
+
+class Job:
+    __slots__ = ("_cancelling", "_cancels", "_deadline", "_jobs", "_place", "_task", "_timeout")
+
+    _jobs: "Jobs"
+    _timeout: float | None
+    _task: asyncio.Task[Any]
+    _deadline: float
+    _cancelling: int  # the task's count of cancellations when the job began
+    _cancels: int  # how many of them are ours
+    _place: str | None
+
+    def __lt__(self, other: object) -> bool:
+        return False  # for equal deadlines in the heap
+
+    async def __aenter__(self) -> None:
+        jobs = self._jobs
+        task: Any = current_task(jobs.loop)
+        self._task = task
+        row = jobs.row
+        open_jobs = jobs.open
+        open_jobs[self] = None
+        row[RUNNING] = len(open_jobs)
+        timeout = self._timeout
+        if timeout is not None:
+            self._cancelling = task.cancelling()
+            deadline = monotonic() + timeout
+            heap = jobs.heap
+            heappush(heap, (deadline, self))
+            row[DEADLINE] = heap[0][0]
+            if deadline < jobs.alarm_at:
+                jobs.set_alarm(deadline)
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        jobs = self._jobs
+        row = jobs.row
+        open_jobs = jobs.open
+        del open_jobs[self]
+        row[RUNNING] = len(open_jobs)
+        if self._timeout is not None:
+            heap = jobs.heap
+            # Closed jobs leave the heap when they reach its top, or when they outnumber open ones.
+            while heap and heap[0][1] not in open_jobs:
+                heappop(heap)
+            if heap:
+                row[DEADLINE] = heap[0][0]
+                if len(heap) > 4 * len(open_jobs) + 64:
+                    heap[:] = [entry for entry in heap if entry[1] in open_jobs]
+                    heapify(heap)
+            else:
+                row[DEADLINE] = 0.0
+        jobs.allowance -= 1
+        if kind is None and jobs.calm and jobs.allowance:
+            row[DONE] += 1.0
+        else:
+            await jobs.close(self, error)
+
+
+class Jobs:
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        row: Row,
+        *,
+        timeout: float | None,
+        limit: int | None,
+        on_limit: Callable[[], None],
+    ) -> None:
+        self.loop = loop
+        self.row = row
+        self.open: dict[Job, float | None] = {}  # to when a patrol first saw it
+        self.heap: list[tuple[float, Job]] = []
+        self.alarm_at = inf
+        self.allowance = limit or -1  # counts down; passes zero once, or never
+        self.calm = True  # no job is overdue and no drain is watching
+        self.on_overdue: Callable[[float], None] = lambda _: None
+        self._timeout = timeout
+        self._on_limit = on_limit
+        self._on_close: Callable[[Job], Any] | None = None
+        self._overdue: dict[Job, None] = {}
+        self._wheel = TimerWheel(loop=loop)
+        self._alarm: Any = None
+
+    def job(self, timeout: float | None = None) -> Job:
+        job = Job()
+        job._jobs = self
+        job._timeout = self._timeout if timeout is None else timeout
+        return job
+
+    def endless(self) -> Job:
+        """A job that is meant to stay open, whatever the default timeout."""
+        job = self.job()
+        job._timeout = None
+        job._place = None  # marks it as reported
+        return job
+
+    @property
+    def used(self) -> bool:
+        return any(self.row[cell] for cell in (RUNNING, DONE, FAILED, TIMED_OUT))
+
+    def tasks(self) -> set[asyncio.Task[Any]]:
+        return {job._task for job in self.open}
+
+    def watch_closes(self, on_close: Callable[[Job], Any]) -> None:
+        """Await `on_close(job)` inside each `async with` that ends without an error."""
+        self._on_close = on_close
+        self.calm = False
+
+    def set_alarm(self, deadline: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self.alarm_at = deadline
+        self._alarm = self._wheel.call_later(deadline - monotonic(), self._expire)
+
+    def _expire(self) -> None:
+        self.alarm_at = inf
+        heap, now = self.heap, monotonic()
+        while heap and (heap[0][0] <= now or heap[0][1] not in self.open):
+            deadline, job = heappop(heap)
+            if job in self.open:
+                job._deadline, job._cancels, job._place = deadline, 0, stacks.place(job._task)
+                self._overdue[job] = None
+                self._cancel(job)
+        self._publish_overdue()
+        self.row[DEADLINE] = heap[0][0] if heap else 0.0
+        if heap and heap[0][0] < inf:
+            self.set_alarm(heap[0][0])
+
+    def _cancel(self, job: Job) -> None:
+        if job in self._overdue:
+            job._cancels += 1
+            job._task.cancel()
+            self._wheel.call_later(_RECANCEL, self._cancel, job)
+            self.on_overdue(monotonic() - job._deadline)
+
+    def _publish_overdue(self) -> None:
+        self.row[OVERDUE] = next(iter(self._overdue))._deadline if self._overdue else 0.0
+        self.calm = not self._overdue and not self._on_close
+
+    async def close(self, job: Job, error: BaseException | None) -> None:
+        """The rare ways for a job to end."""
+        if not self.allowance:
+            self._on_limit()
+        if job in self._overdue:
+            del self._overdue[job]
+            self._publish_overdue()
+            self.row[TIMED_OUT] += 1
+            for _ in range(job._cancels):
+                job._task.uncancel()
+            if isinstance(error, CancelledError) and job._task.cancelling() <= job._cancelling:
+                where = f" at {job._place}" if job._place else ""
+                limit = seconds(job._timeout or 0)
+                raise TimeoutError(f"the job timed out after {limit}{where}") from error
+        else:
+            self.row[DONE if error is None else FAILED] += 1
+        # A job in a `finally` is part of the clean-up that a cancellation has already begun.
+        if self._on_close and error is None and not isinstance(sys.exception(), CancelledError):
+            await self._on_close(job)
+
+    def patrol(self, log: logging.Logger) -> None:
+        """Log, once each, the jobs that have no timeout and have been open for too long."""
+        now = monotonic()
+        for job, seen in self.open.items():
+            if seen is None:
+                self.open[job] = now
+            elif now - seen >= LONG_JOB and job._timeout is None and not hasattr(job, "_place"):
+                job._place = None
+                log.warning(
+                    "a job with no timeout has been open for %s:\n%s",
+                    seconds(now - seen),
+                    stacks.of_task(job._task),
+                )

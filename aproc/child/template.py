@@ -1,0 +1,257 @@
+"""The template: a fresh interpreter that imports the app once and forks workers on request.
+
+It never runs an event loop, so a fork inherits none. It is the parent of its workers: it kills
+what each leaves in its process group, reaps it, and reports the status. If the master dies it
+takes over their output and their deadlines, and it is the last of them to go.
+"""
+
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from math import inf
+from typing import NamedTuple, NoReturn
+
+from aproc import system
+from aproc.child import exits
+from aproc.child.plan import Inheritance, Plan
+from aproc.pidfile import TEMPLATES, join_family
+from aproc.wire import channel, protocol
+from aproc.wire.channel import Message
+from aproc.wire.protocol import Role
+
+_OWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+
+
+class Child(NamedTuple):
+    row: int
+    role: Role
+    held: list[int]  # descriptors kept for as long as it lives
+    output: list[int]  # the read ends of its stdout and stderr
+
+
+class Template:
+    def __init__(self) -> None:
+        self._sock = socket.socket(fileno=protocol.CHANNEL_FD)
+        self._decoder = channel.Decoder(limit=sys.maxsize)
+        self._poll = select.poll()
+        self._children: dict[int, Child] = {}
+        self._own_fds = [protocol.SPARE_OUT_FD, protocol.SPARE_ERR_FD]
+        self._relayed: dict[int, tuple[int, bytearray]] = {}
+        self._alone = False  # the master has gone, or has let this template go
+        self._cancel_at = self._kill_at = inf
+
+    def run(self) -> NoReturn:
+        system.adopt_orphans()
+        messages, fds = self._receive()
+        while not messages:
+            if self._alone:
+                os._exit(0)
+            messages, _ = self._receive()
+        self._plan = plan = Plan(messages[0], fds)
+        with system.on_lifeline(protocol.LIFELINE_FD):  # an import can hang
+            report = plan.load()
+        self._tell(**report)
+        if report["op"] == "loaded":
+            self._serve()
+        exits.run_hooks()
+        if plan.role is not Role.ONCE:  # a batch may start a daemon on purpose
+            system.end_children()
+        os._exit(0)
+
+    def _serve(self) -> None:
+        wake, wake_write = os.pipe()
+        os.set_blocking(wake_write, False)
+        self._own_fds += [wake, wake_write]
+        signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
+        _ignore(signal.SIGCHLD, *_OWN_SIGNALS)  # again, since the app may have set its own
+        signal.pthread_sigmask(signal.SIG_BLOCK, protocol.HELD_SIGNALS)
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)  # for the workers
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
+        self._poll.register(self._sock, select.POLLIN)
+        self._poll.register(wake, select.POLLIN)
+        while self._children or not self._alone:
+            wait = min(self._cancel_at, self._kill_at) - time.monotonic()
+            for fd, _ in self._poll.poll(None if wait == inf else min(max(wait, 0), 60) * 1000):
+                if fd == wake:
+                    os.read(wake, 4096)
+                    self._reap()
+                elif fd in self._relayed:
+                    self._relay(fd)
+                elif fd == protocol.CHANNEL_FD:
+                    self._obey(*self._receive())
+            self._enforce()
+
+    def _receive(self) -> tuple[list[Message], list[int]]:
+        try:
+            data, fds, _, _ = socket.recv_fds(self._sock, 65536, 253)
+        except ConnectionError:
+            data, fds = b"", []
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        self._alone = not data
+        return self._decoder.feed(data), fds
+
+    def _obey(self, messages: list[Message], fds: list[int]) -> None:
+        # A read ends with the message that carries descriptors, so it holds one fork at most.
+        for message in messages:
+            if message["op"] == "fork":
+                self._fork(message, fds)
+            elif message["op"] == "lease":
+                self._cancel_at = message["cancel_at"] or inf
+                self._kill_at = message["kill_at"] or inf
+        if self._alone:
+            self._take_over()
+
+    def _tell(self, op: str, **fields: object) -> None:
+        with suppress(OSError):
+            self._sock.sendall(channel.encode(op, **fields))
+
+    def _fork(self, request: Message, fds: list[int]) -> None:
+        try:
+            if len(fds) != request["fds"]:
+                raise OSError(0, "Too many open files")
+            given = Inheritance.sort(request, fds)
+            for fd in given.guards:
+                join_family(fd, TEMPLATES)
+            pid = os.fork()
+        except OSError as error:
+            _close(fds)
+            self._tell("fork-failed", row=request["row"], reason=error.strerror)
+            return
+        if pid == 0:
+            self._become_worker(given)
+        with suppress(OSError):  # the worker does the same; whoever is first wins
+            os.setpgid(pid, pid)
+        self._tell("forked", row=given.row, pid=pid)
+        held = [given.lifeline_hold, *given.guards]
+        self._children[pid] = Child(given.row, given.role, held, given.output_read)
+        _close([given.channel, given.lifeline, *given.output, *given.sockets])
+
+    def _become_worker(self, given: Inheritance) -> NoReturn:
+        try:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._sock.close()
+            _close([*self._own_fds, given.lifeline_hold, *given.output_read])
+            for child in self._children.values():
+                _close(child.held + child.output)
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._limit)
+            self._plan.start(given)
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                pid, status = found
+                if not (child := self._children.get(pid)):
+                    continue  # an orphan that we adopted
+                if os.WIFSTOPPED(status):
+                    self._tell("stopped", row=child.row, signal=os.WSTOPSIG(status))
+                    continue
+                # The group's id cannot be reused while any member lives.
+                system.signal_group(pid, signal.SIGKILL)
+                del self._children[pid]
+                _close(child.held)
+                self._tell("exited", row=child.row, code=os.waitstatus_to_exitcode(status))
+                for fd in child.output:
+                    while fd in self._relayed and self._relay(fd):
+                        pass
+                    self._stop_relay(fd)
+                _close(child.output)
+
+    def _take_over(self) -> None:
+        """The master is gone. Workers drain on their own; hold them to the same deadlines."""
+        self._poll.unregister(self._sock)
+        os.dup2(protocol.SPARE_OUT_FD, 1)
+        os.dup2(protocol.SPARE_ERR_FD, 2)
+        settings = self._plan.settings
+        self._cancel_at = min(self._cancel_at, time.monotonic() + settings.grace)
+        self._kill_at = min(self._kill_at, self._cancel_at + settings.kill_after)
+        for pid, child in self._children.items():
+            if self._plan.is_program(child.role) and not child.role.batch:
+                system.signal_group(pid, signal.SIGTERM)
+            elif not child.role.batch:
+                system.send_signal(pid, None, signal.SIGTERM)
+            for fd, target in zip(child.output, (1, 2), strict=False):
+                os.set_blocking(fd, False)
+                self._relayed[fd] = target, bytearray()
+                self._poll.register(fd, select.POLLIN)
+
+    def _relay(self, fd: int) -> bool:
+        """Pass on whole lines. False once there is nothing more to read for now."""
+        target, pending = self._relayed[fd]
+        try:
+            data = os.read(fd, 65536)
+        except BlockingIOError:
+            return False
+        pending += data
+        end = len(pending) if len(pending) > 1 << 20 else pending.rfind(b"\n") + 1
+        self._write(target, pending[:end])
+        del pending[:end]
+        if not data:
+            self._stop_relay(fd)
+        return bool(data)
+
+    def _stop_relay(self, fd: int) -> None:
+        if fd in self._relayed:
+            self._poll.unregister(fd)
+            self._write(*self._relayed.pop(fd))
+
+    def _write(self, target: int, data: bytearray) -> None:
+        """Write without ever missing a deadline for a reader that is stuck."""
+        with suppress(OSError):
+            for start in range(0, len(data), select.PIPE_BUF):
+                while not select.select([], [target], [], 0.1)[1]:
+                    self._enforce()
+                    if self._kill_at == inf:
+                        return
+                os.write(target, data[start : start + select.PIPE_BUF])
+
+    def _enforce(self) -> None:
+        now = time.monotonic()
+        if now >= self._kill_at:
+            self._cancel_at = self._kill_at = inf
+            for pid in self._children:
+                system.signal_group(pid, signal.SIGKILL)
+        elif now >= self._cancel_at:
+            self._cancel_at = inf
+            for pid, child in self._children.items():
+                if self._plan.is_program(child.role):
+                    system.signal_group(pid, signal.SIGTERM)
+                else:
+                    system.send_signal(pid, None, protocol.CANCEL)
+
+
+def _close(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def _ignore(*numbers: int) -> None:
+    # Not SIG_IGN, which programs that the app starts would inherit.
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+
+
+def main(warm: bool) -> NoReturn:
+    for fd in system.open_descriptors():
+        if fd > protocol.SPARE_ERR_FD:
+            os.close(fd)
+        elif fd >= protocol.CHANNEL_FD:
+            os.set_inheritable(fd, False)
+    # Stopping is the master's business, even when a signal reaches the whole cgroup.
+    _ignore(*_OWN_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    if warm:  # while the master is still busy with its own imports
+        import aproc.child.worker  # noqa: F401
+    Template().run()
