@@ -151,6 +151,7 @@ class GroupSettings(Settings):
         None, optional(integer(0)), "N", "Give up after this many restarts in the window."
     )
     restart_window: float = setting(60.0, positive_duration, "TIME", "The window for that count.")
+    max_backoff: float = setting(30.0, duration, "TIME", "The longest wait before a restart.")
     preload: bool | str = setting(
         "auto", _preload, "MODE", "Import once and fork: auto, true or false."
     )

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from typing import Any
 
 from aproc.child.context import Context
@@ -36,10 +36,8 @@ async def run_worker(
         elif op == "retire":
             ctx._drain.begin()
 
-    descriptors = []
-    for address in group.bind:
-        with closing(Listener(address, keep_path=True)) as listener:
-            descriptors.append(listener.socket(0).dup().detach())
+    listeners = [Listener(address) for address in group.bind]
+    descriptors = [listener.socket(0).dup().detach() for listener in listeners]
     log = logging.getLogger(f"aproc.worker.{group.name}.{index}")
     log.setLevel(logging.INFO)
     ctx = Context(
@@ -56,7 +54,11 @@ async def run_worker(
             task.result()
         yield ctx
     finally:
-        await _drain(ctx, task, group)
+        try:
+            await _drain(ctx, task, group)
+        finally:
+            for each in (*listeners, *ctx.sockets):
+                each.close()
 
 
 async def _drain(ctx: Context, task: asyncio.Task[Any], group: GroupSettings) -> None:
@@ -77,7 +79,5 @@ async def _drain(ctx: Context, task: asyncio.Task[Any], group: GroupSettings) ->
         raise TimeoutError(f"the worker did not drain within grace{where}") from None
     finally:
         ctx.timers.close()
-        for sock in ctx.sockets:
-            sock.close()
     if not task.cancelled():
         task.result()

@@ -148,6 +148,13 @@ def address(value: Any) -> str:
     return f"{found[1] or '127.0.0.1'}:{int(found[2])}"
 
 
+def anchor(address: str, directory: str) -> str:
+    """The address with a Unix path made absolute."""
+    if not address.startswith("unix:"):
+        return address
+    return "unix:" + os.path.normpath(os.path.join(directory, os.path.expanduser(address[5:])))
+
+
 def pairs(value: Any) -> dict[str, Any]:
     """A table, or KEY=VALUE words from flags."""
     if isinstance(value, Mapping):

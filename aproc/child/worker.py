@@ -211,6 +211,7 @@ class Worker:
             return
         self._drain.was_cut = True
         self._halted_by = self._halted_by or signal.SIGTERM
+        self._tell("draining", reason="it was cancelled")
         self._drain.begin(interrupt=False)
         pause = min(1, self._settings.kill_after / 4)
         tasks = lambda: asyncio.all_tasks(self._loop)  # noqa: E731

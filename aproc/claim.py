@@ -1,0 +1,60 @@
+"""The right to be the one process on this host that runs an instance or a job."""
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from aproc.pidfile import PidFile
+from aproc.rundir import run_file
+from aproc.settings import GroupSettings
+
+
+class Claim:
+    """PID files that are held together, one for each name that the thing goes by."""
+
+    def __init__(self, paths: Iterable[str], what: str, **notes: object) -> None:
+        files = (PidFile(path, what=what, **notes) for path in paths)
+        self.files = list({file.path: file for file in files}.values())
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [file.family_fd for file in self.files]
+
+    def acquire(self) -> None:
+        with ExitStack() as taken:
+            for file in self.files:
+                taken.enter_context(file)
+            taken.pop_all()
+
+    def release(self) -> None:
+        for file in reversed(self.files):
+            file.release()
+
+
+def directory_names(directory: str) -> list[str]:
+    """Behind a link such as `current`, the real name changes with a deploy and the other stays."""
+    return [os.path.realpath(directory), directory]
+
+
+def job_key(settings: GroupSettings) -> str:
+    """The same for app:job and ./app.py:job."""
+    if not settings.run:
+        return settings.job
+    module, _, function = settings.run.rpartition(":")
+    if module.endswith(".py") or os.sep in module:
+        path = os.path.relpath(os.path.join(settings.chdir, module), settings.chdir)
+        module = path.removesuffix(".py").replace(os.sep, ".")
+    return f"{module}:{function}"
+
+
+def job_claim(settings: GroupSettings, args: str | None = None) -> Claim:
+    """The guard that `once`, a cron group and a singleton all share for one job."""
+    if name := settings.lock_name:
+        return Claim([run_file(name, "job", name, suffix=".pid")], name)
+    key = job_key(settings)
+    label = settings.command[0] if settings.command else key
+    paths = [
+        run_file(os.path.basename(label), "job", directory, key, args or "", suffix=".pid")
+        for directory in directory_names(settings.chdir)
+    ]
+    return Claim(paths, settings.run or label)

@@ -1,0 +1,1 @@
+"""What runs in the master. Nothing here imports user code, or the child's side."""

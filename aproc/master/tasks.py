@@ -1,0 +1,25 @@
+"""Two ways of waiting that asyncio does not offer as they are."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+
+async def together(work: Iterable[Coroutine[Any, Any, object]]) -> None:
+    """Run all at once. The first failure cancels the rest, and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for each in work:
+                group.create_task(each)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+async def wait_briefly(event: asyncio.Event, until: float) -> None:
+    """Wait for the event, but not past a time on the monotonic clock."""
+    while not event.is_set() and (left := until - monotonic()) > 0:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(left):
+                await event.wait()
