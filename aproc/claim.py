@@ -1,7 +1,7 @@
 """The right to be the one process on this host that runs an instance or a job."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 from aproc.pidfile import PidFile
@@ -26,6 +26,10 @@ class Claim:
                 taken.enter_context(file)
             taken.pop_all()
 
+    def mend(self) -> None:
+        for file in self.files:
+            file.mend()
+
     def release(self) -> None:
         for file in reversed(self.files):
             file.release()
@@ -45,6 +49,15 @@ def job_key(settings: GroupSettings) -> str:
         path = os.path.relpath(os.path.join(settings.chdir, module), settings.chdir)
         module = path.removesuffix(".py").replace(os.sep, ".")
     return f"{module}:{function}"
+
+
+def pack_args(args: Sequence[object]) -> str | None:
+    """A job's arguments as text, both to send and to key its guard on."""
+    if not args:
+        return None
+    import pickle
+
+    return pickle.dumps(tuple(args), 4).decode("latin-1")
 
 
 def job_claim(settings: GroupSettings, args: str | None = None) -> Claim:

@@ -8,6 +8,14 @@ class AprocError(Exception):
 
     exit_code = 1
 
+    def __init__(self, message: str, trace: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.trace = trace  # from the user's own code, if the cause lies there
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.trace}".rstrip()
+
 
 class SettingsError(AprocError, ValueError):
     """A flag, variable, key or keyword is wrong."""
@@ -16,15 +24,7 @@ class SettingsError(AprocError, ValueError):
 
 
 class StartError(AprocError):
-    """Workers could not be started. `trace` is the traceback from the user's code, if any."""
-
-    def __init__(self, message: str, trace: str = "") -> None:
-        super().__init__(message)
-        self.message = message
-        self.trace = trace
-
-    def __str__(self) -> str:
-        return f"{self.message}\n{self.trace}".rstrip()
+    """Workers could not be started, or a reload failed."""
 
 
 class NotRunning(AprocError):
@@ -37,6 +37,8 @@ class AlreadyRunning(AprocError):
     """Another process holds the lock. `pid` is 0 if it is not visible from here."""
 
     exit_code = 75
+
+    survivor = False  # its master is dead, and it is draining
 
     def __init__(self, message: str, pid: int = 0) -> None:
         super().__init__(message)

@@ -6,21 +6,9 @@ import time
 from datetime import datetime
 from typing import Any
 
+from aproc.text import one_line
+
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
-_ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160)) if code != 9}
-
-
-def one_line(text: str) -> str:
-    """Text that can neither start a new record nor drive a terminal."""
-    return text.translate(_ESCAPES)
-
-
-def seconds(amount: float) -> str:
-    return f"{amount:.3g}s" if amount < 100 else f"{amount:.0f}s"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 class Formatter(logging.Formatter):

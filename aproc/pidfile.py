@@ -138,10 +138,12 @@ class PidFile:
                 self._publish()
 
     def refusal(self, holder: Holder | None) -> AlreadyRunning:
-        pid, record, _ = holder or Holder(0, {})
+        pid, record, survivor = holder or Holder(0, {})
         since = record.get("since")
         known = isinstance(since, float) and 0 < since < 1e11
-        return AlreadyRunning.of(self._what, pid, since if known else None)
+        error = AlreadyRunning.of(self._what, pid, since if known else None)
+        error.survivor = survivor
+        return error
 
     def _check_path(self) -> None:
         with suppress(FileNotFoundError):
@@ -249,8 +251,11 @@ def _examine(fd: int) -> Holder | None:
                 record = json.loads(os.pread(fd, 65536, 0))
             except (ValueError, RecursionError):
                 record = None
-            stale = not isinstance(record, dict) or (byte == OWNER and pid not in (0, record.get("pid")))
-            return Holder(pid, {} if stale else record, survivor=byte != OWNER)
+            if not isinstance(record, dict) or (
+                byte == OWNER and pid not in (0, record.get("pid"))
+            ):
+                record = {}
+            return Holder(pid, record, survivor=byte != OWNER)
     return None
 
 

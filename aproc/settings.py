@@ -44,7 +44,9 @@ class Settings:
         parsed: dict[str, Any] = {}
         for key, value in given.items():
             if key not in cls.fields:
-                raise SettingsError(f"unknown setting {spell(key)}{values.nearest(key, cls.fields)}")
+                raise SettingsError(
+                    f"unknown setting {spell(key)}{values.nearest(key, cls.fields)}"
+                )
             try:
                 if value is not None:
                     parsed[key] = cls.fields[key].parse(value)
@@ -247,7 +249,10 @@ class MasterSettings(Settings):
     watch: bool = setting(False, boolean, "", "Reload when a source file is saved.")
     log_file: str | None = setting(None, text, "PATH", "Append all output here; USR1 reopens it.")
     log_level: str = setting(
-        "info", choice("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
+        "info",
+        choice("debug", "info", "warning", "error"),
+        "LEVEL",
+        "debug, info, warning or error.",
     )
     log_format: str = setting("text", choice("text", "json"), "FORMAT", "text or json.")
     metrics: str | None = setting(

@@ -57,7 +57,9 @@ def process(pid: int) -> Process | None:
             return Process(int(fields[1]), fields[0] == "Z", fields[19], cpu, memory)
         if LINUX:
             return None
-        parent, state, kib, clock, start = _ps(pid, "ppid=,state=,rss=,time=,lstart=").split(None, 4)
+        parent, state, kib, clock, start = _ps(pid, "ppid=,state=,rss=,time=,lstart=").split(
+            None, 4
+        )
         parts = reversed(clock.replace("-", ":").split(":"))
         cpu = sum(float(n) * unit for n, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
         return Process(int(parent), state[0] == "Z", start, cpu, int(kib) * 1024)

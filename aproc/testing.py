@@ -57,8 +57,10 @@ async def run_worker(
         try:
             await _drain(ctx, task, group)
         finally:
-            for each in (*listeners, *ctx.sockets):
-                each.close()
+            for sock in ctx.sockets:
+                sock.close()
+            for listener in listeners:
+                listener.close()
 
 
 async def _drain(ctx: Context, task: asyncio.Task[Any], group: GroupSettings) -> None:

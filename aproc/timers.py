@@ -12,6 +12,7 @@ import contextvars
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from heapq import heapify, heappop, heappush
 from inspect import isawaitable
 from math import inf
@@ -68,7 +69,7 @@ class Periodic:
     ) -> None:
         self._wheel = wheel
         self._interval = interval
-        self._call = lambda: callback(*args)
+        self._call = partial(callback, *args)
         self._running: asyncio.Future[Any] | None = None
         self._timer = wheel.call_later(interval, self._tick)
         self._due = self._timer.deadline
@@ -270,4 +271,6 @@ class TimerWheel:
 
     def _report(self, error: BaseException) -> None:
         assert self._loop
-        self._loop.call_exception_handler({"message": "a timer callback failed", "exception": error})
+        self._loop.call_exception_handler(
+            {"message": "a timer callback failed", "exception": error}
+        )

@@ -168,7 +168,12 @@ def pairs(value: Any) -> dict[str, Any]:
 def environment(value: Any) -> dict[str, str]:
     result = {}
     for key, item in pairs(value).items():
-        if not isinstance(item, str | int | float) or "=" in key or "\0" in f"{key}{item}" or not key:
+        if (
+            not isinstance(item, str | int | float)
+            or "=" in key
+            or "\0" in f"{key}{item}"
+            or not key
+        ):
             raise ValueError(f"must give {key!r} a text or a number")
         result[key] = str(item).lower() if isinstance(item, bool) else str(item)
     return result

@@ -118,6 +118,8 @@ def _callable(target: str, arguments: int) -> Callable[..., Any]:
 def _adapt(target: str, function: Any, args: tuple[Any, ...], batch: bool) -> Callable[..., Any]:
     if not callable(function):
         raise AprocError(f"{target} is not a function but a {type(function).__name__}")
+    if batch and not _takes(function, 1 + len(args)) and not _takes(function, len(args)):
+        args = () if list(args) == sys.argv[1:] else args  # it may read them from there
     if _takes(function, 1 + len(args)):
         given = 1
     elif batch and _takes(function, len(args)):

@@ -46,17 +46,6 @@ async def serve_calls(ctx: "Context", setup: Callable[[], Any] | None, concurren
         await asyncio.wait(server.running.values())
 
 
-def run_each(function: Callable[[Any], Any], items: list[Any]) -> Any:
-    """One chunk of a map."""
-    if not asyncio.iscoroutinefunction(function):
-        return [function(item) for item in items]
-
-    async def await_each() -> list[Any]:
-        return [await function(item) for item in items]
-
-    return await_each()
-
-
 class _Server:
     def __init__(self, ctx: "Context", concurrency: int) -> None:
         data, self._tickets = ctx._descriptors

@@ -78,7 +78,7 @@ class _HostScript(types.ModuleType):
         except BaseException:
             del sys.modules[MAIN_ALIAS]
             raise
-        del module.__aproc_importing__  # type: ignore[attr-defined]
+        del module.__aproc_importing__
 
 
 def resolve(target: str) -> Any:

@@ -17,7 +17,7 @@ from types import TracebackType
 from typing import Any
 
 from aproc.child import stacks
-from aproc.logs import seconds
+from aproc.text import seconds
 from aproc.timers import TimerWheel
 from aproc.wire.board import DEADLINE, DONE, FAILED, OVERDUE, RUNNING, TIMED_OUT, Row
 

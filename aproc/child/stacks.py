@@ -24,7 +24,7 @@ def is_machinery(frame: FrameType) -> bool:
 def describe(error: BaseException) -> dict[str, Any]:
     """An error as the master reports it: one line, and the user's traceback if it is theirs."""
     if isinstance(error, AprocError) and not _passed_through_user_code(error):
-        return {"reason": str(error), "trace": getattr(error, "trace", ""), "code": error.exit_code}
+        return {"reason": error.message, "trace": error.trace[-_LIMIT:], "code": error.exit_code}
     summary = traceback.TracebackException.from_exception(error)
     _trim(summary)
     first_line = str(error).strip().partition("\n")[0][:300]

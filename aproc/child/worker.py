@@ -109,7 +109,7 @@ class Worker:
         return entry
 
     def _call(self, entry: Callable[..., Any]) -> object:
-        if self._drain.begun and self._role is not Role.POOL:
+        if self._drain.begun:
             raise Halted
         if self._role.batch and not asyncio.iscoroutinefunction(entry):
             self._loopless = True
@@ -216,7 +216,9 @@ class Worker:
         pause = min(1, self._settings.kill_after / 4)
         tasks = lambda: asyncio.all_tasks(self._loop)  # noqa: E731
         if self._loopless or (self._role.batch and self._is_blocking(frame)):
-            self._loop.call_soon_threadsafe(self._loop.call_later, pause, self._drain.cut, tasks, 0.1)
+            self._loop.call_soon_threadsafe(
+                self._loop.call_later, pause, self._drain.cut, tasks, 0.1
+            )
             self._interrupt(frame)
         self._loop.call_soon_threadsafe(self._drain.cut, tasks, pause)
 

@@ -5,12 +5,12 @@ import time
 from typing import Any, NamedTuple
 
 from aproc.errors import AlreadyRunning, AprocError
-from aproc.logs import seconds
 from aproc.master.group import Group, worker_status
 from aproc.master.guards import Guard, open_guard
 from aproc.master.runtime import Runtime, log
 from aproc.master.source import Source
 from aproc.master.worker import Change, Exit, Worker
+from aproc.text import seconds
 from aproc.timers import Timer
 
 

@@ -2,20 +2,19 @@
 
 import asyncio
 import os
-import pickle
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 from aproc import values
+from aproc.claim import pack_args
 from aproc.errors import AprocError, SettingsError
 from aproc.master import group as groups
 from aproc.master.runtime import Options, Spec
 from aproc.master.tree import Tree
 from aproc.reports import Event, GroupStatus, Status
 from aproc.settings import GroupSettings
-from aproc.wire.protocol import MAIN_ALIAS, Role
+from aproc.wire.protocol import MAIN_ALIAS
 
 _FLUSH_PATIENCE = 2.0
 
@@ -104,7 +103,10 @@ class Supervisor:
 
     async def start(
         self,
-        target: Callable[..., Coroutine[Any, Any, object]] | Callable[..., object] | str | None = None,
+        target: Callable[..., Coroutine[Any, Any, object]]
+        | Callable[..., object]
+        | str
+        | None = None,
         /,
         *,
         args: Sequence[object] = (),
@@ -140,11 +142,11 @@ def describe(target: object, args: Sequence[object], given: dict[str, Any]) -> S
     if isinstance(args, str | bytes):
         raise SettingsError(f"args must be a tuple, such as ({args!r},)")
     try:
-        packed = pickle.dumps(tuple(args)).decode("latin-1") if args else None
+        packed = pack_args(args)
     except Exception as error:
         raise SettingsError(f"args cannot be pickled for the workers: {error}") from None
-    spec = Spec(settings, Role.CRON if settings.cron else Role.WORKER, packed, argv=list(sys.argv))
-    return replace(spec, path=[os.path.abspath(entry) for entry in sys.path], main=_script())
+    path = [os.path.abspath(entry) for entry in sys.path]
+    return Spec.of(settings, args=packed, path=path, main=_script(), argv=list(sys.argv))
 
 
 def import_name(function: object) -> str:

@@ -95,7 +95,7 @@ class Group(ABC):
             del self.workers[worker]
             self.totals.update(_counts(worker))
             if worker.exit.failed and self.runtime.stopping and worker.role is not Role.PROBE:
-                self.runtime.clean = False
+                self.runtime.losses.append(f"{worker} {worker.exit.reason}")
         if change in _EVENTS and worker.role is not Role.PROBE:
             detail = worker.exit.reason if worker.exit else worker.drained or ""
             self.runtime.events.emit(_EVENTS[change], self.name, detail, worker.pid, worker.index)

@@ -4,8 +4,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from aproc import system
-from aproc.logs import seconds
 from aproc.master.rules import Lateness, State
+from aproc.text import seconds
 from aproc.wire import board
 
 if TYPE_CHECKING:
@@ -26,14 +26,14 @@ class Health:
     def check(self, now: float, witnessed: float) -> None:
         worker = self._worker
         settings, row = worker.settings, worker.row
+        limit = settings.stall_timeout
         deadline = row[board.OVERDUE] or row[board.DEADLINE]
         if self._job_late.measure(deadline, now, witnessed) >= settings.kill_after:
             worker.condemn("a job ran past its timeout and could not be cancelled")
         elif worker.state is State.STARTING:
             return  # start_timeout covers it
-        elif limit := settings.stall_timeout:
-            if self._loop_late.measure(row[board.BEAT], now, witnessed) >= limit:
-                worker.condemn(f"its loop was blocked for {seconds(limit)} (stall_timeout)")
+        elif limit and self._loop_late.measure(row[board.BEAT], now, witnessed) >= limit:
+            worker.condemn(f"its loop was blocked for {seconds(limit)} (stall_timeout)")
         if worker.state is not State.READY or worker.retiring or not worker.pid:
             return
         if settings.max_age and now - worker.born >= settings.max_age:

@@ -180,7 +180,7 @@ class Lease:
     def _expire(self, share: float) -> None:
         if worker := self._worker:
             act = {_DRAIN: worker.drain, _CANCEL: worker.cut, _KILL: worker.kill}[share]
-            act("its lease could not be renewed")  # type: ignore[operator]
+            act("its lease could not be renewed")
 
     def _disarm(self) -> None:
         for _, timer in self._timers:

@@ -133,7 +133,9 @@ def describe(sock: Socket) -> str:
     place = sock.getsockname()
     if sock.family == socket.AF_UNIX:
         return f"unix:{os.fsdecode(place)}".replace("\0", "@")
-    return f"[{place[0]}]:{place[1]}" if sock.family == socket.AF_INET6 else f"{place[0]}:{place[1]}"
+    return (
+        f"[{place[0]}]:{place[1]}" if sock.family == socket.AF_INET6 else f"{place[0]}:{place[1]}"
+    )
 
 
 class Listeners:
@@ -165,7 +167,7 @@ class Listeners:
                 raise StartError(f"changing reuse_port on {address} needs `aproc restart`")
             self._open.pop(key).close()
         if key not in self._open:
-            self._open[key] = Listener(address, reuse_port, given and [given.dup()])
+            self._open[key] = Listener(address, reuse_port, [given.dup()] if given else None)
         self._open[key].users += 1
         return self._open[key]
 

@@ -6,8 +6,8 @@ from collections import deque
 from enum import Enum
 from typing import Any
 
-from aproc.logs import seconds
 from aproc.reports import Alert
+from aproc.text import seconds
 
 HEALTHY_AFTER = 10.0  # a worker that lives this long clears its slot's failures
 IMPLICIT_READY = 1.0  # a worker that never announces itself is ready at this age

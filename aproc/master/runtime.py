@@ -39,6 +39,10 @@ class Spec:
     argv: list[str] | None = None
     attach: Callable[["Worker"], list[int]] | None = None  # more descriptors, given away
 
+    @classmethod
+    def of(cls, settings: GroupSettings, **more: Any) -> "Spec":
+        return cls(settings, Role.CRON if settings.cron else Role.WORKER, **more)
+
 
 @dataclass
 class Options:
@@ -63,7 +67,7 @@ class Runtime:
         self.workers: set[Worker] = set()
         self.tasks: set[asyncio.Task[Any]] = set()
         self.stopping = False
-        self.clean = True  # no work has been cut off since the stop began
+        self.losses: list[str] = []  # the workers that have ended badly since the stop began
         self._traces: dict[str, float] = {}
         self._swept_at = monotonic()
         self.wheel.every(SWEEP, self._sweep)

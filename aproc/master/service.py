@@ -9,7 +9,6 @@ from time import monotonic
 from typing import Any
 
 from aproc.errors import AprocError, StartError
-from aproc.logs import plural, seconds
 from aproc.master import rules
 from aproc.master.backlog import Backlog
 from aproc.master.group import Group, worker_status
@@ -19,6 +18,7 @@ from aproc.master.slot import Slot
 from aproc.master.source import Source
 from aproc.master.tasks import together, wait_briefly
 from aproc.master.worker import Change, Worker
+from aproc.text import plural, seconds
 from aproc.wire.protocol import BACKLOG, Role
 
 
@@ -270,10 +270,12 @@ class Service(Group):
         for worker in self.workers:
             if worker.role is not Role.PROBE:
                 slot = self.slots[worker.index] if worker.index < len(self.slots) else None
-                last = slot and slot.last_exit and slot.last_exit.reason
+                last = slot.last_exit.reason if slot and slot.last_exit else None
                 rows.append(worker_status(worker, slot.restarts if slot else 0, last))
         present = {row.index for row in rows}
-        rows += [slot.vacancy() for slot in self.slots if slot.index not in present and not slot.held]
+        rows += [
+            slot.vacancy() for slot in self.slots if slot.index not in present and not slot.held
+        ]
         rows.sort(key=lambda row: row.index)
         return {"count": self.count, "workers": rows, "backlog": self.backlog.size}
 

@@ -9,11 +9,11 @@ import random
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from aproc.logs import seconds
 from aproc.master import rules
 from aproc.master.source import Source
 from aproc.master.worker import Change, Exit, Worker
 from aproc.reports import WorkerStatus
+from aproc.text import seconds
 from aproc.timers import Timer
 from aproc.wire.protocol import Role
 
@@ -144,7 +144,8 @@ class Slot:
         self._count_restart()
         if self._take_successor():
             return f"{self.worker} has its place"
-        if planned or monotonic() - worker.born >= rules.HEALTHY_AFTER:
+        blameless = planned or (self.role is Role.POOL and worker.announced)  # a call's doing
+        if blameless or monotonic() - worker.born >= rules.HEALTHY_AFTER:
             self._failures = 0
         self._failures += 1
         if self.served or self.restarts >= rules.START_TRIES:

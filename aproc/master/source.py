@@ -9,12 +9,12 @@ from collections.abc import Callable
 from itertools import count
 
 from aproc.errors import StartError
-from aproc.logs import seconds
 from aproc.master import rules
 from aproc.master.listeners import Listener
 from aproc.master.runtime import Runtime, Spec, log
 from aproc.master.spawn import Spawned
 from aproc.master.template import Template
+from aproc.text import seconds
 
 
 class Source:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import aproc
 from aproc import system
 from aproc.errors import StartError
-from aproc.logs import seconds
 from aproc.master import rules
 from aproc.master.link import ExitWatch, Link
 from aproc.master.runtime import Runtime, Spec
 from aproc.master.spawn import Spawned, spawn_template
+from aproc.text import seconds
 from aproc.wire import board
 from aproc.wire.channel import Message
 

@@ -5,6 +5,7 @@ and neither it nor `status` ever waits for the lock.
 """
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -12,9 +13,10 @@ from time import monotonic
 from typing import Any, Literal, TypeVar
 
 from aproc.errors import AprocError, SettingsError
-from aproc.logs import plural
+from aproc.logs import Formatter
 from aproc.master.batch import Batch, Cron
 from aproc.master.group import Group
+from aproc.master.output import SinkHandler
 from aproc.master.runtime import Options, Runtime, Spec, log
 from aproc.master.service import Service
 from aproc.master.singleton import Singleton
@@ -22,6 +24,8 @@ from aproc.master.source import Source
 from aproc.master.spawn import Spawned
 from aproc.master.tasks import together
 from aproc.reports import Status
+from aproc.settings import MasterSettings
+from aproc.text import plural
 from aproc.values import nearest
 from aproc.wire.protocol import Role
 
@@ -52,9 +56,16 @@ class Tree:
         self._phase: Literal["starting", "running", "reloading"] = "running"
         self._born = monotonic()
 
+    def log_to_stderr(self, settings: MasterSettings, label: str) -> None:
+        """Set up logging. Only for a process that is ours alone."""
+        handler = SinkHandler(self.runtime.output.errors)
+        handler.setFormatter(Formatter(settings.log_format, label, pid=os.getpid()))
+        logging.root.addHandler(handler)
+        log.setLevel(settings.log_level.upper())
+
     async def _operate(self, work: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
         try:
-            return await (work if asyncio.isfuture(work) else self.runtime.launch(work))  # type: ignore[arg-type]
+            return await (work if asyncio.isfuture(work) else self.runtime.launch(work))
         except asyncio.CancelledError:
             caller = asyncio.current_task()
             if self.runtime.stopping and caller and not caller.cancelling():
@@ -90,8 +101,7 @@ class Tree:
                 try:
                     await self._reload(read(), complete=only is None)
                 except AprocError as error:
-                    message = getattr(error, "message", error)
-                    trace = self.runtime.unseen(getattr(error, "trace", ""))
+                    message, trace = error.message, self.runtime.unseen(error.trace)
                     log.error("the reload failed, and the old code goes on: %s%s", message, trace)
                     self.runtime.events.emit("failed", only or "", f"reload: {message}")
                     raise
@@ -122,7 +132,9 @@ class Tree:
         for spec in specs:
             old = self.groups.get(name := spec.settings.name)
             sources[name] = Source(self.runtime, spec, old.source.generation + 1 if old else 1)
-            stays = old and not old.finished.is_set() and _identity(old.source.spec) == _identity(spec)
+            stays = (
+                old and not old.finished.is_set() and _identity(old.source.spec) == _identity(spec)
+            )
             groups[name] = old if old and stays else _kind(spec)(self.runtime, sources[name])
         new = {group for name, group in groups.items() if group is not self.groups.get(name)}
         up = {name: asyncio.Event() for name in groups}
@@ -152,7 +164,8 @@ class Tree:
                     group.totals += old.totals
                     self.remove(old, "reload")
                 self.groups[name] = group
-                log.info("%s", _describe(group))
+                if type(group) is not Batch:
+                    log.info("%s", _describe(group))
             elif group.stopped:
                 sources[name].retire()
             else:
@@ -181,7 +194,8 @@ class Tree:
     def find(self, name: str | None) -> Group:
         if name is None:
             scalable = [group for group in self.groups.values() if type(group) is Service]
-            if len(found := scalable or list(self.groups.values())) == 1:
+            found: list[Group] = [*(scalable or self.groups.values())]
+            if len(found) == 1:
                 return found[0]
             raise SettingsError(f"say which group with --group: {', '.join(self.groups)}")
         if name not in self.groups:
@@ -275,7 +289,7 @@ def _describe(group: Group) -> str:
     status = group.status()
     if group.settings.cron:
         return f"{group.name} is scheduled: {group.settings.cron}"
-    if status.standby or isinstance(group, Batch):
-        return f"{group.name} is loaded"
+    if status.standby:
+        return f"{group.name} is loaded, and will run when its guard is free"
     where = f" on {', '.join(status.addresses)}" if status.addresses else ""
     return f"{group.name} is up with {plural(status.count, 'worker')}{where}"

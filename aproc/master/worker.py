@@ -14,7 +14,6 @@ from time import monotonic
 from typing import NamedTuple
 
 from aproc import system
-from aproc.logs import plural, seconds
 from aproc.master import rules
 from aproc.master.dumps import StackReader
 from aproc.master.health import Health
@@ -23,6 +22,7 @@ from aproc.master.output import Stream
 from aproc.master.rules import State
 from aproc.master.runtime import log
 from aproc.master.template import Template
+from aproc.text import plural, seconds
 from aproc.timers import Timer
 from aproc.wire import board, protocol
 from aproc.wire.channel import Message
@@ -42,6 +42,7 @@ class Exit(NamedTuple):
     reason: str  # completes "worker.3 (PID 42) ..."
     failed: bool
     trace: str = ""
+    forced: bool = False  # the master had to cancel or kill it
 
 
 class Worker:
@@ -261,7 +262,7 @@ class Worker:
             self._verdict = f"was killed because {reason}{self._open_jobs()}"
             self.signal(signal.SIGKILL)
             if not self.pid:  # a template that does not answer is no use
-                self._after("unanswered", 1, lambda: self.pid or self.template.kill())
+                self._after("unanswered", 1, lambda: None if self.pid else self.template.kill())
 
     def _open_jobs(self) -> str:
         running = self.health.count(board.RUNNING)
@@ -336,7 +337,7 @@ class Worker:
         place = f"; it was at {ending['cancelled_at']}" if ending.get("cancelled_at") else ""
         trace = str(ending.get("trace", ""))
         if self._verdict:
-            return Exit(code, self._verdict + place, True, trace)
+            return Exit(code, self._verdict + place, True, trace, forced=True)
         if ending.get("reason"):
             return Exit(code, f"failed: {ending['reason']}", True, trace)
         obeyed = self.is_program and code in (-signal.SIGTERM, 128 + signal.SIGTERM, None)

@@ -19,6 +19,11 @@ HELD_SIGNALS = frozenset(
     {CANCEL, STACKS, RAW_STACKS, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
 )
 
+# Likewise for a standalone master.
+MASTER_SIGNALS = frozenset(
+    signal.Signals[f"SIG{name}"] for name in ("TERM", "INT", "QUIT", "HUP", "TTIN", "TTOU", "USR1")
+)
+
 # A template's descriptors. The spare ones are where output goes once the master is dead.
 CHANNEL_FD, LIFELINE_FD, SPARE_OUT_FD, SPARE_ERR_FD = 3, 4, 5, 6
 

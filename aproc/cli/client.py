@@ -1,0 +1,94 @@
+"""Talking to a master over its control socket. No asyncio, so that a probe stays cheap."""
+
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from aproc import system
+from aproc.cli.commands import Given
+from aproc.errors import AprocError, NotRunning
+from aproc.instance import Running, locate
+from aproc.wire import channel
+from aproc.wire.channel import Message
+
+_PATIENCE = 5.0
+
+
+class NoSocket(AprocError):
+    """The holder of the PID file is alive, but takes no requests."""
+
+
+def find(given: Given) -> Running:
+    name, pidfile = given.get("name"), given.get("pidfile")
+    if not name and not pidfile:
+        name, pidfile = os.environ.get("APROC_NAME"), os.environ.get("APROC_PIDFILE")
+    return locate(name, pidfile)
+
+
+def _connect(instance: Running) -> socket.socket:
+    give_up = (
+        time.monotonic() + 2
+    )  # a master that is starting, or mending its files, needs a moment
+    while True:
+        holder = instance.pidfile.holder()
+        if not holder:
+            raise NotRunning(f"{instance.name} is not running")
+        if holder.survivor:
+            raise NotRunning(f"the master is dead, and PID {holder.pid} is still draining")
+        sock = socket.socket(socket.AF_UNIX)
+        sock.settimeout(_PATIENCE)
+        try:
+            with system.socket_address(instance._replace(holder=holder).socket) as address:
+                sock.connect(address)
+            return sock
+        except OSError as error:
+            sock.close()
+            if isinstance(error, PermissionError):
+                raise AprocError(f"{instance.name} belongs to another user") from None
+        if time.monotonic() > give_up or (holder.record and "socket" not in holder.record):
+            raise NoSocket(f"PID {holder.pid} holds {instance.pidfile.path} but takes no commands")
+        time.sleep(0.01)
+
+
+def _replies(sock: socket.socket, waiting: Callable[[], None]) -> Iterator[Message]:
+    decoder = channel.Decoder(limit=sys.maxsize)
+    while True:
+        try:
+            data = sock.recv(1 << 16)
+        except TimeoutError:
+            waiting()
+            continue
+        if not data:
+            return
+        yield from decoder.feed(data)
+
+
+def ask(
+    instance: Running, op: str, waiting: Callable[[], None] = lambda: None, **fields: object
+) -> Any:
+    """The outcome of a request, however long it takes. Calls `waiting` now and then meanwhile."""
+    accepted = False
+
+    def on_silence() -> None:
+        if not accepted:
+            raise AprocError(f"the master (PID {instance.holder.pid}) does not answer")
+        waiting()
+
+    with _connect(instance) as sock:
+        try:
+            sock.sendall(channel.encode(op, **fields))
+            for reply in _replies(sock, on_silence):
+                if reply["op"] == "done":
+                    return reply["result"]
+                if reply["op"] == "error":
+                    error = AprocError(reply["message"])
+                    error.exit_code = reply["code"]
+                    raise error
+                accepted = True
+                sock.settimeout(0.25)
+        except ConnectionError:
+            pass
+    raise (AprocError if accepted else NotRunning)("the master ended before it answered")

@@ -1,0 +1,113 @@
+"""The commands and their options, as data that both readers of a command line share."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from aproc.settings import GroupSettings, MasterSettings, Settings
+
+Given = dict[str, Any]  # the options on a command line, not yet parsed
+
+
+class Option(NamedTuple):
+    key: str
+    metavar: str  # as in Setting
+    help: str
+    panel: str = "Options"
+    short: str = ""
+
+    @property
+    def flag(self) -> str:
+        return flag(self.key)
+
+
+class Command(NamedTuple):
+    module: str  # in this package; it has a function of the command's name
+    help: str
+    options: list[Option]
+    argument: tuple[str, str] | None = None  # how the words that are not options are shown
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _settings(kind: type[Settings], panel: str, keys: Iterable[str]) -> list[Option]:
+    options = []
+    for key in keys:
+        default, _, metavar, text = kind.fields[key]
+        if metavar and default:
+            text += f" Default: {default:g}s." if metavar == "TIME" else f" Default: {default}."
+        options.append(
+            Option(key, metavar, text, panel, {"count": "-n", "bind": "-b"}.get(key, ""))
+        )
+    return options
+
+
+_PANELS = {
+    "Workers": "count command preload loop env chdir user",
+    "Serving": "bind reuse_port asgi uvicorn",
+    "Starting and draining": "ready start_timeout surge grace kill_after",
+    "Restarting": "restart max_restarts restart_window max_backoff",
+    "Limits": "job_timeout stall_timeout max_jobs max_memory max_age",
+    "Backlog": "backlog_probe scale alert",
+    "Batches and singletons": "cron timezone singleton lock lock_name lock_ttl",
+}
+_RUN = [
+    Option("config", "FILE", "Default: aproc.toml, or pyproject.toml.", short="-c"),
+    Option("group", "NAME", "The group's name. Default: the function's.", "Workers"),
+    *(o for panel, keys in _PANELS.items() for o in _settings(GroupSettings, panel, keys.split())),
+    *_settings(MasterSettings, "Master", MasterSettings.fields),
+]
+ONCE_SETTINGS = ("lock", "lock_ttl", "grace", "kill_after", "env", "chdir", "user", "loop")
+_ONCE = [
+    Option("timeout", "TIME", "Cancel the job after this long, and exit 124."),
+    Option("wait", "", "If it is running, wait for it to end and then run."),
+    Option("quiet", "", "Log nothing unless the job fails.", short="-q"),
+    Option("name", "NAME", "Name the guard. Default: by directory, target and arguments."),
+    Option("pidfile", "PATH", "Use this PID file as the guard."),
+    *_settings(GroupSettings, "Options", ONCE_SETTINGS),
+    *_settings(MasterSettings, "Options", ["log_format"]),
+]
+_INSTANCE = [
+    Option("name", "NAME", "The instance. Default: the one started from this directory."),
+    Option("pidfile", "PATH", "The instance, by its PID file."),
+]
+_JSON = Option("json", "", "Print JSON.")
+_TARGET = ("TARGET", "module:function or path.py:function. Leave it out to use a config file.")
+
+COMMANDS = {
+    "run": Command("run", "Run workers until they are done or stopped.", _RUN, _TARGET),
+    "once": Command(
+        "once",
+        "Run one batch, unless it is already running.",
+        _ONCE,
+        ("JOB", "module:function and its arguments, or -- and then a program and its."),
+    ),
+    "check": Command("run", "Validate settings and import targets; start nothing.", _RUN, _TARGET),
+    "status": Command("report", "Show the workers.", [*_INSTANCE, _JSON]),
+    "top": Command(
+        "top",
+        "Show the workers, live.",
+        [*_INSTANCE, Option("interval", "TIME", "Between updates. Default: 1s.")],
+    ),
+    "list": Command("report", "List this user's instances.", [_JSON]),
+    "stop": Command(
+        "operate",
+        "Drain the workers, and wait for the master to end.",
+        [*_INSTANCE, Option("force", "", "Kill the workers instead.")],
+    ),
+    "reload": Command("operate", "Move to the code and config on disk, or stay.", _INSTANCE),
+    "restart": Command("operate", "Drain, and replace the master too.", _INSTANCE),
+    "scale": Command(
+        "operate",
+        "Change the number of workers.",
+        [*_INSTANCE, Option("group", "NAME", "Which group, if there are several.", short="-g")],
+        ("N", "The new count."),
+    ),
+    "health": Command(
+        "report",
+        "Exit 0 if every group is ready, for a probe.",
+        [*_INSTANCE, Option("live", "", "Only check that the master answers.")],
+    ),
+    "dump": Command("report", "Print every worker's thread and task stacks.", _INSTANCE),
+}

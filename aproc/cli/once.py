@@ -1,0 +1,85 @@
+"""`aproc once`. The guard is tried before asyncio is imported, so a refusal costs little."""
+
+import signal
+import time
+
+from aproc import system, values
+from aproc.claim import Claim, job_claim, pack_args
+from aproc.cli.commands import ONCE_SETTINGS, Given
+from aproc.cli.config import overrides
+from aproc.errors import AlreadyRunning, AprocError, SettingsError
+from aproc.master.spawn import spawn_template
+from aproc.rundir import current_directory
+from aproc.settings import GroupSettings, MasterSettings
+from aproc.wire.protocol import MASTER_SIGNALS, Role
+
+
+def _settings(words: list[str], given: Given) -> tuple[GroupSettings, MasterSettings]:
+    if not words and "command" not in given:
+        raise SettingsError("give a job: aproc once app:job, or aproc once -- PROGRAM ARGS")
+    if words and ":" not in words[0]:
+        raise SettingsError(
+            f"{words[0]!r} has no colon; write module:function, or put -- before a program"
+        )
+    here = current_directory()
+    own = {
+        "run": next(iter(words), None),
+        "command": given.get("command"),
+        "job_timeout": given.get("timeout"),
+        "lock_name": given.get("name"),
+    }
+    spelling = {"run": "the target", "job_timeout": "--timeout", "lock_name": "--name"}
+    chosen = GroupSettings.parse(own, lambda key: spelling.get(key, "the program"))
+    chosen |= {"chdir": here} | overrides(GroupSettings, ONCE_SETTINGS, given, here)
+    # Not preloaded: there is one fork, and an import may want the terminal.
+    group = GroupSettings(**chosen, singleton=True, preload=False, stall_timeout=None)
+    level = "warning" if given.get("quiet") else "info"
+    return group, MasterSettings(
+        **overrides(MasterSettings, ["log_format"], given, here), log_level=level
+    )
+
+
+def once_command(words: list[str], given: Given) -> int:
+    group, master = _settings(words, given)
+    args, wait = pack_args(words[1:]), bool(given.get("wait"))
+    if "pidfile" in given and group.lock:
+        raise SettingsError("give either --pidfile or --lock, not both")
+    claim = None
+    if "pidfile" in given:
+        claim = Claim([given["pidfile"]], group.run or group.name)
+    elif not group.lock:
+        claim = job_claim(group, args)
+    _acquire(claim, wait)
+    try:
+        try:
+            early = spawn_template(group, pipes=0)
+        except OSError as error:
+            raise AprocError(f"cannot start a process: {error.strerror}") from None
+
+        import asyncio
+
+        from aproc.master.once import Once
+        from aproc.master.runtime import Spec
+
+        async def supervise() -> int:
+            spec = Spec(group, Role.ONCE, args, argv=words)
+            return await Once(spec, master).run(claim, early, wait)
+
+        system.set_title(values.redact(f"once {group.run or group.name}"))
+        return asyncio.new_event_loop().run_until_complete(supervise())
+    finally:
+        if claim:
+            claim.release()
+
+
+def _acquire(claim: Claim | None, wait: bool) -> None:
+    held = MASTER_SIGNALS & {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+    while True:
+        signal.pthread_sigmask(signal.SIG_BLOCK, held)  # until the loop has its handlers
+        try:
+            return claim.acquire() if claim else None
+        except AlreadyRunning:
+            if not wait:
+                raise
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, held)
+        time.sleep(0.05)

@@ -1,0 +1,117 @@
+"""The commands that change a running instance. Each waits for the outcome."""
+
+import signal
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from aproc import system
+from aproc.cli.client import NoSocket, ask, find
+from aproc.cli.commands import Given
+from aproc.errors import AprocError, NotRunning, SettingsError
+from aproc.instance import Running
+from aproc.settings import GroupSettings
+
+
+@contextmanager
+def _progress(instance: Running, doing: str) -> Iterator[Callable[[], None]]:
+    def show() -> None:
+        with suppress(AprocError):
+            workers = [w for group in ask(instance, "status")["groups"] for w in group["workers"]]
+            parts = [f"{n} {state}" for state, n in Counter(w["state"] for w in workers).items()]
+            if running := sum(worker["running"] for worker in workers):
+                parts.append(f"{running} jobs open")
+            print(f"\r\x1b[K{doing}: {', '.join(parts)}", end="", file=sys.stderr, flush=True)
+
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    try:
+        yield show
+    finally:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _await_end(instance: Running) -> None:
+    old = instance.holder
+    while (now := instance.pidfile.holder()) and (now.survivor or now.pid == old.pid):
+        time.sleep(0.002)
+    # A master lets go of its lock just before it exits; other holders may go on for good.
+    give_up = time.monotonic() + 0.5
+    while old.pid and system.alive(old.pid) and time.monotonic() < give_up:
+        time.sleep(0.001)
+
+
+def stop_command(words: list[str], given: Given) -> int:
+    try:
+        instance = find(given)
+    except NotRunning as error:
+        print(error)
+        return 0
+    try:
+        with _progress(instance, "stopping") as show:
+            ask(instance, "stop", show, force=bool(given.get("force")))
+    except NoSocket:
+        instance.pidfile.signal(signal.SIGQUIT if given.get("force") else signal.SIGTERM)
+    except NotRunning:
+        pass
+    except AprocError as error:
+        if error.message.startswith("stopped"):
+            _await_end(instance)
+        raise
+    _await_end(instance)
+    print("stopped")
+    return 0
+
+
+def reload_command(words: list[str], given: Given) -> int:
+    instance = find(given)
+    try:
+        with _progress(instance, "reloading") as show:
+            generations = ask(instance, "reload", show)
+    except NotRunning:
+        raise
+    except AprocError as error:
+        raise AprocError(f"the reload failed: {error}") from None
+    print("reloaded:", ", ".join(f"{name} is at generation {n}" for name, n in generations.items()))
+    return 0
+
+
+def restart_command(words: list[str], given: Given) -> int:
+    instance = find(given)
+    with _progress(instance, "restarting") as show:
+        try:
+            old = ask(instance, "restart", show)
+        except NotRunning:
+            raise
+        except AprocError as error:
+            raise AprocError(f"nothing was restarted: {error}") from None
+        give_up = time.monotonic() + 60  # for a master whose PID cannot be seen from here
+        while (
+            system.alive(instance.holder.pid) if instance.holder.pid else time.monotonic() < give_up
+        ):
+            with suppress(AprocError):
+                now = ask(instance, "health")
+                if now["token"] != old["token"] and now["state"] in ("running", "reloading"):
+                    break
+            show()
+            time.sleep(0.02)
+        else:
+            raise AprocError("the new master did not start; its log says why")
+    if old["losses"]:
+        raise AprocError("\n  ".join(["restarted, but work was cut off:", *old["losses"]]))
+    print("restarted")
+    return 0
+
+
+def scale_command(words: list[str], given: Given) -> int:
+    if len(words) != 1:
+        raise SettingsError("give the new number of workers, like: aproc scale 8")
+    count = GroupSettings.parse({"count": words[0]}, lambda _: "the count")["count"]
+    instance = find(given)
+    with _progress(instance, "scaling") as show:
+        name = ask(instance, "scale", show, count=count, group=given.get("group"))
+    print(f"{name} is scaled to {count}")
+    return 0

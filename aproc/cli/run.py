@@ -1,0 +1,160 @@
+"""`aproc run` and `aproc check`.
+
+The order here is for speed: the templates are started before asyncio is imported, so that they
+load while the master does.
+"""
+
+import json
+import os
+import resource
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from aproc import system
+from aproc.cli import config, daemon
+from aproc.cli.commands import Given
+from aproc.errors import AlreadyRunning, AprocError
+from aproc.instance import Instance
+from aproc.master.spawn import Spawned, output_pipes, spawn_template
+from aproc.rundir import current_directory
+from aproc.settings import GroupSettings
+from aproc.wire.protocol import MASTER_SIGNALS
+
+_HANDOVER = "_APROC_HANDOVER"  # from a master to the program that it becomes in a restart
+_SYSTEMD = (
+    *("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"),
+    *("LISTEN_PID", "LISTEN_PIDFDID", "LISTEN_FDS", "LISTEN_FDNAMES"),
+)
+
+
+def run_command(words: list[str], given: Given) -> int:
+    here = current_directory()
+    handover = json.loads(os.environ.pop(_HANDOVER, "null"))
+    systemd = {key: os.environ.pop(key) for key in _SYSTEMD if key in os.environ}
+    loaded = config.load(words, given, here)
+    settings = loaded.master
+    instance = Instance(settings.name, settings.pidfile, loaded.directory, loaded.key, loaded.label)
+    log_file = settings.log_file
+    on_outcome: daemon.Outcome = lambda _: None  # noqa: E731
+    if settings.daemon:
+        log_file = log_file or instance.socket.removesuffix(".sock") + ".log"
+        if not handover:
+            on_outcome = daemon.detach(instance.name, log_file)
+            systemd |= {"LISTEN_PID": str(os.getpid())} if "LISTEN_PID" in systemd else {}
+    try:
+        _acquire(instance)
+        try:
+            if log_file:
+                if not settings.daemon and not handover:  # a failed start is told here too
+                    on_outcome = daemon.report_to(os.dup(2), lambda e: f"aproc: {e}\n" * bool(e))
+                daemon.open_log(log_file)
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (min(limits[1], 1 << 20), limits[1]))
+            early = _spawn_early(loaded.groups)
+
+            import asyncio
+
+            from aproc.master.standalone import Launch, Standalone
+
+            launch = Launch(
+                settings,
+                loaded.groups,
+                lambda: config.load(words, given, here).groups,
+                loaded.directory,
+                instance,
+                early,
+                limits[0],
+                systemd,
+                handover,
+                lambda: daemon.open_log(log_file) if log_file else None,
+                on_outcome,
+            )
+
+            async def supervise() -> tuple[int, dict[str, Any] | None]:
+                master = Standalone(launch)
+                return await master.run(), master.hand_over() if master.restarting else None
+
+            system.set_title(f"master {instance.name}")
+            system.adopt_orphans()
+            code, sockets = asyncio.new_event_loop().run_until_complete(supervise())
+        finally:
+            instance.release()
+    except AprocError as error:
+        if not settings.daemon or handover:
+            raise
+        on_outcome(error)
+        return error.exit_code
+    if sockets is not None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        _become_new_master(here, systemd, sockets)
+    return code
+
+
+def _acquire(instance: Instance) -> None:
+    """Take the instance's lock, after waiting out the workers of a master that was killed."""
+    told = False
+    while True:
+        signal.pthread_sigmask(signal.SIG_BLOCK, MASTER_SIGNALS)  # until the loop has its handlers
+        try:
+            return instance.acquire()
+        except AlreadyRunning as refusal:
+            if not refusal.survivor:
+                raise
+            if not told:
+                told = True
+                text = f"aproc: waiting for PID {refusal.pid} of the last run to finish draining"
+                print(text, file=sys.stderr, flush=True)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGQUIT])
+        time.sleep(0.02)
+
+
+def _spawn_early(groups: list[GroupSettings]) -> dict[str, Spawned]:
+    early = {}
+    with suppress(OSError):  # the master tries again, and reports it
+        for group in groups:
+            early[group.name] = spawn_template(group, output_pipes())
+    return early
+
+
+def _become_new_master(here: str, systemd: dict[str, str], sockets: dict[str, Any]) -> NoReturn:
+    """By exec, so the PID stays, as a shell, systemd or a container needs it to."""
+    with suppress(OSError):
+        os.chdir(here)
+    environment = {**os.environ, **systemd, "PWD": here, _HANDOVER: json.dumps(sockets)}
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+def check_command(words: list[str], given: Given) -> int:
+    loaded = config.load(words, given, current_directory())
+
+    import asyncio
+    from importlib import import_module
+
+    from aproc.master.guards import open_guard
+    from aproc.master.runtime import Options, Spec
+    from aproc.master.tree import Tree
+
+    for extra in ("metrics", "watch"):
+        if getattr(loaded.master, extra):
+            import_module(f"aproc.master.{extra}")
+
+    async def rehearse() -> None:
+        tree = Tree(Options())
+        specs = [Spec.of(group) for group in loaded.groups]
+        try:
+            for spec in specs:
+                if spec.settings.lock:
+                    await open_guard(tree.runtime, spec)
+            await tree.rehearse(specs)
+        finally:
+            await tree.stop()
+            await tree.runtime.output.flush(2)
+
+    asyncio.run(rehearse())
+    for group in loaded.groups:
+        print(f"{group.name}: {group.run or (group.command or [''])[0]} is fine")
+    return 0

@@ -1,0 +1,121 @@
+"""Status as text that fits 80 columns."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from aproc.text import one_line
+
+WIDTH = 80
+BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
+_STATE_COLOURS = {"ready": GREEN, "starting": CYAN, "draining": YELLOW, "backoff": RED, "done": DIM}
+_COLUMNS = (
+    *(("#", 4), ("PID", 7), ("STATE", -8), ("KIND", -5), ("UP", 6), ("CPU", 4), ("MEM", 5)),
+    *(("DONE", 5), ("RUN", 4), ("FAIL", 4), ("T/O", 4), ("LAG", 5), ("RESTART", 7)),
+)
+_KINDS = {"cooperative": "coop", "program": "prog"}
+
+
+def paint(text: str, colour: str) -> str:
+    wanted = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    return f"\x1b[{colour}m{text}\x1b[0m" if wanted and colour else text
+
+
+def span(seconds: float) -> str:
+    whole = int(seconds)
+    for large, small, names in ((86400, 3600, "dh"), (3600, 60, "hm"), (60, 1, "ms")):
+        if whole >= large:
+            major = f"{whole // large}{names[0]}"
+            return major if len(major) > 3 else f"{major}{whole % large // small:02}{names[1]}"
+    return f"{whole}s"
+
+
+def brief(number: float, width: int = 5, units: str = "kMGTP", step: int = 1000) -> str:
+    text = f"{number:.0f}"
+    for unit in units:
+        if len(text) <= width:
+            break
+        number /= step
+        text = f"{number:.1f}{unit}" if number < 9.95 else f"{number:.0f}{unit}"
+    return text
+
+
+def aligned(rows: list[list[str]]) -> Iterator[str]:
+    rows = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _clip(text: str) -> str:
+    text = one_line(text)
+    return text if len(text) <= WIDTH else text[: WIDTH - 3] + "..."
+
+
+def _row(cells: Iterable[object], state_colour: str = "") -> str:
+    padded = [
+        str(cell).rjust(width) if width > 0 else str(cell).ljust(-width)
+        for cell, (_, width) in zip(cells, _COLUMNS, strict=True)
+    ]
+    padded[2] = paint(padded[2], state_colour)
+    return " ".join(padded)
+
+
+def _worker_lines(worker: dict[str, Any]) -> Iterator[str]:
+    lag = worker["lag"]
+    figures = [
+        _KINDS.get(worker["kind"], worker["kind"]),
+        span(worker["uptime"]),
+        brief(worker["cpu"], 3) + "%",
+        brief(worker["memory"] / 1024, 0, "M", 1024)
+        if worker["memory"] < 9999 << 20
+        else f"{worker['memory'] >> 30}G",
+        brief(worker["jobs"]),
+        *(brief(worker[key], 4) for key in ("running", "failed", "timed_out")),
+        f"{lag * 1000:.0f}ms" if lag < 0.9995 else f"{lag:.0f}s",
+    ]
+    if not worker["pid"]:
+        figures = ["-"] * len(figures)
+    cells = [worker["index"], worker["pid"] or "-", worker["state"], *figures]
+    yield _row([*cells, brief(worker["restarts"])], _STATE_COLOURS[worker["state"]])
+    if worker["last_exit"]:
+        yield paint(_clip(f"{'':13}last: {worker['last_exit']}"), DIM)
+
+
+def _heading(group: dict[str, Any]) -> Iterator[str]:
+    ready = sum(worker["state"] == "ready" for worker in group["workers"])
+    facts = [f"generation {group['generation']}", f"{group['jobs']:,} done"]
+    facts += [f"{group[key]:,} {key}" for key in ("failed", "skipped") if group[key]]
+    if group["next_run"] is None:
+        facts.insert(0, f"{ready}/{group['count']} ready")
+    if group["backlog"] is not None:
+        facts.append(f"backlog {group['backlog']:,}")
+    line = _clip(f"{group['name']}: {', '.join(facts)}")
+    yield paint(line, BOLD if group["ready"] else f"{BOLD};{RED}")
+    notes = [f"listening on {address}" for address in group["addresses"]]
+    if group["standby"]:
+        notes.append(f"standing by: {group['standby']}")
+    if group["next_run"] is not None:
+        notes.append(
+            time.strftime("next run: %Y-%m-%d %H:%M:%S", time.localtime(group["next_run"]))
+        )
+        notes.append(f"last run: {group['last_outcome'] or 'none yet'}")
+    yield from (_clip(f"  {note}") for note in notes)
+
+
+def status_lines(
+    status: dict[str, Any], extra: Callable[[dict[str, Any]], Iterable[str]] = lambda _: ()
+) -> Iterator[str]:
+    yield _clip(
+        f"{status['name']}: {status['state']}, PID {status['pid']}, up {span(status['uptime'])}"
+    )
+    for group in status["groups"]:
+        yield ""
+        yield from _heading(group)
+        yield from extra(group)
+        if group["workers"]:
+            yield paint(_row(name for name, _ in _COLUMNS), DIM)
+        for worker in group["workers"]:
+            yield from _worker_lines(worker)

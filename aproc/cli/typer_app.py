@@ -1,0 +1,73 @@
+"""The commands as a typer app: help, shell completion, and messages for a line that is wrong."""
+
+from collections.abc import Callable
+from inspect import Parameter, Signature
+from typing import Annotated, Any
+
+import typer
+
+import aproc
+from aproc.cli.commands import COMMANDS, Option
+from aproc.cli.main import Line
+
+
+def _parameter(name: str, kind: Any, info: Any) -> Parameter:
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, info])
+
+
+def _option(option: Option) -> Parameter:
+    kind: Any = list[str] if option.metavar.endswith("...") else str if option.metavar else bool
+    info = typer.Option(
+        *filter(None, (option.flag, option.short)),
+        help=option.help,
+        metavar=option.metavar.removesuffix("...") or None,
+        rich_help_panel=option.panel,
+        show_default=False,
+    )
+    return _parameter(option.key, kind | None, info)
+
+
+def _receiver(name: str, lines: list[Line]) -> Callable[..., None]:
+    def receive(words: list[str] | None = None, **options: Any) -> None:
+        given = {key: value for key, value in options.items() if value is not None}
+        lines.append(Line(name, words or [], given))
+
+    command = COMMANDS[name]
+    parameters = [_option(option) for option in command.options]
+    if command.argument:
+        info = typer.Argument(metavar=command.argument[0], help=command.argument[1])
+        parameters.insert(0, _parameter("words", list[str] | None, info))
+    receive.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    receive.__annotations__ = {each.name: each.annotation for each in parameters}
+    return receive
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"aproc {aproc.__version__}")
+        raise typer.Exit
+
+
+def read(arguments: list[str]) -> Line:
+    """The line as typer reads it. Exits, having said why, if there is nothing to run."""
+    lines: list[Line] = []
+    app = typer.Typer(
+        no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}
+    )
+
+    @app.callback()
+    def top(
+        version: Annotated[
+            bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+        ] = False,
+    ) -> None:
+        """An asyncio-native process manager. Try: aproc run app:worker -n 8"""
+
+    for name, command in COMMANDS.items():
+        app.command(name, help=command.help)(_receiver(name, lines))
+    try:
+        app(arguments, prog_name="aproc")
+    except SystemExit:
+        if not lines:
+            raise
+    return lines[0]

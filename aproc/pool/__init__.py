@@ -1,0 +1,1 @@
+"""A process pool on the supervisor."""

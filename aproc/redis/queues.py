@@ -1,0 +1,121 @@
+"""The two kinds of queue, which differ only in how items are stored and waited for."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from redis.asyncio import Redis
+from redis.client import NEVER_DECODE
+from redis.exceptions import NoScriptError
+
+from aproc import values
+from aproc.redis import scripts
+from aproc.redis.session import Item, Session
+
+if TYPE_CHECKING:
+    from aproc.child.context import Context
+
+Data = TypeVar("Data")
+
+_WAIT = 0.5  # well inside redis-py's socket timeout, and a drain waits this long at most
+
+
+class Queue(ABC, Generic[Data]):
+    _scripts: ClassVar[dict[str, str]]
+
+    def __init__(
+        self,
+        client: Redis | str,
+        name: str,
+        *,
+        group: str = "workers",
+        max_attempts: int = 5,
+        retry_delay: float | str = 1.0,
+        dead_after: float | str = 60.0,
+    ) -> None:
+        """`client` is a `redis.asyncio.Redis` or a URL. Nothing connects until it is used."""
+        self.client = Redis.from_url(client) if isinstance(client, str) else client
+        if not isinstance(self.client, Redis):
+            raise TypeError("the client must be a redis.asyncio.Redis, or a URL")
+        if max_attempts < 1:
+            raise ValueError(f"max_attempts must be at least 1, not {max_attempts!r}")
+        self.name = name
+        self.group = group
+        self.dead_letters = f"{name}:dead"
+        self.max_attempts = max_attempts
+        self.retry_delay = values.duration(retry_delay)
+        self.dead_after = values.positive_duration(dead_after)
+        self.prefix = f"aproc:{{{name}}}:{group}:"
+        self._keys = [name, self.dead_letters, *(self.prefix + key for key in scripts.KEYS)]
+        self._digests = {
+            step: hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+            for step, source in self._scripts.items()
+        }
+
+    async def consume(
+        self,
+        ctx: "Context",
+        handle: Callable[[Item[Data]], Awaitable[object]],
+        *,
+        concurrency: int = 1,
+        timeout: float | None = None,
+        on_error: Callable[[Item[Data], Exception], object] | None = None,
+    ) -> None:
+        """Run `handle(item)` for each item until drained. One that raises is tried again later."""
+        await Session(self, ctx, handle, on_error).run(concurrency, timeout)
+
+    async def backlog(self) -> int:
+        """The items that this group has not finished: new, in hand, or waiting for a retry."""
+        return int(await self._step("backlog", ""))
+
+    async def _command(self, *words: object) -> Any:
+        # Undecoded, or one item that is not text would fail every read that includes it.
+        return await self.client.execute_command(*words, **{NEVER_DECODE: True})  # type: ignore[no-untyped-call]
+
+    async def _step(self, step: str, consumer: str, *args: object) -> Any:
+        rest = (len(self._keys), *self._keys, self.group, consumer, *args)
+        try:
+            return await self._command("EVALSHA", self._digests[step], *rest)
+        except NoScriptError:
+            return await self._command("EVAL", self._scripts[step], *rest)
+
+    @abstractmethod
+    async def _wait(self, position: bytes) -> None:
+        """Return when there may be a new item, or soon. It takes nothing, so loses nothing."""
+
+    @abstractmethod
+    def _data(self, body: Any, decode: Callable[[bytes], Any] | None) -> Data: ...
+
+
+class Stream(Queue[dict[Any, Any]]):
+    """A Redis stream, read through a consumer group. An item's data is its fields."""
+
+    _scripts = scripts.build(scripts.STREAM)
+
+    async def put(self, fields: Mapping[Any, Any]) -> None:
+        await self.client.xadd(self.name, dict(fields))
+
+    async def _wait(self, position: bytes) -> None:
+        await self._command(
+            "XREAD", "COUNT", 1, "BLOCK", int(_WAIT * 1000), "STREAMS", self.name, position
+        )
+
+    def _data(self, body: Any, decode: Callable[[bytes], Any] | None) -> dict[Any, Any]:
+        parts = map(decode, body) if decode else iter(body)
+        return dict(zip(parts, parts, strict=True))
+
+
+class ListQueue(Queue[Any]):
+    """A Redis list that producers LPUSH to. An item's data is the value that was pushed."""
+
+    _scripts = scripts.build(scripts.LIST)
+
+    async def put(self, value: bytes | str) -> None:
+        await self._command("LPUSH", self.name, value)
+
+    async def _wait(self, position: bytes) -> None:
+        await self._command("BLMOVE", self.name, self.name, "RIGHT", "RIGHT", _WAIT)
+
+    def _data(self, body: Any, decode: Callable[[bytes], Any] | None) -> Any:
+        return decode(body) if decode else body

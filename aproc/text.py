@@ -1,0 +1,16 @@
+"""Small pieces of wording that logs, errors and tables share."""
+
+_ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160)) if code != 9}
+
+
+def one_line(text: str) -> str:
+    """Text that can neither start a new record nor drive a terminal."""
+    return text.translate(_ESCAPES)
+
+
+def seconds(amount: float) -> str:
+    return f"{round(amount, 3):.3g}s" if amount < 100 else f"{amount:.0f}s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
