@@ -1,0 +1,88 @@
+import gc
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+from lab import Lab, RedisServer
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def _descriptors():
+    gc.collect()
+    return psutil.Process().num_fds()
+
+
+@pytest.fixture
+def scratch():
+    """Short enough for a Unix socket's path, and open to a test that changes user."""
+    directory = Path(tempfile.mkdtemp(prefix="lab")).resolve()
+    directory.chmod(0o755)
+    yield directory
+    shutil.rmtree(directory)
+
+
+@pytest.fixture
+def lab(scratch, monkeypatch):
+    """Fails any test that leaves a process or a descriptor behind."""
+    before = _descriptors()
+    lab = Lab(scratch)
+    for key, value in lab.variables.items():
+        monkeypatch.setenv(key, value)
+    yield lab
+    lab.close()
+    assert _descriptors() <= before, "the test left descriptors open"
+
+
+@pytest.fixture
+def redis_server(lab):
+    if not shutil.which("redis-server"):
+        missing("redis-server is not installed")
+    server = RedisServer(lab.dir)
+    server.start()
+    lab.env["REDIS_URL"] = server.url
+    yield server
+    server.stop()
+
+
+def missing(reason):
+    """A reason to skip, except in CI, which installs everything."""
+    (pytest.fail if os.environ.get("APROC_TESTS_NEED_ALL") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def needs():
+    def check(program):
+        if not shutil.which(program):
+            missing(f"{program} is not installed")
+
+    return check
+
+
+@pytest.fixture
+def pid_namespace():
+    command = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*command, "true"], capture_output=True).returncode
+    ):
+        pytest.skip("cannot make a PID namespace here")
+    return command
+
+
+@pytest.fixture
+def root():
+    if os.geteuid():
+        pytest.skip("needs root, to act as another user")

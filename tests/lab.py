@@ -1,0 +1,291 @@
+"""A directory in which to run real masters, and ways to wait for what they do."""
+
+import http.client
+import itertools
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+APROC = [os.path.join(os.path.dirname(sys.executable), "aproc")]
+OUR_TRACEBACK = re.compile(r'File ".*/aproc/(master|cli|child|wire|pool)/\w+\.py", line \d+, in')
+ROOT = Path(__file__).parent.parent
+
+# Every test app starts with this. note() leaves a record for the test to wait for.
+PRELUDE = """\
+import asyncio, json, os, signal, subprocess, sys, threading, time
+import aproc
+
+def note(kind, **fields):
+    line = json.dumps({"kind": kind, "pid": os.getpid(), "at": time.monotonic(), **fields})
+    with open(os.path.join(os.environ["LAB"], "notes"), "a") as file:
+        file.write(line + "\\n")
+
+def flag(name):
+    return os.path.exists(os.path.join(os.environ["LAB"], name))
+
+async def wait_for_flag(name):
+    while not flag(name):
+        await asyncio.sleep(0.01)
+
+async def idle(ctx):
+    note("start", index=ctx.index, generation=ctx.generation)
+    ctx.ready()
+    await ctx.wait_stop()
+
+def hold_gil():
+    sum(range(10**15))  # one C call, which lets no thread and no signal handler run
+
+"""
+
+
+def until(condition, timeout=40):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout}s"
+        time.sleep(0.01)
+    return value
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill(pid, number=signal.SIGKILL):
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def get(port, path="/", timeout=20):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=timeout)
+    try:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+    finally:
+        connection.close()
+
+
+def talk(address, data=b"hello\n"):
+    """Send to a port or a Unix path, and read to the end."""
+    is_port = isinstance(address, int)
+    with socket.socket(socket.AF_INET if is_port else socket.AF_UNIX) as sock:
+        sock.settimeout(30)
+        sock.connect(("127.0.0.1", address) if is_port else str(address))
+        sock.sendall(data)
+        with sock.makefile("rb") as reply:
+            return reply.read().decode()
+
+
+def spans_overlap(spans):
+    ordered = sorted(spans)
+    return any(b[0] < a[1] for a, b in itertools.pairwise(ordered))
+
+
+class Master:
+    def __init__(self, lab, process, log_path, address):
+        self.lab = lab
+        self.process = process
+        self.pid = process.pid
+        self.log_path = log_path
+        self.address = address
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def ask(self, *words, **options):
+        return self.lab.aproc(*words, *self.address, **options)
+
+    def status(self):
+        result = self.ask("status", "--json")
+        assert self.process.poll() is None, self.log
+        return json.loads(result.stdout) if result.returncode == 0 else None
+
+    def group(self, name=None):
+        groups = until(self.status)["groups"]
+        return next(group for group in groups if name in (None, group["name"]))
+
+    def pids(self, name=None):
+        workers = self.group(name)["workers"]
+        return [worker["pid"] for worker in workers if worker["state"] == "ready"]
+
+    def up(self):
+        until(lambda: (self.status() or {}).get("state") == "running")
+        return self
+
+    def port(self, name=None):
+        return int(self.group(name)["addresses"][0].rpartition(":")[2])
+
+    def tree(self):
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def templates(self):
+        found = []
+        for child in psutil.Process(self.pid).children():
+            with suppress(psutil.Error):
+                found += [child.pid] * ("aproc: template" in " ".join(child.cmdline()))
+        return found
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def wait(self, timeout=40):
+        return self.process.wait(timeout)
+
+    def stop(self):
+        self.signal(signal.SIGTERM)
+        return self.wait()
+
+
+class Lab:
+    def __init__(self, directory):
+        self.dir = directory
+        self.run_dir = directory / "run"
+        self.marker = uuid.uuid4().hex
+        self.variables = {
+            "LAB": str(directory),
+            "LAB_MARKER": self.marker,
+            "APROC_RUN_DIR": str(self.run_dir),
+        }
+        unwanted = ("APROC_", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "NO_COLOR", "PWD")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
+        self.env |= self.variables
+        self.masters = []
+
+    def write(self, name, text):
+        path = self.dir / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def app(self, source="", name="app.py"):
+        return self.write(name, PRELUDE + textwrap.dedent(source))
+
+    def flag(self, name):
+        return self.write(name, "")
+
+    def notes(self, kind=None):
+        path = self.dir / "notes"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        records = (SimpleNamespace(**json.loads(line)) for line in lines)
+        return [record for record in records if kind in (None, record.kind)]
+
+    def noted(self, kind, count=1):
+        return until(lambda: found if len(found := self.notes(kind)) >= count else None)
+
+    def spawn(self, command, env=None, address=(), **options):
+        log_path = self.dir / f"log-{len(self.masters)}"
+        with open(log_path, "ab") as log:
+            options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | options
+            process = subprocess.Popen(
+                list(map(str, command)),
+                env=self.env | (env or {}),
+                start_new_session=True,
+                **{"cwd": self.dir} | options,
+            )
+        self.masters.append(Master(self, process, log_path, address))
+        return self.masters[-1]
+
+    def start(self, *words, **options):
+        words = list(map(str, words))
+        at = [n for n, word in enumerate(words) if word in ("--name", "--pidfile")]
+        address = words[at[0] : at[0] + 2] if at else ()
+        return self.spawn([*APROC, *words], address=address, **options)
+
+    def run(self, *words, **options):
+        return self.start("run", *words, **options).up()
+
+    def execute(self, command, env=None, **options):
+        return subprocess.run(
+            list(map(str, command)),
+            env=self.env | (env or {}),
+            start_new_session=True,
+            capture_output=True,
+            **{"cwd": self.dir, "timeout": 90, "text": True} | options,
+        )
+
+    def aproc(self, *words, **options):
+        return self.execute([*APROC, *words], **options)
+
+    def processes(self):
+        """Everything that descends from this test, found by a variable that it inherits."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if (
+                    process.pid != os.getpid()
+                    and process.environ().get("LAB_MARKER") == self.marker
+                ):
+                    found.append(process)
+        return found
+
+    def close(self):
+        """Stop the masters that the test left running; whatever is still there then is a leak."""
+        for master in self.masters:
+            if master.process.poll() is None:
+                master.signal(signal.SIGCONT)
+                master.signal(signal.SIGQUIT)
+                with suppress(subprocess.TimeoutExpired):
+                    master.wait(15)
+        with suppress(AssertionError):
+            until(lambda: not self.processes(), 5)
+        left = {}
+        for process in self.processes():
+            with suppress(psutil.Error):
+                left[process.pid] = " ".join(process.cmdline())
+                process.kill()
+        for master in self.masters:
+            master.process.kill()
+            with master.process:
+                print(f"--- {master.process.args}\n{master.log[-6000:]}")
+        assert not left, "the test left processes behind"
+        for master in self.masters:
+            assert not OUR_TRACEBACK.search(master.log), "a traceback of aproc's own"
+
+
+class RedisServer:
+    def __init__(self, directory):
+        self.path = str(directory / "redis.sock")
+        self.url = f"unix://{self.path}"
+        self.directory = directory
+        self.process = None
+
+    def start(self, *options):
+        import redis
+
+        command = ["redis-server", "--port", "0", "--unixsocket", self.path, "--save", ""]
+        self.process = subprocess.Popen(
+            [*command, "--dir", str(self.directory), *options],
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self.client = redis.Redis.from_url(self.url)
+
+        def answers():
+            with suppress(redis.ConnectionError), redis.Redis.from_url(self.url) as client:
+                return client.ping()
+
+        until(lambda: os.path.exists(self.path) and answers())
+
+    def stop(self, save=False):
+        if save:
+            self.client.shutdown(save=True)
+        self.client.close()
+        self.process.terminate()
+        self.process.wait()

@@ -1,0 +1,472 @@
+"""Starting, restarting, draining and dying."""
+
+import os
+import random
+import re
+import resource
+import signal
+import time
+
+import psutil
+import pytest
+from lab import APROC, alive, kill, until
+
+PORTABLE = pytest.mark.parametrize("env", [{}, {"APROC_PORTABLE": "1"}], ids=["linux", "posix"])
+
+
+@PORTABLE
+@pytest.mark.parametrize("loop", ["uvloop", "asyncio"])
+def test_workers_run_under_titles_and_stop_cleanly(lab, env, loop):
+    lab.app("""
+        async def worker(ctx):
+            ctx.log.info("100% here")
+            note("loop", module=type(asyncio.get_running_loop()).__module__, id=ctx.id, name=ctx.name)
+            await idle(ctx)
+    """)
+    master = lab.run("app:worker", "-n", 3, "--loop", loop, env=env)
+    assert sorted(note.index for note in lab.notes("start")) == [0, 1, 2]
+    assert {note.module.split(".")[0] for note in lab.notes("loop")} == {loop}
+    assert len({note.id for note in lab.notes("loop")}) == 3
+    titles = [" ".join(p.cmdline()).strip() for p in (psutil.Process(master.pid), *master.tree())]
+    assert sorted(titles) == [
+        "aproc: master app:worker",
+        "aproc: template worker (generation 1)",
+        *(f"aproc: worker worker.{index}" for index in range(3)),
+    ]
+    victim = master.pids()[0]
+    kill(victim)
+    until(lambda: len(set(master.pids()) - {victim}) == 3)
+    assert master.ask("stop", env=env).returncode == 0
+    assert master.wait() == 0
+    assert "INFO [worker.2] 100% here" in master.log
+    assert not lab.processes() and not os.listdir(lab.run_dir)
+
+
+def test_run_exits_when_every_worker_has_returned(lab):
+    lab.app("async def worker(ctx): note('ran')")
+    assert lab.aproc("run", "app:worker", "-n", 3).returncode == 0
+    assert len(lab.notes("ran")) == 3
+
+
+@pytest.mark.parametrize(
+    ("policy", "ending", "runs", "code"),
+    [
+        ("on-failure", "return", 1, 0),
+        ("on-failure", "sys.exit(0)", 1, 0),
+        ("on-failure", "raise ValueError", 3, 1),
+        ("on-failure", "os.kill(os.getpid(), 9)", 3, 1),
+        ("always", "return", 3, 1),
+        ("never", "raise ValueError", 1, 1),
+    ],
+)
+def test_restart_policy_against_each_way_to_end(lab, policy, ending, runs, code):
+    lab.app(f"async def worker(ctx): note('ran'); ctx.ready(); {ending}")
+    result = lab.aproc("run", "app:worker", "-n", 1, "--restart", policy, "--max-restarts", 2)
+    assert (len(lab.notes("ran")), result.returncode) == (runs, code)
+    assert ("max_restarts" in result.stderr) == (runs == 3)
+
+
+def test_sigterm_to_each_new_worker_takes_only_that_worker(lab):
+    lab.app()
+    master = lab.run("app:idle", "-n", 2)
+    bystander, victim = master.pids()
+    template = psutil.Process(master.templates()[0])
+    seen = {bystander}
+    for _ in range(50):
+        kill(victim, signal.SIGTERM)
+        seen.add(victim)
+        while not (new := {child.pid for child in template.children()} - seen):
+            pass
+        (victim,) = new
+    until(lambda: set(master.pids()) == {bystander, victim})
+
+
+def test_sigterm_at_any_moment_of_the_start_leaves_nothing(lab):
+    lab.app("time.sleep(0.2)")
+    chance = random.Random(1)
+    for _ in range(25):
+        master = lab.start("run", "app:idle", "-n", 4, "--pidfile", "m.pid")
+        time.sleep(chance.uniform(0, 0.5))
+        master.signal(signal.SIGTERM)
+        assert master.wait(10) in (0, -signal.SIGTERM), master.log
+        assert not lab.processes()
+        assert master.ask("status").returncode == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_one_signal_to_the_whole_tree_lets_jobs_finish(lab, number):
+    lab.app("""
+        async def worker(ctx):
+            ctx.ready()
+            while True:
+                async with ctx.job():
+                    note("begun")
+                    await wait_for_flag("go")
+                    note("finished")
+    """)
+    master = lab.run("app:worker", "-n", 3)
+    lab.noted("begun", 3)
+    for process in (psutil.Process(master.pid), *master.tree()):
+        process.send_signal(number)
+    master.signal(signal.SIGTERM)
+    until(lambda: master.status()["state"] == "stopping")
+    lab.flag("go")
+    assert master.wait() == 0
+    assert len(lab.notes("finished")) == len(lab.notes("begun"))
+
+
+@pytest.mark.parametrize("second", [signal.SIGINT, signal.SIGQUIT])
+def test_a_second_interrupt_or_quit_forces(lab, second):
+    lab.app("async def worker(ctx): await idle(ctx); await asyncio.sleep(1000)")
+    master = lab.run("app:worker", "-n", 2, "--grace", 500)
+    master.signal(signal.SIGINT)
+    until(lambda: master.status()["state"] == "stopping")
+    master.signal(second)
+    assert master.wait() == 1
+
+
+def test_mass_kills_are_each_logged_once_and_leak_nothing(lab):
+    lab.app()
+    master = lab.run("app:idle", "-n", 16, "--max-backoff", 0)
+    process = psutil.Process(master.pid)
+    (template,) = map(psutil.Process, master.templates())
+    before = process.num_fds(), template.num_fds()
+    killed = []
+    for _ in range(20):
+        pids = until(lambda: len(now := set(master.pids()) - set(killed)) == 16 and now)
+        killed += pids
+        for pid in pids:
+            kill(pid)
+    until(lambda: len(set(master.pids()) - set(killed)) == 16)
+    logged = re.findall(r"\(PID (\d+)\) was killed by SIGKILL; restarting it", master.log)
+    assert sorted(map(int, logged)) == sorted(killed)
+    until(lambda: process.num_fds() <= before[0] and template.num_fds() <= before[1])
+    assert len(master.tree()) == 17
+
+
+@PORTABLE
+def test_killed_master_drains_its_workers_and_the_next_waits_for_them(lab, env):
+    lab.app("""
+        async def worker(ctx):
+            if flag("second"):
+                return await idle(ctx)
+            ctx.ready()
+            note("first")
+            if ctx.index == 1:
+                async with ctx.job():
+                    await wait_for_flag("second")
+                    await asyncio.sleep(0.3)
+                    print("x" * 200_000)
+                    note("finished")
+            elif ctx.index == 2:
+                hold_gil()
+            await ctx.wait_stop()
+    """)
+    words = ("app:worker", "-n", 3, "--grace", 2, "--kill-after", 1)
+    first = lab.run(*words, env=env)
+    old = [note.pid for note in lab.noted("first", 3)]
+    first.signal(signal.SIGKILL)
+    first.wait()
+    lab.flag("second")
+    second = lab.start("run", *words, env=env)
+    lab.noted("start")
+    assert not any(map(alive, old))
+    assert len(lab.notes("finished")) == 1
+    assert "x" * 200_000 + "\n" in first.log
+    assert second.up().stop() == 0
+
+
+def test_workers_outlive_their_template_but_not_both_parents(lab):
+    lab.app("""
+        async def worker(ctx):
+            note("child", child=subprocess.Popen(["sleep", "1000"]).pid)
+            ctx.ready()
+            await wait_for_flag("block")
+            note("blocking")
+            hold_gil()
+    """)
+    master = lab.run("app:worker", "-n", 3)
+    pids = master.pids()
+    kill(master.templates()[0])
+    until(lambda: master.group()["generation"] == 2)
+    assert master.pids() == pids
+    kill(pids[0])
+    until(lambda: [w["generation"] for w in master.group()["workers"]] == [2, 1, 1])
+    assert f"(PID {pids[0]}) was killed by SIGKILL" in master.log
+    until(lambda: not alive(next(n.child for n in lab.notes("child") if n.pid == pids[0])))
+    lab.flag("block")
+    lab.noted("blocking", 3)
+    for pid in (*master.templates(), master.pid):
+        kill(pid)
+    until(lambda: not lab.processes(), 10)
+
+
+def test_without_a_template_broken_code_keeps_the_survivors(lab):
+    lab.app()
+    master = lab.run("app:idle", "-n", 2, "--max-backoff", 0.2)
+    survivor, victim = master.pids()
+    lab.app("def (")
+    kill(master.templates()[0])
+    kill(victim)
+    until(lambda: "keeping the workers that are left" in master.log)
+    assert [w["state"] for w in master.group()["workers"]] == ["ready", "backoff"]
+    lab.app()
+    until(lambda: len(master.pids()) == 2)
+    assert survivor in master.pids()
+
+
+def test_a_hanging_import_dies_with_its_master(lab):
+    lab.app("note('importing'); hold_gil()")
+    master = lab.start("run", "app:idle")
+    lab.noted("importing")
+    master.signal(signal.SIGKILL)
+    until(lambda: not lab.processes(), 10)
+
+
+def test_a_workers_subprocess_goes_with_it_and_no_other_does(lab):
+    lab.app("""
+        async def worker(ctx):
+            note("child", index=ctx.index, child=subprocess.Popen(["sleep", "1000"]).pid)
+            subprocess.Popen(["sleep", "1000"], start_new_session=True)
+            signal.signal(signal.SIGUSR2, lambda *_: os._exit(3))
+            await idle(ctx)
+    """)
+    master = lab.run("app:worker", "-n", 4)
+    children = {note.index: note for note in lab.notes("child")}
+    for index, number in enumerate((signal.SIGUSR2, signal.SIGKILL, signal.SIGTERM)):
+        kill(children[index].pid, number)
+        until(lambda: not alive(children[index].child))  # noqa: B023
+        assert alive(children[3].child)
+    assert master.stop() == 0
+    assert not lab.processes()
+
+
+def test_a_plain_worker_is_cancelled_at_once_and_the_log_says_where(lab):
+    lab.app("""
+        async def worker(ctx):
+            try:
+                while True:
+                    await asyncio.sleep(1)
+            finally:
+                await asyncio.sleep(0.1)
+                note("cleaned")
+    """)
+    master = lab.run("app:worker", "-n", 1, "--grace", 500)
+    assert master.group()["workers"][0]["kind"] == "plain"
+    assert master.stop() == 0
+    assert lab.notes("cleaned")
+    assert re.search(r"was cancelled at \S+app.py:\d+ in worker", master.log)
+
+
+@pytest.mark.parametrize(
+    ("body", "evidence"),
+    [
+        (
+            """
+            while True:
+                try:
+                    await asyncio.sleep(1000)
+                except asyncio.CancelledError:
+                    pass
+            """,
+            "await asyncio.sleep(1000)",
+        ),
+        (
+            """
+            threading.Thread(target=time.sleep, args=(1000,), name="straggler").start()
+            await ctx.wait_stop()
+            """,
+            "Thread straggler",
+        ),
+    ],
+    ids=["swallows-cancellation", "will-not-exit"],
+)
+def test_a_stubborn_worker_ends_by_the_deadline(lab, body, evidence):
+    lab.app("\n        async def worker(ctx):\n            ctx.ready()" + body)
+    master = lab.run("app:worker", "-n", 1, "--grace", 0.3, "--kill-after", 0.5)
+    result = master.ask("stop")
+    assert (result.returncode, master.wait()) == (1, 1)
+    assert "kill_after" in result.stderr
+    assert evidence in master.log
+
+
+@pytest.mark.parametrize("mode", [(), ("--daemon",), ("--preload", "false")], ids=str)
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import missing_dependency", "No module named 'missing_dependency'"),
+        ("os._exit(1)", "exited with code 1"),
+        ("async def idle(ctx): note('try'); raise KeyError('early')", "KeyError: 'early'"),
+    ],
+    ids=["import", "exit", "exception"],
+)
+def test_a_failed_start_gives_its_cause_once_and_leaves_nothing(lab, source, cause, mode):
+    lab.app(source)
+    result = lab.aproc("run", "app:idle", "-n", 2, "--pidfile", "m.pid", *mode)
+    assert result.returncode == 1
+    assert cause in result.stderr
+    assert result.stderr.count("Traceback") == ("exit" not in source)
+    assert "/aproc/child/" not in result.stderr
+    assert len(lab.notes("try")) <= 8
+    assert not lab.processes() and not list(lab.dir.glob("m.pid*"))
+
+
+def test_backoff_grows_to_its_cap_shows_in_status_and_recovers(lab):
+    lab.app("""
+        async def worker(ctx):
+            note("try")
+            ctx.ready()
+            while not ctx.stopping:
+                assert not flag("broken")
+                await ctx.wait_stop(0.01)
+    """)
+    master = lab.run("app:worker", "-n", 1, "--max-backoff", 0.8)
+    broken = lab.flag("broken")
+    pauses = until(lambda: len(found := re.findall(r"it in ([\d.]+)s", master.log)) >= 5 and found)
+    assert "restarting it now" in master.log
+    for pause, nominal in zip(pauses, (0.1, 0.2, 0.4, 0.8, 0.8), strict=False):
+        assert nominal * 0.79 <= float(pause) <= nominal
+    until(lambda: master.group()["workers"][0]["state"] == "backoff")
+    assert master.log.count("Traceback") == 1
+    broken.unlink()
+    until(master.pids)
+    lab.flag("broken")
+    until(lambda: master.group()["workers"][0]["state"] == "backoff")
+    assert master.stop() == 0
+
+
+@pytest.mark.parametrize("short_of", ["master", "template"])
+def test_running_out_of_descriptors_is_retried(lab, short_of):
+    lab.app()
+    master = lab.run("app:idle", "-n", 2, "--max-backoff", 0.2)
+    process = psutil.Process(master.pid if short_of == "master" else master.templates()[0])
+    victim = master.pids()[0]
+    limits = process.rlimit(resource.RLIMIT_NOFILE)
+    process.rlimit(resource.RLIMIT_NOFILE, (8, limits[1]))
+    kill(victim)
+    until(lambda: master.log.count("could not be started: Too many open files") >= 3)
+    process.rlimit(resource.RLIMIT_NOFILE, limits)
+    until(lambda: len(master.pids()) == 2)
+
+
+def test_a_failed_fork_is_retried(lab):
+    lab.app("""
+        fork = os.fork
+        def limited():
+            if flag("full"):
+                raise BlockingIOError(11, "Resource temporarily unavailable")
+            return fork()
+        os.fork = limited
+    """)
+    master = lab.run("app:idle", "-n", 1, "--max-backoff", 0.2)
+    full = lab.flag("full")
+    kill(master.pids()[0])
+    until(lambda: master.log.count("could not be started: Resource temporarily") >= 3)
+    full.unlink()
+    until(master.pids)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import socket; held = socket.socketpair()", "left a socket open"),
+        ("held = open('app.py')", "app.py open"),
+        ("threading.Thread(target=time.sleep, args=(999,), name='t', daemon=True).start()", "'t'"),
+        ("held = open('audit.log', 'a')", None),
+        ("import numpy", None),
+    ],
+)
+def test_nothing_opened_at_import_is_shared(lab, source, cause):
+    lab.app(f"""
+        {source}
+        importer = os.getpid()
+        async def worker(ctx):
+            note("own", own=importer == os.getpid())
+            await idle(ctx)
+    """)
+    master = lab.run("app:worker", "-n", 2)
+    assert [note.own for note in lab.noted("own", 2)] == [bool(cause)] * 2
+    assert master.log.count("each worker imports it") == bool(cause)
+    assert (cause or "") in master.log
+
+
+def test_workers_do_not_repeat_each_others_random_numbers(lab):
+    lab.app("""
+        import random, numpy.random
+        async def worker(ctx):
+            note("drew", values=[random.random(), numpy.random.random()])
+    """)
+    lab.aproc("run", "app:worker", "-n", 3)
+    assert len({value for note in lab.notes("drew") for value in note.values}) == 6
+
+
+def test_exit_hooks_and_buffers_belong_to_the_process_that_made_them(lab):
+    lab.app("""
+        import atexit, tempfile
+        atexit.register(print, "import hook")
+        shared = tempfile.TemporaryDirectory(dir=".")
+        audit = open("audit", "a")
+        audit.write("import line\\n")
+        print("unflushed import", end=" ")
+        kept = []
+        async def worker(ctx):
+            atexit.register(print, "worker hook")
+            kept.extend([tempfile.TemporaryDirectory(dir=".", prefix="own"), open(f"f{ctx.index}", "w")])
+            kept[1].write("unclosed")
+            audit.write("worker line\\n")
+            if ctx.index:
+                await wait_for_flag("go")
+            note("shared", there=os.path.isdir(shared.name))
+    """)
+    master = lab.start("run", "app:worker", "-n", 2, "--pidfile", "m.pid")
+    until(lambda: "finished" in master.log)
+    assert (lab.dir / "m.pid").read_text() == f"{master.pid}\n"
+    lab.flag("go")
+    assert master.wait() == 0
+    counts = [master.log.count(text) for text in ("import hook", "unflushed", "worker hook")]
+    assert counts == [1, 1, 2]
+    assert (lab.dir / "audit").read_text() == "import line\n" + "worker line\n" * 2
+    assert (lab.dir / "f1").read_text() == "unclosed"
+    assert all(note.there for note in lab.notes("shared"))
+    assert not [*lab.dir.glob("own*"), *lab.dir.glob("tmp*")]
+
+
+def test_scale_by_command_and_by_signal(lab):
+    lab.app()
+    master = lab.run("app:idle", "-n", 2)
+    first = master.pids()
+    assert master.ask("scale", 5).returncode == 0
+    assert master.pids()[:2] == first and len(master.pids()) == 5
+    assert master.ask("scale", 1).returncode == 0
+    assert [w["pid"] for w in master.group()["workers"]] == first[:1]
+    master.signal(signal.SIGTTIN)
+    until(lambda: len(master.pids()) == 2)
+    master.signal(signal.SIGTTOU)
+    until(lambda: master.pids() == first[:1])
+    assert master.ask("scale", 0).returncode == 2
+    assert "did you mean 'idle'" in master.ask("scale", 2, "--group", "idel").stderr
+
+
+def test_256_workers_start_under_a_soft_limit_of_1024_and_keep_that_limit(lab):
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 2048:
+        pytest.skip("the hard limit is too low")
+    lab.app("""
+        import resource
+        async def worker(ctx):
+            note("limit", soft=resource.getrlimit(resource.RLIMIT_NOFILE)[0], fds=len(os.listdir("/dev/fd")))
+            await idle(ctx)
+    """)
+    shell = ["sh", "-c", 'ulimit -Sn 1024; exec "$@"', "sh"]
+    master = lab.spawn([*shell, *APROC, "run", "app:worker", "-n", 256]).up()
+    assert len(master.pids()) == 256
+    assert len({(note.soft, note.fds) for note in lab.notes("limit")}) == 1
+    assert lab.notes("limit")[0].soft == 1024
+    assert master.stop() == 0
+
+
+def test_explicit_readiness_is_awaited_and_bounded(lab):
+    lab.app("async def worker(ctx): note('try'); await ctx.wait_stop()")
+    words = ("--ready", "explicit", "--start-timeout", 1.5)
+    result = lab.aproc("run", "app:worker", "-n", 1, *words)
+    assert result.returncode == 1
+    assert "start_timeout" in result.stderr and "await ctx.wait_stop()" in result.stderr
