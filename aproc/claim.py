@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
+from aproc import system
 from aproc.pidfile import PidFile
 from aproc.rundir import run_file
 from aproc.settings import GroupSettings
@@ -25,6 +26,11 @@ class Claim:
             for file in self.files:
                 taken.enter_context(file)
             taken.pop_all()
+
+    def retitle(self, title: str) -> None:
+        system.set_title(title)
+        for file in self.files:
+            file.record_identity()
 
     def mend(self) -> None:
         for file in self.files:
@@ -60,14 +66,14 @@ def pack_args(args: Sequence[object]) -> str | None:
     return pickle.dumps(tuple(args), 4).decode("latin-1")
 
 
-def job_claim(settings: GroupSettings, args: str | None = None) -> Claim:
+def job_claim(settings: GroupSettings, args: str | None, **notes: object) -> Claim:
     """The guard that `once`, a cron group and a singleton all share for one job."""
     if name := settings.lock_name:
-        return Claim([run_file(name, "job", name, suffix=".pid")], name)
+        return Claim([run_file(name, "job", name, suffix=".pid")], name, **notes)
     key = job_key(settings)
     label = settings.command[0] if settings.command else key
     paths = [
         run_file(os.path.basename(label), "job", directory, key, args or "", suffix=".pid")
         for directory in directory_names(settings.chdir)
     ]
-    return Claim(paths, settings.run or label)
+    return Claim(paths, settings.run or label, **notes)

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, Self
 from aproc import system
 from aproc.errors import AlreadyRunning, AprocError
 from aproc.rundir import digest, write_file
+from aproc.text import redact
 
 FORMAT = 1
 
@@ -37,6 +38,7 @@ class Holder(NamedTuple):
     pid: int  # 0 if it lives in another PID namespace
     record: dict[str, Any]  # empty if the lock file is lost or describes another process
     survivor: bool = False  # the owner is dead, and this process of its tree is still draining
+    worker: int | None = None
 
 
 class PidFile:
@@ -67,7 +69,7 @@ class PidFile:
                 self._check_path()
                 self._lock()
                 self._light_beacon()
-                self._record |= _identity(os.getpid()) | {"format": FORMAT, "since": time.time()}
+                self._record |= {"format": FORMAT, "since": time.time()}
                 self._publish()
             except BaseException as error:
                 if self._fd >= 0:
@@ -91,7 +93,7 @@ class PidFile:
         """Who is running, if anyone. Takes no lock, no sleep, and sends no signal."""
         with _mutex:
             if own := _held.get(self.path):
-                return Holder(system.lock_holder(own._fd, WORKERS) or os.getpid(), own._record)
+                return Holder(os.getpid(), own._record, False, system.lock_holder(own._fd, WORKERS))
             try:
                 with suppress(FileNotFoundError):
                     fd = os.open(self._lock_path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -137,8 +139,17 @@ class PidFile:
             elif not os.path.lexists(self.path):
                 self._publish()
 
+    def record_identity(self) -> None:
+        """For after a change of title: with no boot id, the cmdline has to match."""
+        self._record |= _identity(os.getpid())
+        content = json.dumps(self._record).encode() + b"\n"
+        os.pwrite(self._fd, content, 0)
+        os.ftruncate(self._fd, len(content))
+
     def refusal(self, holder: Holder | None) -> AlreadyRunning:
-        pid, record, survivor = holder or Holder(0, {})
+        pid, record, survivor, worker = holder or Holder(0, {})
+        if record.get("supervised"):  # the owner is a master, which runs more than this job
+            pid = worker or pid
         since = record.get("since")
         known = isinstance(since, float) and 0 < since < 1e11
         error = AlreadyRunning.of(self._what, pid, since if known else None)
@@ -194,8 +205,7 @@ class PidFile:
         return Holder(pid, {}) if uid in (0, os.geteuid()) and system.alive(pid) else None
 
     def _publish(self) -> None:
-        os.ftruncate(self._fd, 0)
-        os.pwrite(self._fd, json.dumps(self._record).encode() + b"\n", 0)
+        self.record_identity()
         write_file(self.path, f"{os.getpid()}\n")
 
     def _remove(self, path: str, fd: int) -> None:
@@ -234,12 +244,12 @@ def is_same(record: dict[str, Any], pid: int) -> bool:
 
 
 def _identity(pid: int) -> dict[str, Any]:
-    process = system.process(pid)
+    process, cmdline = system.process(pid), system.cmdline(pid)
     return {
         "pid": pid,
         "boot_id": system.boot_id(),
         "start_time": process and process.start,
-        "cmdline": system.cmdline(pid),
+        "cmdline": cmdline and redact(cmdline[:4096]),
     }
 
 
@@ -255,7 +265,7 @@ def _examine(fd: int) -> Holder | None:
                 byte == OWNER and pid not in (0, record.get("pid"))
             ):
                 record = {}
-            return Holder(pid, record, survivor=byte != OWNER)
+            return Holder(pid, record, byte != OWNER, system.lock_holder(fd, WORKERS))
     return None
 
 

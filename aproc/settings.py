@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from aproc import system, values
 from aproc.errors import SettingsError
+from aproc.text import redact
 from aproc.values import boolean, choice, duration, integer, optional, positive_duration, text
 
 
@@ -53,7 +54,7 @@ class Settings:
                 elif key == "stall_timeout":  # the only limit that is on unless turned off
                     parsed[key] = None
             except ValueError as error:
-                shown = "the value" if key in ("lock", "env") else values.redact(repr(value)[:200])
+                shown = "the value" if key in ("lock", "env") else redact(repr(value)[:200])
                 raise SettingsError(f"{spell(key)}: {shown} {error}") from None
         return parsed
 

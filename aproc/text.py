@@ -1,5 +1,7 @@
 """Small pieces of wording that logs, errors and tables share."""
 
+import re
+
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160)) if code != 9}
 
 
@@ -14,3 +16,9 @@ def seconds(amount: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def redact(message: str) -> str:
+    """The text without the passwords of any URLs in it."""
+    message = re.sub(r"(://[^\s:/@]{0,256}:)\S{1,1024}@", r"\1***@", message)
+    return re.sub(r"(password=)[^&\s]+", r"\1***", message)

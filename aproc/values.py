@@ -230,9 +230,3 @@ def redis_url(value: Any) -> str:
     if not text(value).strip().startswith(("redis://", "rediss://", "unix://")):
         raise ValueError("must be a redis://, rediss:// or unix:// URL")
     return str(value).strip()
-
-
-def redact(message: str) -> str:
-    """The text without the passwords of any URLs in it."""
-    message = re.sub(r"(://[^\s:/@]{0,256}:)\S{1,1024}@", r"\1***@", message)
-    return re.sub(r"(password=)[^&\s]+", r"\1***", message)

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -86,3 +87,23 @@ def pid_namespace():
 def root():
     if os.geteuid():
         pytest.skip("needs root, to act as another user")
+
+
+@pytest.fixture
+def faketime(lab):
+    """Steps the wall clock of the processes that get `env`, and not their monotonic one."""
+    libraries = list(Path("/usr/lib").glob("**/faketime/libfaketime.so.1"))
+    if not libraries:
+        missing("libfaketime is not installed")
+
+    def step(seconds):
+        lab.write("offset.new", f"{seconds:+}\n").rename(lab.dir / "offset")
+
+    step(0)
+    env = {
+        "LD_PRELOAD": str(libraries[0]),
+        "FAKETIME_TIMESTAMP_FILE": str(lab.dir / "offset"),
+        "FAKETIME_NO_CACHE": "1",
+        "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+    }
+    return SimpleNamespace(env=env, step=step)

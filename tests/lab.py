@@ -10,8 +10,11 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 import uuid
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +22,8 @@ from types import SimpleNamespace
 import psutil
 
 APROC = [os.path.join(os.path.dirname(sys.executable), "aproc")]
-OUR_TRACEBACK = re.compile(r'File ".*/aproc/(master|cli|child|wire|pool)/\w+\.py", line \d+, in')
+# uvicorn reports a failed request itself, with the frames of the wrapper that counts it.
+OUR_TRACEBACK = re.compile(r'File ".*/aproc/(master|cli|child|wire|pool)/(?!asgi|jobs)\w+\.py", line \d+, in')
 ROOT = Path(__file__).parent.parent
 
 # Every test app starts with this. note() leaves a record for the test to wait for.
@@ -97,6 +101,32 @@ def spans_overlap(spans):
     return any(b[0] < a[1] for a, b in itertools.pairwise(ordered))
 
 
+class Load:
+    """Calls `request` from a few threads for the length of a block. Any error fails the test."""
+
+    def __init__(self, request, threads=3):
+        self.replies = Counter()
+        self._request = request
+        self._over = threading.Event()
+        self._pool = ThreadPoolExecutor(threads)
+        self._runs = [self._pool.submit(self._run) for _ in range(threads)]
+
+    def _run(self):
+        for _ in range(100_000):
+            self.replies[self._request()] += 1
+            if self._over.wait(0.002):
+                break
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        self._over.set()
+        self._pool.shutdown()
+        for run in self._runs if kind is None else ():
+            run.result()
+
+
 class Master:
     def __init__(self, lab, process, log_path, address):
         self.lab = lab
@@ -141,6 +171,11 @@ class Master:
             with suppress(psutil.Error):
                 found += [child.pid] * ("aproc: template" in " ".join(child.cmdline()))
         return found
+
+    def is_connected(self):
+        """Whether this client has reached a control socket, and is waiting for the answer."""
+        process = psutil.Process(self.pid)
+        return process.net_connections("unix") and process.status() == psutil.STATUS_SLEEPING
 
     def signal(self, number):
         self.process.send_signal(number)
@@ -188,6 +223,13 @@ class Lab:
 
     def noted(self, kind, count=1):
         return until(lambda: found if len(found := self.notes(kind)) >= count else None)
+
+    def freeze(self, pid):
+        kill(pid, signal.SIGSTOP)
+        until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+
+    def thaw(self, pid):
+        kill(pid, signal.SIGCONT)
 
     def spawn(self, command, env=None, address=(), **options):
         log_path = self.dir / f"log-{len(self.masters)}"

@@ -17,6 +17,7 @@ from aproc.cli.commands import COMMANDS
 from aproc.cli.main import read_plain
 from aproc.errors import SettingsError
 from aproc.settings import GroupSettings, MasterSettings
+from aproc.text import redact
 from aproc.wire import channel
 
 
@@ -134,7 +135,7 @@ def test_the_quick_reader_agrees_with_typer(data):
         (values.address, "[::1]:80", "[::1]:80"),
         (values.address, "./a.sock", "unix:./a.sock"),
         (values.command, "sh -c 'a b' ''", ["sh", "-c", "a b", ""]),
-        (values.redact, "at redis://u:p@ss@h/0?password=x", "at redis://u:***@h/0?password=***"),
+        (redact, "at redis://u:p@ss@h/0?password=x", "at redis://u:***@h/0?password=***"),
     ],
 )
 def test_values_read_as_people_write_them(parse, text, value):

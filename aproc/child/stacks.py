@@ -54,7 +54,9 @@ def _task_frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
 
 
 def _format(frames: list[FrameType]) -> str:
-    shown = [frame for frame in frames if not is_machinery(frame)] or frames[-1:]
+    shown = [frame for frame in frames if not is_machinery(frame)]
+    if not shown:
+        return "  (in aproc or asyncio)\n"
     return "".join(traceback.StackSummary.extract((f, f.f_lineno) for f in shown).format())
 
 
@@ -78,11 +80,9 @@ def of_process(loop: asyncio.AbstractEventLoop, interrupted: FrameType | None) -
     for ident, frame in sys._current_frames().items():
         top = interrupted if ident == threading.get_ident() else frame
         frames = [entry for entry, _ in traceback.walk_stack(top)][::-1] if top else []
-        idle = all(map(is_machinery, frames)) and ident == threading.main_thread().ident
-        stack = "  (in the event loop)\n" if idle else _format(frames)
-        parts.append(f"Thread {names.get(ident, ident)}:\n{stack}")
+        parts.append(f"Thread {names.get(ident, ident)}:\n{_format(frames)}")
     alike: dict[tuple[object, ...], list[asyncio.Task[Any]]] = {}
-    for task in asyncio.all_tasks(loop):
+    for task in asyncio.all_tasks(loop) - {asyncio.current_task(loop)}:  # its thread shows that one
         key = tuple((frame.f_code, frame.f_lineno) for frame in _task_frames(task))
         alike.setdefault(key, []).append(task)
     for first, *others in alike.values():

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
+from aproc import system
 from aproc.errors import AprocError
 
 Outcome = Callable[[AprocError | None], None]
@@ -44,6 +45,7 @@ def detach(name: str, log_file: str) -> Outcome:
             os.dup2(nothing.fileno(), 0)
         return report_to(write, lambda error: json.dumps(error and [str(error), error.exit_code]))
     os.close(write)
+    system.set_title(f"starting {name}")  # the command line may hold a password
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os.kill(pid, signal.SIGTERM))
     with open(read) as pipe:

@@ -3,7 +3,7 @@
 import signal
 import time
 
-from aproc import system, values
+from aproc import system
 from aproc.claim import Claim, job_claim, pack_args
 from aproc.cli.commands import ONCE_SETTINGS, Given
 from aproc.cli.config import overrides
@@ -65,7 +65,7 @@ def once_command(words: list[str], given: Given) -> int:
             spec = Spec(group, Role.ONCE, args, argv=words)
             return await Once(spec, master).run(claim, early, wait)
 
-        system.set_title(values.redact(f"once {group.run or group.name}"))
+        (claim.retitle if claim else system.set_title)(f"once {group.run or group.name}")
         return asyncio.new_event_loop().run_until_complete(supervise())
     finally:
         if claim:

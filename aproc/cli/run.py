@@ -78,7 +78,7 @@ def run_command(words: list[str], given: Given) -> int:
                 master = Standalone(launch)
                 return await master.run(), master.hand_over() if master.restarting else None
 
-            system.set_title(f"master {instance.name}")
+            instance.claim.retitle(f"master {instance.name}")
             system.adopt_orphans()
             code, sockets = asyncio.new_event_loop().run_until_complete(supervise())
         finally:

@@ -50,7 +50,7 @@ class HostGuard:
 
 async def open_guard(runtime: Runtime, spec: Spec) -> Guard:
     if not spec.settings.lock:
-        return HostGuard(job_claim(spec.settings, spec.args))
+        return HostGuard(job_claim(spec.settings, spec.args, supervised=True))
     try:
         await asyncio.to_thread(__import__, "redis.asyncio")  # too slow to do on the loop
     except ImportError:

@@ -25,7 +25,7 @@ from aproc.errors import AlreadyRunning, AprocError, SettingsError
 from aproc.master.runtime import Runtime, Spec, log
 from aproc.master.worker import Change, Worker
 from aproc.rundir import digest
-from aproc.values import redact
+from aproc.text import redact
 
 _DRAIN, _CANCEL, _KILL = 0.5, 0.7, 0.9
 _RETRY = 0.2

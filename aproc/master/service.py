@@ -237,8 +237,9 @@ class Service(Group):
                 if worker.exit and worker.exit.failed:
                     raise _unproven(worker)
             new += [slot.worker for slot in batch if slot.worker]
+        patience = monotonic() + 1
         for worker in leaving:  # most go at once, and then the caller finds only new ones
-            await wait_briefly(worker.gone, until=max(w.born for w in new or leaving) + 2)
+            await wait_briefly(worker.gone, until=patience)
 
     async def _replace(
         self, slots: list[Slot], source: Source, reason: str, gentle: bool = False, age: float = 0

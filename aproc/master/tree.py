@@ -145,6 +145,8 @@ class Tree:
                     await up[other].wait()
             group = groups[name]
             await (group.start() if group in new else group.roll(sources[name]))
+            if group in new and type(group) is not Batch:
+                log.info("%s", _describe(group))
             up[name].set()
 
         self._incoming |= new
@@ -164,8 +166,6 @@ class Tree:
                     group.totals += old.totals
                     self.remove(old, "reload")
                 self.groups[name] = group
-                if type(group) is not Batch:
-                    log.info("%s", _describe(group))
             elif group.stopped:
                 sources[name].retire()
             else:

@@ -23,7 +23,7 @@ from redis.exceptions import RedisError
 
 from aproc.child.consuming import log_failure
 from aproc.errors import AprocError
-from aproc.values import redact
+from aproc.text import redact
 
 if TYPE_CHECKING:
     from aproc.child.context import Context

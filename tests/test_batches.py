@@ -1,0 +1,252 @@
+"""`aproc once`, singletons and cron groups, on one host."""
+
+import os
+import pty
+import select
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from lab import APROC, alive, kill, spans_overlap, until
+
+GATED = """
+def job():
+    note("begun")
+    while not flag("go"):
+        time.sleep(0.01)
+    note("ended")
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "code"),
+    [
+        ("def job(): asyncio.run(asyncio.sleep(0))", 0),
+        ("async def job(ctx): time.sleep(0.01); return 7", 7),
+        ("def job(ctx): sys.exit(3)", 3),
+        ("def job(): return 256", 1),
+        ("async def job(): raise KeyError", 1),
+        ("def job(): os.kill(os.getpid(), 9)", 137),
+    ],
+)
+def test_the_jobs_exit_code_passes_through(lab, source, code):
+    lab.app(source)
+    result = lab.aproc("once", "app:job")
+    assert result.returncode == code
+    assert "app:job started" in result.stderr and "(took " in result.stderr
+    assert result.stderr.count("Traceback") == ("raise" in source)
+    assert not os.listdir(lab.run_dir)
+
+
+def test_streams_and_arguments_pass_through_and_quiet_adds_nothing(lab):
+    lab.app("def job(ctx, word): print(input(), word, end=''); print('e', end='', file=sys.stderr)")
+    script = 'read line; printf "%s %s" "$line" "$0"; printf e >&2'
+    for job in (["app:job", "$a b"], ["--", "sh", "-c", script, "$a b"]):
+        result = lab.aproc("once", "--quiet", *job, input="in\n")
+        assert (result.returncode, result.stdout, result.stderr) == (0, "in $a b", "e")
+    assert "exited with code 1" in lab.aproc("once", "-q", "--", "false").stderr
+
+
+def test_a_running_job_refuses_the_next_or_makes_it_wait(lab):
+    lab.app(GATED + "def other(): pass")
+    first = lab.start("once", "app:job")
+    lab.noted("begun")
+    cron_like = {"PATH": "/usr/bin:/bin", "HOME": "/nonexistent", "XDG_RUNTIME_DIR": "/other"}
+    refused = lab.aproc("once", "./app.py:job", env=cron_like)
+    assert refused.returncode == 75 and refused.stderr.count("\n") == 1
+    assert f"PID {first.pid} since 20" in refused.stderr
+    assert lab.aproc("once", "app:other").returncode == 0
+    waiting = lab.start("once", "app:job", "--wait")
+    lab.flag("go")
+    assert (first.wait(), waiting.wait()) == (0, 0)
+    assert [note.kind for note in lab.notes()] == ["begun", "ended"] * 2
+
+
+def test_twenty_launchers_never_overlap(lab):
+    lab.app("def job(): begun = time.monotonic(); time.sleep(0.05); note('ran', begun=begun)")
+
+    def keep_launching(_):
+        codes = set()
+        while len(lab.notes("ran")) < 6:
+            codes.add(lab.aproc("once", "app:job").returncode)
+        return codes
+
+    with ThreadPoolExecutor(20) as launchers:
+        assert set().union(*launchers.map(keep_launching, range(20))) == {0, 75}
+    assert not spans_overlap((note.begun, note.at) for note in lab.notes("ran"))
+
+
+@pytest.mark.parametrize("kind", ["function", "program"])
+def test_the_guard_lasts_as_long_as_the_job_whatever_becomes_of_the_launcher(lab, kind):
+    lab.app(GATED + "if __name__ == '__main__': os.closerange(3, 1000); job()")
+    job = ["app:job"] if kind == "function" else ["--", sys.executable, "app.py"]
+    launcher = lab.start("once", *job)
+    lab.noted("begun")
+    launcher.signal(signal.SIGKILL)
+    launcher.wait()
+    assert lab.aproc("once", *job).returncode == 75
+    lab.flag("go")
+    assert lab.aproc("once", "--wait", *job).returncode == 0
+    assert [note.kind for note in lab.notes()] == ["begun", "ended"] * 2
+
+
+def test_what_a_job_leaves_running_does_not_block_the_next(lab):
+    job = ["once", "--", "sh", "-c", "setsid -w sh -c 'sleep 1000 <&- >&- 2>&- & echo $!'"]
+    results = [lab.aproc(*job) for _ in range(2)]
+    for result in results:
+        kill(int(result.stdout))
+    assert [result.returncode for result in results] == [0, 0]
+
+
+BLOCKERS = {
+    "plain": ("def", "time.sleep(1000)"),
+    "async": ("async def", "await asyncio.sleep(1000)"),
+    "blocking": ("async def", "time.sleep(1000)"),
+}
+
+
+@pytest.mark.parametrize("kind", BLOCKERS)
+@pytest.mark.parametrize(("how", "code"), [("SIGTERM", 143), ("SIGINT", 130), ("timeout", 124)])
+def test_a_halted_job_runs_its_finally(lab, kind, how, code):
+    lab.app(f"""
+        {BLOCKERS[kind][0]} job():
+            try:
+                note("begun")
+                {BLOCKERS[kind][1]}
+            finally:
+                {BLOCKERS[kind][1].replace("1000", "0.1")}
+                note("cleaned")
+    """)
+    launcher = lab.start("once", "app:job", "--timeout", 1.5 if how == "timeout" else 1000)
+    lab.noted("begun")
+    if how != "timeout":
+        launcher.signal(signal.Signals[how])
+    assert launcher.wait(15) == code
+    assert lab.notes("cleaned")
+    assert ("timed out" if how == "timeout" else "halted") in launcher.log
+
+
+def test_a_job_that_cannot_be_cancelled_is_killed_at_its_timeout(lab):
+    lab.app()
+    for job in (["app:hold_gil"], ["--", "sh", "-c", "trap '' TERM; sleep 1000"]):
+        assert lab.aproc("once", "--timeout", 0.5, "--kill-after", 0.3, *job).returncode == 124
+
+
+def test_on_a_terminal_the_job_reads_suspends_and_is_interrupted(lab, needs):
+    needs("bash")
+    lab.app("""
+        def job():
+            try:
+                while True:
+                    print("got", input().upper(), os.isatty(1))
+            finally:
+                print("CLEANED")
+    """)
+    terminal, line = pty.openpty()
+    shell = ["setsid", "--ctty", "--wait", "bash", "--norc", "-i"]
+    lab.spawn(shell, stdin=line, stdout=line, stderr=line)
+    os.close(line)
+    screen = bytearray()
+
+    def type_and_expect(keys, text):
+        screen.clear()
+        os.write(terminal, keys.encode())
+
+        def shown():
+            if select.select([terminal], [], [], 0.1)[0]:
+                screen.extend(os.read(terminal, 4096))
+            return text.encode() in screen
+
+        until(shown, 20)
+
+    try:
+        type_and_expect(f"{APROC[0]} once app:job\n", "app:job started")
+        type_and_expect("one\n", "got ONE True")
+        type_and_expect("\x1a", "Stopped")
+        type_and_expect("fg\n", "app:job")
+        type_and_expect("two\n", "got TWO True")
+        type_and_expect("\x03", "halted")
+        assert b"CLEANED" in screen
+        type_and_expect("echo code=$?; exit\n", "code=130")
+    finally:
+        os.close(terminal)
+
+
+SINGLETON = """
+async def worker(ctx):
+    note("begun", version={version!r})
+    try:
+        {boot}
+        ctx.ready()
+        await ctx.wait_stop()
+        await asyncio.sleep(0.2)
+    finally:
+        note("ended")
+"""
+
+
+def test_a_singleton_is_replaced_stop_first_and_a_failed_reload_brings_the_old_back(lab):
+    lab.app(SINGLETON.format(version="old", boot="pass"))
+    master = lab.run("app:worker", "--singleton")
+    lab.app(SINGLETON.format(version="bad", boot="raise OSError"))
+    assert master.ask("reload").returncode == 1
+    kill(until(master.pids)[0], signal.SIGTERM)
+    lab.noted("begun", 4)
+    lab.app(SINGLETON.format(version="new", boot="ctx.timers.call_later(1.5, ctx.retire)"))
+    assert master.ask("reload").returncode == 0
+    lab.noted("begun", 6)
+    assert master.ask("scale", 2).returncode == 2
+    assert master.stop() == 0
+    kinds = [note.kind for note in lab.notes()]
+    assert kinds == ["begun", "ended"] * (len(kinds) // 2)
+    assert [note.version for note in lab.notes("begun")][:6] == [
+        "old",
+        "bad",
+        "old",
+        "old",
+        "new",
+        "new",
+    ]
+
+
+def test_a_second_instance_of_a_singleton_stands_by(lab):
+    lab.app(SINGLETON.format(version="", boot="pass"))
+    first = lab.run("app:worker", "--singleton", "--name", "a")
+    second = lab.run("app:worker", "--singleton", "--name", "b")
+    assert "already running" in second.group()["standby"]
+    assert second.ask("health").returncode == 0
+    assert lab.aproc("once", "app:worker").returncode == 75
+    first.signal(signal.SIGKILL)
+    until(second.pids)
+    assert [note.kind for note in lab.notes()] == ["begun", "ended", "begun"]
+
+
+def test_a_cron_run_that_outlasts_its_period_is_left_alone_even_by_a_reload(lab):
+    lab.app(GATED)
+    master = lab.run("app:job", "--cron", "* * * * * *", "--grace", 0.2, "--kill-after", 0.2)
+    (begun,) = lab.noted("begun")
+    assert f"already running as PID {begun.pid}" in lab.aproc("once", "app:job").stderr
+    lab.app("def job(): note('new'); raise OSError('disk')")
+    assert master.ask("reload").returncode == 0
+    skipped = master.group()["skipped"]
+    until(lambda: master.group()["skipped"] >= skipped + 2)
+    assert alive(begun.pid)
+    lab.flag("go")
+    runs = lab.noted("new", 3)
+    assert [note.kind for note in lab.notes()][:3] == ["begun", "ended", "new"]
+    assert runs[2].at - runs[0].at > 1
+    assert "OSError: disk" in master.group()["last_outcome"]
+    assert "next run: 20" in master.ask("status").stdout
+
+
+def test_a_stop_waits_for_a_cron_run_and_a_timeout_ends_one(lab):
+    lab.app(GATED)
+    master = lab.run("app:job", "--cron", "* * * * * *", "--job-timeout", 3)
+    until(lambda: master.group()["timed_out"] == 1)
+    lab.noted("begun", 2)
+    master.signal(signal.SIGTERM)
+    until(lambda: master.status()["state"] == "stopping")
+    lab.flag("go")
+    assert master.wait() == 0
+    assert [note.kind for note in lab.notes()] == ["begun", "begun", "ended"]
