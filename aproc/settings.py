@@ -216,9 +216,11 @@ class GroupSettings(Settings):
     @property
     def job(self) -> str:
         """What this group runs, as the user would type it."""
+        if self.run:
+            return self.run
         import shlex
 
-        return self.run or shlex.join(self.command or ())
+        return shlex.join(self.command or ())
 
 
 _NEEDS = {

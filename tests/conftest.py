@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import os
 import shutil
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import uvloop
 from hypothesis import HealthCheck, settings
 from lab import Lab, RedisServer
 
@@ -22,6 +24,7 @@ settings.load_profile("seeded")
 
 
 def _descriptors():
+    uvloop.new_event_loop().close()  # libuv keeps a pipe from its first loop on
     gc.collect()
     return psutil.Process().num_fds()
 
@@ -107,3 +110,14 @@ def faketime(lab):
         "FAKETIME_DONT_FAKE_MONOTONIC": "1",
     }
     return SimpleNamespace(env=env, step=step)
+
+
+@pytest.fixture(params=[asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def on_loop(request, lab):
+    """Runs an async function at once, on each kind of loop."""
+
+    def run(function):
+        request.param(function())
+        assert not lab.processes()
+
+    return run

@@ -1,5 +1,6 @@
 """A directory in which to run real masters, and ways to wait for what they do."""
 
+import asyncio
 import http.client
 import itertools
 import json
@@ -23,7 +24,9 @@ import psutil
 
 APROC = [os.path.join(os.path.dirname(sys.executable), "aproc")]
 # uvicorn reports a failed request itself, with the frames of the wrapper that counts it.
-OUR_TRACEBACK = re.compile(r'File ".*/aproc/(master|cli|child|wire|pool)/(?!asgi|jobs)\w+\.py", line \d+, in')
+OUR_TRACEBACK = re.compile(
+    r'File ".*/aproc/(master|cli|child|wire|pool)/(?!asgi|jobs)\w+\.py", line \d+, in'
+)
 ROOT = Path(__file__).parent.parent
 
 # Every test app starts with this. note() leaves a record for the test to wait for.
@@ -93,7 +96,7 @@ def talk(address, data=b"hello\n"):
         sock.connect(("127.0.0.1", address) if is_port else str(address))
         sock.sendall(data)
         with sock.makefile("rb") as reply:
-            return reply.read().decode()
+            return reply.read().decode(errors="replace")
 
 
 def spans_overlap(spans):
@@ -331,3 +334,10 @@ class RedisServer:
         self.client.close()
         self.process.terminate()
         self.process.wait()
+
+
+async def eventually(condition):
+    async with asyncio.timeout(40):
+        while not (value := condition()):
+            await asyncio.sleep(0.005)
+    return value

@@ -60,6 +60,7 @@ class _Server:
         self.running: dict[int, asyncio.Task[Any]] = {}
         self.closed = asyncio.Event()
         self._loop.add_reader(data, self._read)
+        self._sock.setblocking(True)  # after add_reader, which on uvloop turns this off
 
     def _read(self) -> None:
         try:

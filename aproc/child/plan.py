@@ -97,7 +97,7 @@ class Plan:
         except OSError as error:
             raise AprocError(f"cannot enter {settings.chdir}: {error.strerror}") from None
         os.environ["PWD"] = settings.chdir
-        sys.argv[:] = self.request["argv"] or [settings.job]
+        sys.argv[:] = self.request["argv"] or [settings.run or settings.name]
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         if settings.command:
             program.check(settings.command[0])

@@ -124,6 +124,7 @@ class Worker:
         asyncio.set_event_loop(loop)
         self._drain.main = loop.create_task(work, name=self._ctx.name)
         loop.add_reader(self._sock, self._read)
+        self._sock.setblocking(True)  # after add_reader, which on uvloop turns this off
         self._beat(monotonic())
         return loop.run_until_complete(self._drain.main)
 

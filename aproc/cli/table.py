@@ -86,12 +86,11 @@ def _worker_lines(worker: dict[str, Any]) -> Iterator[str]:
 
 def _heading(group: dict[str, Any]) -> Iterator[str]:
     ready = sum(worker["state"] == "ready" for worker in group["workers"])
-    facts = [f"generation {group['generation']}", f"{group['jobs']:,} done"]
-    facts += [f"{group[key]:,} {key}" for key in ("failed", "skipped") if group[key]]
-    if group["next_run"] is None:
-        facts.insert(0, f"{ready}/{group['count']} ready")
+    facts = [f"{ready}/{group['count']} ready"] if group["next_run"] is None else []
     if group["backlog"] is not None:
         facts.append(f"backlog {group['backlog']:,}")
+    facts += f"generation {group['generation']}", f"{brief(group['jobs'])} done"
+    facts += [f"{brief(group[key])} {key}" for key in ("failed", "skipped") if group[key]]
     line = _clip(f"{group['name']}: {', '.join(facts)}")
     yield paint(line, BOLD if group["ready"] else f"{BOLD};{RED}")
     notes = [f"listening on {address}" for address in group["addresses"]]

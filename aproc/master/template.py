@@ -109,8 +109,13 @@ class Template:
     def discharge(self, row: int) -> None:
         del self.workers[row]
         self._free_rows.append(row)
+        self._unmap()
         if self._retired:
             self.retire()
+
+    def _unmap(self) -> None:
+        if not self.alive and not self.workers:
+            vars(self).pop("board", None)  # the mapping holds a descriptor
 
     def retire(self) -> None:
         """Let it end, once its last worker has."""
@@ -179,5 +184,6 @@ class Template:
         self._timer.cancel()
         if not self._retired:
             self.on_death(how)
+        self._unmap()
         for worker in list(self.workers.values()):
             worker.orphaned()
