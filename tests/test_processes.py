@@ -235,7 +235,7 @@ def test_a_workers_subprocess_goes_with_it_and_no_other_does(lab):
     children = {note.index: note for note in lab.notes("child")}
     for index, number in enumerate((signal.SIGUSR2, signal.SIGKILL, signal.SIGTERM)):
         kill(children[index].pid, number)
-        until(lambda: not alive(children[index].child))  # noqa: B023
+        until(lambda: not alive(children[index].child))
         assert alive(children[3].child)
     assert master.stop() == 0
     assert not lab.processes()

@@ -55,7 +55,7 @@ def test_20000_items_through_stops_recycling_and_kills(lab, redis_server, kind, 
     chance = random.Random(3)
     for turn in range(6):
         master = lab.run("app:worker", "-n", 3, "--max-jobs", 300, "--max-backoff", 0)
-        until(lambda: len(done(lab)) >= 2000 * (turn + 1))  # noqa: B023
+        until(lambda: len(done(lab)) >= 2000 * (turn + 1))
         if violent:
             kill(chance.choice(until(master.pids)))
         if violent and turn % 2:

@@ -62,9 +62,9 @@ def test_failed_reloads_give_their_cause_and_leave_the_old_code_serving(lab):
         deploy(lab, "new", boot)
         result = master.ask("reload")
         assert result.returncode == 1 and cause in result.stderr
-        until(lambda: [w["pid"] for w in master.group()["workers"]] == old)  # noqa: B023
+        until(lambda: [w["pid"] for w in master.group()["workers"]] == old)
         kill(old[0])
-        until(lambda: len(set(master.pids()) - {old[0]}) == 2)  # noqa: B023
+        until(lambda: len(set(master.pids()) - {old[0]}) == 2)
         assert {talk(port) for _ in range(20)} == {"old"}
     deploy(lab, "fix")
     assert master.ask("reload").returncode == 0

@@ -122,7 +122,7 @@ async def own_server(ctx):
         master = lab.run(target, "-n", 1, "-b", "./s.sock", "--max-jobs", 1, "--loop", loop)
         for _ in range(3):
             pid = int(talk(lab.dir / "s.sock"))
-            until(lambda: pid not in [w["pid"] for w in master.group()["workers"]])  # noqa: B023
+            until(lambda: pid not in [w["pid"] for w in master.group()["workers"]])
         second = lab.aproc("run", target, "-b", "./s.sock", "--name", "second")
         assert second.returncode == 1 and "in use" in second.stderr
         assert talk(lab.dir / "s.sock")

@@ -116,7 +116,7 @@ def test_stepping_the_wall_clock_kills_nobody_and_bunches_no_timers(lab, faketim
     pids = master.pids()
     for offset in (3600, -3600):
         faketime.step(offset)
-        until(lambda: sum(abs(n.wall - time.time() - offset) < 60 for n in lab.notes("tick")) > 12)  # noqa: B023
+        until(lambda: sum(abs(n.wall - time.time() - offset) < 60 for n in lab.notes("tick")) > 12)
     ticks = lab.notes("tick")
     assert master.pids() == pids
     assert len(ticks) <= (ticks[-1].at - ticks[0].at) / 0.1 + 3

@@ -1,0 +1,6 @@
+def identity(value):
+    return value
+
+
+async def async_identity(value):
+    return value

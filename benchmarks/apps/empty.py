@@ -1,0 +1,9 @@
+import asyncio
+
+
+async def job():
+    pass
+
+
+if __name__ == "__main__":
+    asyncio.run(job())

@@ -1,0 +1,122 @@
+"""The cost of a job and of a timer, beside the same uvloop's own."""
+
+import asyncio
+import gc
+import random
+import time
+import tracemalloc
+from functools import partial
+
+import uvloop
+
+from aproc import TimerWheel
+from aproc.testing import run_worker
+from benchmarks.common import goals, table
+
+BATCH = 2000
+ROUNDS = 40
+
+
+def nothing():
+    pass
+
+
+async def cost(batch):
+    """Nanoseconds an operation. The loop turns between batches, to do its share of the work."""
+    times = []
+    for _ in range(ROUNDS):
+        began = time.perf_counter()
+        await batch()
+        await asyncio.sleep(0)
+        times.append(time.perf_counter() - began)
+    return sorted(times)[ROUNDS // 2] / BATCH * 1e9
+
+
+async def job_costs(others):
+    async def idle(ctx):
+        ctx.ready()
+        await ctx.wait_stop()
+
+    async def enter(scope):
+        for _ in range(BATCH):
+            async with scope(5):
+                pass
+
+    async def hold(ctx, release):
+        async with ctx.job(1000):
+            await release.wait()
+
+    async with run_worker(idle) as ctx, asyncio.TaskGroup() as group:
+        release = asyncio.Event()
+        for _ in range(others):
+            group.create_task(hold(ctx, release))
+        costs = [await cost(partial(enter, scope)) for scope in (ctx.job, asyncio.timeout)]
+        release.set()
+    return costs
+
+
+async def timer_costs(call_later, live):
+    chance = random.Random(live)
+    tracemalloc.start()
+    timers = [call_later(chance.uniform(600, 3600), nothing) for _ in range(live)]
+    memory = tracemalloc.get_traced_memory()[0] / live
+    tracemalloc.stop()
+    gc.collect()
+    delays = [chance.uniform(1, 60) for _ in range(BATCH)]
+    picks = [chance.randrange(live) for _ in range(BATCH)]
+
+    async def arm_and_cancel():
+        for delay in delays:
+            call_later(delay, nothing).cancel()
+
+    async def reset():
+        for pick in picks:
+            timers[pick].reset(3600)
+
+    async def rearm():
+        for pick in picks:
+            timers[pick].cancel()
+            timers[pick] = call_later(3600, nothing)
+
+    costs = [
+        await cost(arm_and_cancel),
+        await cost(reset if hasattr(timers[0], "reset") else rearm),
+    ]
+    for timer in timers:
+        timer.cancel()
+    timers = [call_later(chance.uniform(0, 0.05), nothing) for _ in range(live)]
+    time.sleep(0.06)
+    fired = asyncio.Event()
+    call_later(0.002, fired.set)
+    began = time.process_time()
+    await fired.wait()
+    return [*costs, (time.process_time() - began) / live * 1e9, memory]
+
+
+async def measure():
+    checks, job_rows, timer_rows = [], [], []
+    for others in (0, 1000):
+        ours, theirs = await job_costs(others)
+        job_rows.append([f"{others:,} other jobs open", ours, theirs])
+        checks.append(
+            (f"asyncio.timeout / ctx.job, {others:,} others open", theirs / ours, ">=", 2.5)
+        )
+    for live in (1000, 100_000, 1_000_000):
+        ours = await timer_costs(TimerWheel().call_later, live)
+        theirs = await timer_costs(asyncio.get_running_loop().call_later, live)
+        timer_rows += [f"TimerWheel, {live:,} live", *ours], [f"uvloop, {live:,} live", *theirs]
+        checks.append(
+            (f"arm and cancel, {live:,} live: uvloop / wheel", theirs[0] / ours[0], ">=", 2)
+        )
+        checks.append((f"reset, {live:,} live: uvloop / wheel", theirs[1] / ours[1], ">=", 8))
+    return [
+        goals(*checks),
+        table(["enter and leave (ns)", "ctx.job", "asyncio.timeout"], job_rows),
+        table(
+            ["timers", "arm and cancel (ns)", "reset (ns)", "fire (ns)", "bytes each"], timer_rows
+        ),
+    ]
+
+
+def run():
+    return uvloop.run(measure())

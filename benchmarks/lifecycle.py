@@ -1,0 +1,130 @@
+"""Start, memory, respawn, reload and stop."""
+
+import os
+import signal
+import time
+from statistics import median
+
+from benchmarks import peers
+from benchmarks.common import DOCS, Tree, goals, scratch, table
+
+# name: its command, whether a reload brings new code, whether it preloads
+SYSTEMS = {
+    "aproc": (peers.aproc, True, True),
+    "aproc --asgi": (peers.aproc_asgi, True, True),
+    "gunicorn": (peers.gunicorn, True, False),
+    "gunicorn --preload": (peers.gunicorn_preload, False, True),
+    "uvicorn": (peers.uvicorn, True, False),
+    "granian": (peers.granian, True, False),
+    "supervisor": (peers.supervisor, True, False),
+    "circus": (peers.circus, True, False),
+    "cotyledon": (peers.cotyledon, False, True),
+    "limit": (peers.limit, False, True),
+}
+MEASURES = {
+    "start": "start (ms)",
+    "pss": "PSS (MiB)",
+    "respawn": "respawn (ms)",
+    "reload": "reload (ms)",
+    "stop": "stop (ms)",
+}
+
+
+def trial(name, app, count):
+    command, reloads, _ = SYSTEMS[name]
+    found = {}
+    with scratch() as directory, Tree(command(directory, count), directory, BENCH_APP=app) as tree:
+        pids, last = tree.hear(count)
+        found["start"] = (last - tree.began) * 1000
+        time.sleep(1.2)
+        found["pss"] = tree.pss()
+        if pids != [tree.master.pid]:  # uvicorn with one worker has no master
+            respawns = []
+            if name == "granian":
+                time.sleep(6)  # it takes an earlier death for a crash loop, and exits
+            while pids and len(respawns) < 7 and sum(respawns) < 500:
+                began = time.monotonic()
+                os.kill(pids.pop(), signal.SIGKILL)
+                respawns.append((tree.hear(1)[1] - began) * 1000)
+                time.sleep(0.15)
+            found["respawn"] = median(respawns)
+            if reloads:
+                time.sleep(1)
+                began = time.monotonic()
+                tree.master.send_signal(signal.SIGHUP)
+                found["reload"] = (tree.hear(count)[1] - began) * 1000
+                time.sleep(1.5 + count / 100)
+        found["stop"] = tree.stop() * 1000
+    return found
+
+
+def measure(app, count, repeats):
+    names = [name for name, (_, _, preloads) in SYSTEMS.items() if preloads or count < 64]
+    rounds = [{name: trial(name, app, count) for name in names} for _ in range(repeats)]
+    return {
+        n: {key: median(each[n][key] for each in rounds) for key in rounds[0][n]} for n in names
+    }
+
+
+def verdicts(eight, many):
+    rivals = {name: row for name, row in eight.items() if "aproc" not in name and name != "limit"}
+    reloaders = {name: row for name, row in rivals.items() if "reload" in row}
+
+    def against(among, key, goal):
+        best = min(among, key=lambda name: among[name][key])
+        return (
+            f"{key}, 8 workers: {best} / aproc",
+            among[best][key] / eight["aproc"][key],
+            ">=",
+            goal,
+        )
+
+    def limit(key, goal):
+        return (
+            f"{key}, 64 workers: aproc / limit",
+            many["aproc"][key] / many["limit"][key],
+            "<=",
+            goal,
+        )
+
+    return goals(
+        *(against(reloaders, key, 3) for key in ("start", "pss", "reload")),
+        *(against(rivals, key, 2) for key in ("respawn", "stop")),
+        limit("start", 1.5),
+        limit("pss", 1.3),
+    )
+
+
+def chart(results):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(12, 3.4), layout="constrained")
+    names = list(results)[::-1]
+    colours = [
+        "#1a7f5a" if "aproc" in n else "#d5d8dc" if n == "limit" else "#8794a3" for n in names
+    ]
+    for axes, (key, title) in zip(
+        figure.subplots(1, 5, sharey=True), MEASURES.items(), strict=True
+    ):
+        values = [results[name].get(key, 0) for name in names]
+        bars = axes.barh(names, values, color=colours)
+        axes.bar_label(
+            bars, [f"{v:,.0f}" if v else "no new code" for v in values], padding=2, size=8
+        )
+        axes.set(title=title, xticks=[], xlim=(0, max(values) * 1.25))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle("Heavy app, 8 workers; shorter is better")
+    figure.savefig(DOCS / "performance.png", dpi=90)
+
+
+def run():
+    results = {
+        (app, count): measure(app, count, 3 if (app, count) in (("heavy", 8), ("heavy", 64)) else 1)
+        for app in ("heavy", "light")
+        for count in (8, 1, 64, 256)
+    }
+    chart(results["heavy", 8])
+    yield verdicts(results["heavy", 8], results["heavy", 64])
+    for (app, count), found in results.items():
+        rows = [[name, *map(row.get, MEASURES)] for name, row in found.items()]
+        yield table([f"{app} app, {count} worker{'s' * (count > 1)}", *MEASURES.values()], rows)

@@ -1,0 +1,98 @@
+"""HTTP under wrk: requests lost and the longest pause through reloads, and plain throughput."""
+
+import re
+import signal
+import subprocess
+import time
+from statistics import median
+
+from benchmarks import peers
+from benchmarks.common import Tree, free_port, goals, scratch, table
+
+WORKERS = 2
+SERVERS = {
+    "aproc": (peers.aproc_asgi, "--max-jobs", 100),
+    "gunicorn": (peers.gunicorn, "--max-requests", 20),
+    "uvicorn": (peers.uvicorn, "--limit-max-requests", 20),
+}
+CLOSE = ("-H", "Connection: close")
+
+
+def start_wrk(port, seconds, headers=()):
+    options = ["-t1", "-c32", f"-d{seconds}s", "--timeout", "30s", *headers]
+    command = ["wrk", *options, f"http://127.0.0.1:{port}/"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def read_wrk(wrk):
+    report = wrk.communicate()[0]
+    value, unit = re.search(r"Latency(?:\s+\S+){2}\s+([\d.]+)(\w+)", report).groups()
+    errors = re.findall(
+        r"(?:connect|read,|read|write|timeout|responses:) (\d+)", report.split("read\n")[1]
+    )
+    return {
+        "requests": int(re.search(r"(\d+) requests in", report)[1]),
+        "failed": sum(map(int, errors)),
+        "pause": float(value) * {"us": 0.001, "ms": 1, "s": 1000}[unit],
+        "rate": float(re.search(r"Requests/sec:\s+([\d.]+)", report)[1]),
+    }
+
+
+def through_reloads(name, headers, recycle):
+    command, flag, reloads = SERVERS[name]
+    port = free_port()
+    with scratch() as directory:
+        words = [*command(directory, WORKERS, port=port), *[flag, 5000] * recycle]
+        with Tree(words, directory) as tree:
+            tree.hear(WORKERS)
+            time.sleep(0.5)
+            wrk = start_wrk(port, 600, headers)
+            for _ in range(reloads):
+                tree.master.send_signal(signal.SIGHUP)
+                for _ in range(17):  # long enough that no two reloads coalesce
+                    time.sleep(0.1)
+                    tree.forget()
+            wrk.send_signal(signal.SIGINT)
+            found = read_wrk(wrk)
+    return [reloads, found["requests"], found["failed"], found["pause"]]
+
+
+def throughput(name, app, headers):
+    port = free_port()
+    with (
+        scratch() as directory,
+        Tree(SERVERS[name][0](directory, WORKERS, app, port), directory) as tree,
+    ):
+        tree.hear(WORKERS)
+        time.sleep(0.5)
+        return read_wrk(start_wrk(port, 3, headers))["rate"]
+
+
+def throughputs():
+    rows = []
+    for title, app, headers in [
+        ("bare ASGI, keep-alive", "service:app", ()),
+        ("bare ASGI, close", "service:app", CLOSE),
+        ("FastAPI, keep-alive", "api:app", ()),
+    ]:
+        rounds = [
+            [throughput(name, app, headers) for name in ("aproc", "uvicorn")] for _ in range(5)
+        ]
+        rows.append([title, *map(median, zip(*rounds, strict=True))])
+    yield goals(*((f"{title}: aproc / uvicorn", a / b, ">=", 0.97) for title, a, b in rows))
+    yield table(["requests a second", "aproc --asgi", "uvicorn --workers"], rows)
+
+
+def run():
+    yield from throughputs()
+    loads = {
+        "keep-alive": ((), False),
+        "close": (CLOSE, False),
+        "keep-alive, recycling": ((), True),
+    }
+    rows = [
+        [f"{name}, {title}", *through_reloads(name, *load)]
+        for title, load in loads.items()
+        for name in SERVERS
+    ]
+    yield table(["under load", "reloads", "requests", "failed", "slowest request (ms)"], rows)
