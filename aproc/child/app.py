@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from aproc import system
-from aproc.child import exits, importing
+from aproc.child import exits, heap, importing
 from aproc.errors import AprocError
 from aproc.settings import GroupSettings
 from aproc.wire.channel import Message
@@ -67,7 +67,7 @@ class App:
         cause = None
         if preload == "auto":
             cause = next(filter(None, map(_shared_state, opened)), None) or _lasting_thread()
-        gc.freeze()  # or a worker's first collection would copy every page
+        heap.freeze()
         return cause
 
     def entry(self, role: Role) -> Callable[..., Any]:

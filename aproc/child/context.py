@@ -28,7 +28,6 @@ class Context:
     """The slot, from 0. A replacement keeps it."""
     generation: int
     """The version of the code, from 1."""
-    log: logging.Logger
     timers: TimerWheel
 
     def __init__(
@@ -39,14 +38,14 @@ class Context:
         *,
         loop: asyncio.AbstractEventLoop,
         row: Row,
-        log: logging.Logger,
+        make_log: Callable[[], logging.Logger],
         descriptors: list[int],
         tell: Callable[..., None],
     ) -> None:
         self.name = settings.name
         self.index = index
         self.generation = generation
-        self.log = log
+        self._make_log = make_log
         self.timers = TimerWheel(loop=loop)
         self._settings = settings
         self._descriptors = descriptors
@@ -58,6 +57,11 @@ class Context:
         )
         self._drain = Drain(self._jobs, self.timers)
         vars(self)["job"] = self._jobs.job  # one call less on the hot path
+
+    @cached_property
+    def log(self) -> logging.Logger:
+        """With no set-up its INFO records are shown, labelled with this worker."""
+        return self._make_log()
 
     @cached_property
     def id(self) -> str:

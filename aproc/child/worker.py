@@ -60,7 +60,7 @@ class Worker:
             plan.request["number"],
             loop=self._loop,
             row=self._row,
-            log=_logger(plan, given),
+            make_log=lambda: _logger(plan, given),
             descriptors=given.sockets,
             tell=self._tell,
         )
@@ -150,7 +150,7 @@ class Worker:
         self._row[board.LAG] = max(now - due, 0)
         self._row[board.BEAT] = now + interval
         self._loop.call_later(interval, self._beat, now + interval)
-        if now >= self._patrol_at:
+        if now >= self._patrol_at and self._ctx._jobs.open:
             self._patrol_at = now + _PATROL
             self._ctx._jobs.patrol(self._ctx.log)
 
