@@ -41,7 +41,14 @@ async def run_worker(
     log = logging.getLogger(f"aproc.worker.{group.name}.{index}")
     log.setLevel(logging.INFO)
     ctx = Context(
-        group, index, 1, loop=loop, row=private_row(), make_log=lambda: log, descriptors=descriptors, tell=told
+        group,
+        index,
+        1,
+        loop=loop,
+        row=private_row(),
+        make_log=lambda: log,
+        descriptors=descriptors,
+        tell=told,
     )
     task = ctx._drain.main = loop.create_task(worker(ctx, *args))
     task.add_done_callback(lambda _: settled.set())

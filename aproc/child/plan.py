@@ -32,6 +32,14 @@ class Inheritance(NamedTuple):
     guards: list[int]
     sockets: list[int]
 
+    @property
+    def for_worker(self) -> list[int]:
+        return [self.channel, self.lifeline, *self.output, *self.sockets]
+
+    @property
+    def for_template(self) -> list[int]:
+        return [self.lifeline_hold, *self.output_read, *self.guards]
+
     @classmethod
     def sort(cls, request: Message, fds: list[int]) -> Self:
         pipes = 3 + 2 * request["pipes"]

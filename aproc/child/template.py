@@ -14,7 +14,7 @@ import sys
 import time
 from contextlib import suppress
 from math import inf
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from aproc import system
 from aproc.child import exits
@@ -25,13 +25,7 @@ from aproc.wire.channel import Message
 from aproc.wire.protocol import Role
 
 _OWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
-
-
-class Child(NamedTuple):
-    row: int
-    role: Role
-    held: list[int]  # descriptors kept for as long as it lives
-    output: list[int]  # the read ends of its stdout and stderr
+_BATCH = 32
 
 
 class Template:
@@ -39,8 +33,8 @@ class Template:
         self._sock = socket.socket(fileno=protocol.CHANNEL_FD)
         self._decoder = channel.Decoder(limit=sys.maxsize)
         self._poll = select.poll()
-        self._children: dict[int, Child] = {}
-        self._own_fds = [protocol.SPARE_OUT_FD, protocol.SPARE_ERR_FD]
+        self._children: dict[int, Inheritance] = {}
+        self._private = {protocol.SPARE_OUT_FD, protocol.SPARE_ERR_FD}  # not for every worker
         self._relayed: dict[int, tuple[int, bytearray]] = {}
         self._alone = False  # the master has gone, or has let this template go
         self._cancel_at = self._kill_at = inf
@@ -66,7 +60,7 @@ class Template:
     def _serve(self) -> None:
         wake, wake_write = os.pipe()
         os.set_blocking(wake_write, False)
-        self._own_fds += [wake, wake_write]
+        self._private |= {wake, wake_write}
         signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
         _ignore(signal.SIGCHLD, *_OWN_SIGNALS)  # again, since the app may have set its own
         signal.pthread_sigmask(signal.SIG_BLOCK, protocol.HELD_SIGNALS)
@@ -85,12 +79,12 @@ class Template:
                 elif fd in self._relayed:
                     self._relay(fd)
                 elif fd == protocol.CHANNEL_FD:
-                    self._obey(*self._receive())
+                    self._obey()
             self._enforce()
 
     def _receive(self) -> tuple[list[Message], list[int]]:
         try:
-            data, fds, _, _ = socket.recv_fds(self._sock, 65536, 253)
+            data, fds, _, _ = socket.recv_fds(self._sock, 16384, 253)
         except ConnectionError:
             data, fds = b"", []
         for fd in fds:
@@ -98,50 +92,67 @@ class Template:
         self._alone = not data
         return self._decoder.feed(data), fds
 
-    def _obey(self, messages: list[Message], fds: list[int]) -> None:
-        # A read ends with the message that carries descriptors, so it holds one fork at most.
-        for message in messages:
-            if message["op"] == "fork":
-                self._fork(message, fds)
-            elif message["op"] == "lease":
-                self._cancel_at = message["cancel_at"] or inf
-                self._kill_at = message["kill_at"] or inf
+    def _obey(self) -> None:
+        wanted: list[Inheritance] = []
+        while True:
+            # A read ends with the message that carries descriptors, so it holds one fork at most.
+            messages, fds = self._receive()
+            for message in messages:
+                if message["op"] == "lease":
+                    self._cancel_at = message["cancel_at"] or inf
+                    self._kill_at = message["kill_at"] or inf
+                elif len(fds) == message["fds"]:
+                    self._private.update(fds)
+                    wanted.append(Inheritance.sort(message, fds))
+                else:
+                    self._close(fds)
+                    self._tell("fork-failed", row=message["row"], reason="Too many open files")
+            if (
+                self._alone
+                or len(wanted) == _BATCH
+                or not select.select([self._sock], [], [], 0)[0]
+            ):
+                break
         if self._alone:
             self._take_over()
+            return
+        # Nothing else happens between these forks: each page that we wrote to in the meantime
+        # would become one more that the earlier workers no longer share.
+        for given, outcome in [(given, self._fork(given)) for given in wanted]:
+            if isinstance(outcome, OSError):
+                self._close(given.for_worker + given.for_template)
+                self._tell("fork-failed", row=given.row, reason=outcome.strerror)
+                continue
+            with suppress(OSError):  # the worker does the same; whoever is first wins
+                os.setpgid(outcome, outcome)
+            self._tell("forked", row=given.row, pid=outcome)
+            self._children[outcome] = given
+            self._close(given.for_worker)
 
     def _tell(self, op: str, **fields: object) -> None:
         with suppress(OSError):
             self._sock.sendall(channel.encode(op, **fields))
 
-    def _fork(self, request: Message, fds: list[int]) -> None:
+    def _close(self, fds: list[int]) -> None:
+        self._private.difference_update(fds)
+        for fd in fds:
+            os.close(fd)
+
+    def _fork(self, given: Inheritance) -> int | OSError:
         try:
-            if len(fds) != request["fds"]:
-                raise OSError(0, "Too many open files")
-            given = Inheritance.sort(request, fds)
             for fd in given.guards:
                 join_family(fd, TEMPLATES)
-            pid = os.fork()
+            return os.fork() or self._become_worker(given)
         except OSError as error:
-            _close(fds)
-            self._tell("fork-failed", row=request["row"], reason=error.strerror)
-            return
-        if pid == 0:
-            self._become_worker(given)
-        with suppress(OSError):  # the worker does the same; whoever is first wins
-            os.setpgid(pid, pid)
-        self._tell("forked", row=given.row, pid=pid)
-        held = [given.lifeline_hold, *given.guards]
-        self._children[pid] = Child(given.row, given.role, held, given.output_read)
-        _close([given.channel, given.lifeline, *given.output, *given.sockets])
+            return error
 
     def _become_worker(self, given: Inheritance) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._sock.close()
-            _close([*self._own_fds, given.lifeline_hold, *given.output_read])
-            for child in self._children.values():
-                _close(child.held + child.output)
+            for fd in self._private.difference(given.for_worker, given.guards):
+                os.close(fd)
             resource.setrlimit(resource.RLIMIT_NOFILE, self._limit)
             self._plan.start(given)
         except BaseException:
@@ -161,13 +172,13 @@ class Template:
                 # The group's id cannot be reused while any member lives.
                 system.signal_group(pid, signal.SIGKILL)
                 del self._children[pid]
-                _close(child.held)
+                self._close(child.guards)
                 self._tell("exited", row=child.row, code=os.waitstatus_to_exitcode(status))
-                for fd in child.output:
+                for fd in child.output_read:
                     while fd in self._relayed and self._relay(fd):
                         pass
                     self._stop_relay(fd)
-                _close(child.output)
+                self._close([child.lifeline_hold, *child.output_read])
 
     def _take_over(self) -> None:
         """The master is gone. Workers drain on their own; hold them to the same deadlines."""
@@ -182,7 +193,7 @@ class Template:
                 system.signal_group(pid, signal.SIGTERM)
             elif not child.role.batch:
                 system.send_signal(pid, None, signal.SIGTERM)
-            for fd, target in zip(child.output, (1, 2), strict=False):
+            for fd, target in zip(child.output_read, (1, 2), strict=False):
                 os.set_blocking(fd, False)
                 self._relayed[fd] = target, bytearray()
                 self._poll.register(fd, select.POLLIN)
@@ -230,11 +241,6 @@ class Template:
                     system.signal_group(pid, signal.SIGTERM)
                 else:
                     system.send_signal(pid, None, protocol.CANCEL)
-
-
-def _close(fds: list[int]) -> None:
-    for fd in fds:
-        os.close(fd)
 
 
 def _ignore(*numbers: int) -> None:
