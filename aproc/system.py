@@ -16,6 +16,9 @@ from typing import NamedTuple
 
 LINUX = sys.platform == "linux" and not os.environ.get("APROC_PORTABLE")
 
+# `signal.signal` without its conversions to and from enums, which cost each fork some 30 pages.
+set_handler = __import__("_signal").signal
+
 
 class Process(NamedTuple):
     parent: int

@@ -3,6 +3,7 @@
 Timers sit in buckets, each keyed by the time at which it is next looked at: a tick for a near
 deadline, a whole second for a far one. A timer's bucket is never later than the tick after its
 deadline, so postponing a timer only rewrites the deadline, and it moves when its bucket comes up.
+Most timers are cancelled before the wheel next wakes, so new ones wait in an inbox until then.
 A timer fires only after the clock has been read at or past its deadline, because uvloop's own
 timers can fire early.
 """
@@ -20,6 +21,7 @@ from operator import attrgetter
 from typing import Any
 
 _FAR = 2.0  # seconds; from here on a timer waits in a whole-second bucket
+_INBOX = 256
 
 
 class Timer:
@@ -113,6 +115,7 @@ class TimerWheel:
         self._now = 0.0
         self._buckets: dict[float, set[Timer]] = {}
         self._keys: list[float] = []
+        self._inbox: set[Timer] = set()
         self._live = 0
         self._handle: asyncio.TimerHandle | None = None
         self._wake_at = inf
@@ -134,7 +137,16 @@ class TimerWheel:
         timer._callback = callback
         timer._args = args
         timer._clock = clock = self._clock
-        self._place(timer, clock() + delay, delay)
+        timer.deadline = deadline = clock() + delay
+        inbox = self._inbox
+        if self._wake_at <= deadline < inf and len(inbox) < _INBOX:
+            inbox.add(timer)
+            timer._bucket = inbox
+            timer._floor = self._wake_at
+            self._live += 1
+        else:
+            self._sort_inbox()
+            self._place(timer, deadline, delay)
         return timer
 
     def every(self, interval: float, callback: Callable[..., object], *args: Any) -> Periodic:
@@ -167,9 +179,16 @@ class TimerWheel:
     def close(self) -> None:
         """Cancel every timer."""
         self.finish()
-        for bucket in list(self._buckets.values()):
+        for bucket in (self._inbox, *self._buckets.values()):
             for timer in list(bucket):
                 timer.cancel()
+
+    def _sort_inbox(self) -> None:
+        now = self._clock()
+        while self._inbox:
+            timer = self._inbox.pop()
+            self._place(timer, timer.deadline, timer.deadline - now)
+            self._live -= 1
 
     def _place(self, timer: Timer, deadline: float, delay: float) -> None:
         if delay > _FAR:
@@ -223,6 +242,7 @@ class TimerWheel:
         now = self._now = self._clock()
         self._handle = None
         self._wake_at = -inf  # no re-arming until the turn is over
+        self._sort_inbox()
         keys = self._keys
         found: list[Timer] = []
         while keys and keys[0] <= now:
@@ -236,6 +256,8 @@ class TimerWheel:
                 if timer._bucket is taken:  # or an earlier callback cancelled or moved it
                     self._fire(timer, now)
         finally:
+            self._wake_at = -inf
+            self._sort_inbox()
             while keys and not self._buckets[keys[0]]:
                 del self._buckets[heappop(keys)]
             if keys:

@@ -42,14 +42,15 @@ async def job_costs(others):
             async with scope(5):
                 pass
 
-    async def hold(ctx, release):
-        async with ctx.job(1000):
+    async def hold(scope, release):
+        async with scope(1000):
             await release.wait()
 
     async with run_worker(idle) as ctx, asyncio.TaskGroup() as group:
         release = asyncio.Event()
         for _ in range(others):
-            group.create_task(hold(ctx, release))
+            group.create_task(hold(ctx.job, release))
+            group.create_task(hold(asyncio.timeout, release))
         costs = [await cost(partial(enter, scope)) for scope in (ctx.job, asyncio.timeout)]
         release.set()
     return costs
@@ -78,10 +79,12 @@ async def timer_costs(call_later, live):
             timers[pick].cancel()
             timers[pick] = call_later(3600, nothing)
 
-    costs = [
-        await cost(arm_and_cancel),
-        await cost(reset if hasattr(timers[0], "reset") else rearm),
-    ]
+    async def bare_loop():
+        for pick in picks:
+            _ = timers[pick]
+
+    costs = [await cost(arm_and_cancel)]
+    costs += [await cost(reset if hasattr(timers[0], "reset") else rearm) - await cost(bare_loop)]
     for timer in timers:
         timer.cancel()
     timers = [call_later(chance.uniform(0, 0.05), nothing) for _ in range(live)]

@@ -18,7 +18,11 @@ from benchmarks.common import (
     tool,
 )
 
-PACKAGES = {"arq": ["arq"], "saq": ["saq[redis]"], "taskiq": ["taskiq", "taskiq-redis"]}
+PACKAGES = {
+    "arq": ["arq"],
+    "saq": ["saq[redis]", "typing_extensions"],
+    "taskiq": ["taskiq", "taskiq-redis"],
+}
 JOBS = 20_000
 SHAPES = ((1, 1), (1, 50), (2, 50))  # processes, and concurrency in each
 

@@ -214,3 +214,23 @@ def test_5000_fresh_connections_through_constant_recycling(lab, loop):
     ).stdout:
         assert int(listing.split()[2]) > 100  # the shared queue has kept its length
     assert master.stop() == 0
+
+
+def test_a_worker_that_a_failed_reload_called_off_does_not_fail_a_later_stop(lab):
+    lab.app("async def worker(ctx): await idle(ctx)")
+    master = lab.run("app:worker", "-n", 2)
+    lab.app("""
+        async def worker(ctx):
+            if ctx.index:
+                await wait_for_flag("waiting")
+            else:
+                assert not ctx.stopping
+                open("waiting", "w").close()
+                await wait_for_flag("fail")
+            raise OSError("no database")
+    """)
+    assert master.ask("reload").returncode == 1
+    master.signal(signal.SIGTERM)
+    until(lambda: "stopping" in master.log)
+    lab.flag("fail")
+    assert master.wait() == 0

@@ -212,6 +212,7 @@ def test_lifespan_is_readiness_and_a_request_is_a_job(lab):
     lab.flag("broken")
     result = master.ask("reload")
     assert result.returncode == 1 and "no database" in result.stderr
+    assert "uvloop" not in result.stderr and "StartError" not in result.stderr
     assert master.stop() == 0
     assert len(lab.notes("down")) == 2
 

@@ -67,7 +67,11 @@ class App:
         cause = None
         if preload == "auto":
             cause = next(filter(None, map(_shared_state, opened)), None) or _lasting_thread()
-        heap.freeze()
+        if self._role is not Role.ONCE:  # which forks only once
+            heap.rehearse(self.new_loop, self._settings)
+            heap.freeze()
+        else:
+            gc.freeze()
         return cause
 
     def entry(self, role: Role) -> Callable[..., Any]:

@@ -1,14 +1,43 @@
 """Preparing the template's heap, so that its forks copy as little of it as possible."""
 
+import asyncio
 import gc
+import logging
+import socket
 from collections.abc import Callable
 from functools import partial
+
+from aproc.child.context import Context
+from aproc.settings import GroupSettings
+from aproc.wire import board
 
 _RUN = 8192  # this many bytes in a row mean that the allocator has run out of holes
 _MOST = 20_000  # fillers of one size; another allocator may never give such a run
 _BYTES_OVERHEAD = bytes.__basicsize__
 
 _fillers: list[list[object]] = []
+
+
+def rehearse(new_loop: Callable[[], asyncio.AbstractEventLoop], settings: GroupSettings) -> None:
+    """Take a worker's first steps here. Code writes to itself, and to caches, on its first runs."""
+    for _ in range(10):
+        loop, row = new_loop(), board.private_row()
+        Context(
+            settings,
+            0,
+            0,
+            loop=loop,
+            row=row,
+            make_log=logging.getLogger,
+            descriptors=[],
+            tell=print,
+        )
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            loop.add_reader(sock, print)
+            loop.call_later(60, print)
+            loop.run_until_complete(asyncio.sleep(0))
+            loop.remove_reader(sock)
+        loop.close()
 
 
 def freeze() -> None:

@@ -11,7 +11,7 @@ import sys
 from asyncio import CancelledError, current_task
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
-from math import inf
+from math import inf, nextafter
 from time import monotonic
 from types import TracebackType
 from typing import Any
@@ -36,9 +36,6 @@ class Job:
     _cancels: int  # how many of them are ours
     _place: str | None
 
-    def __lt__(self, other: object) -> bool:
-        return False  # for equal deadlines in the heap
-
     async def __aenter__(self) -> None:
         jobs = self._jobs
         task: Any = current_task(jobs.loop)
@@ -51,9 +48,12 @@ class Job:
         if timeout is not None:
             self._cancelling = task.cancelling()
             deadline = monotonic() + timeout
+            while jobs.timed.setdefault(deadline, self) is not self:
+                deadline = nextafter(deadline, -inf)  # plain floats make the heap quick
+            self._deadline = deadline
             heap = jobs.heap
-            heappush(heap, (deadline, self))
-            row[DEADLINE] = heap[0][0]
+            heappush(heap, deadline)
+            row[DEADLINE] = heap[0]
             if deadline < jobs.alarm_at:
                 jobs.set_alarm(deadline)
 
@@ -69,14 +69,15 @@ class Job:
         del open_jobs[self]
         row[RUNNING] = len(open_jobs)
         if self._timeout is not None:
-            heap = jobs.heap
+            heap, timed = jobs.heap, jobs.timed
+            timed.pop(self._deadline, None)
             # Closed jobs leave the heap when they reach its top, or when they outnumber open ones.
-            while heap and heap[0][1] not in open_jobs:
+            while heap and heap[0] not in timed:
                 heappop(heap)
             if heap:
-                row[DEADLINE] = heap[0][0]
-                if len(heap) > 4 * len(open_jobs) + 64:
-                    heap[:] = [entry for entry in heap if entry[1] in open_jobs]
+                row[DEADLINE] = heap[0]
+                if len(heap) > 4 * len(timed) + 64:
+                    heap[:] = timed
                     heapify(heap)
             else:
                 row[DEADLINE] = 0.0
@@ -100,7 +101,8 @@ class Jobs:
         self.loop = loop
         self.row = row
         self.open: dict[Job, float | None] = {}  # to when a patrol first saw it
-        self.heap: list[tuple[float, Job]] = []
+        self.timed: dict[float, Job] = {}  # by deadline, until they close or expire
+        self.heap: list[float] = []
         self.alarm_at = inf
         self.allowance = limit or -1  # counts down; passes zero once, or never
         self.calm = True  # no job is overdue and no drain is watching
@@ -146,16 +148,15 @@ class Jobs:
     def _expire(self) -> None:
         self.alarm_at = inf
         heap, now = self.heap, monotonic()
-        while heap and (heap[0][0] <= now or heap[0][1] not in self.open):
-            deadline, job = heappop(heap)
-            if job in self.open:
-                job._deadline, job._cancels, job._place = deadline, 0, stacks.place(job._task)
+        while heap and (heap[0] <= now or heap[0] not in self.timed):
+            if job := self.timed.pop(heappop(heap), None):
+                job._cancels, job._place = 0, stacks.place(job._task)
                 self._overdue[job] = None
                 self._cancel(job)
         self._publish_overdue()
-        self.row[DEADLINE] = heap[0][0] if heap else 0.0
-        if heap and heap[0][0] < inf:
-            self.set_alarm(heap[0][0])
+        self.row[DEADLINE] = heap[0] if heap else 0.0
+        if heap and heap[0] < inf:
+            self.set_alarm(heap[0])
 
     def _cancel(self, job: Job) -> None:
         if job in self._overdue:

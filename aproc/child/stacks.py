@@ -13,7 +13,7 @@ from aproc.errors import AprocError
 
 _OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen", "<string>")
 _STANDARD = os.path.dirname(os.__file__) + os.sep
-_MACHINERY = (*_OURS, _STANDARD + "asyncio" + os.sep, _STANDARD + "importlib" + os.sep)
+_MACHINERY = (*_OURS, "uvloop/", _STANDARD + "asyncio/", _STANDARD + "importlib/")
 _LIMIT = 60_000  # characters; even fully escaped, two of these fit in a message
 
 

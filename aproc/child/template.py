@@ -149,7 +149,7 @@ class Template:
     def _become_worker(self, given: Inheritance) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            system.set_handler(signal.SIGCHLD, 0)  # SIG_DFL
             self._sock.close()
             for fd in self._private.difference(given.for_worker, given.guards):
                 os.close(fd)

@@ -15,7 +15,7 @@ from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from aproc import logs
+from aproc import logs, system
 from aproc.child import exits, stacks
 from aproc.child.context import Context
 from aproc.wire import board, channel, protocol
@@ -187,14 +187,14 @@ class Worker:
 
     def _handle_signals(self) -> None:
         # Not the loop's handlers: these must run while it is blocked.
-        signal.signal(signal.SIGTERM, self._on_stop)
-        signal.signal(signal.SIGINT, self._on_stop)
-        signal.signal(protocol.CANCEL, self._on_cancel)
-        signal.signal(protocol.STACKS, self._on_stacks)
+        system.set_handler(signal.SIGTERM, self._on_stop)
+        system.set_handler(signal.SIGINT, self._on_stop)
+        system.set_handler(protocol.CANCEL, self._on_cancel)
+        system.set_handler(protocol.STACKS, self._on_stacks)
         faulthandler.unregister(protocol.RAW_STACKS)
         faulthandler.register(protocol.RAW_STACKS, self._sock.fileno())
         if self._role is Role.ONCE:
-            signal.signal(signal.SIGHUP, self._on_stop)
+            system.set_handler(signal.SIGHUP, self._on_stop)
 
     def _on_stop(self, number: int, frame: FrameType | None) -> None:
         if self._halted_by or (self._role is Role.POOL and not self._loopless):

@@ -94,7 +94,9 @@ class Group(ABC):
         if worker.exit:
             del self.workers[worker]
             self.totals.update(_counts(worker))
-            if worker.exit.failed and self.runtime.stopping and worker.role is not Role.PROBE:
+            idle = worker.withdrawn and not worker.health.count(board.RUNNING)
+            matters = worker.role is not Role.PROBE and not idle
+            if worker.exit.failed and self.runtime.stopping and matters:
                 self.runtime.losses.append(f"{worker} {worker.exit.reason}")
         if change in _EVENTS and worker.role is not Role.PROBE:
             detail = worker.exit.reason if worker.exit else worker.drained or ""

@@ -25,7 +25,7 @@ class Once:
     def __init__(self, spec: Spec, settings: MasterSettings) -> None:
         self._spec = spec
         self._name = spec.settings.run or spec.settings.name
-        self._tree = Tree(Options(False, settings.log_format))
+        self._tree = Tree(Options(False, settings.log_format, settings.log_level))
         self._tree.log_to_stderr(settings, "aproc")
         self._worker: Worker | None = None
         self._halted_by: list[int] = []

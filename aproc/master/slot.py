@@ -66,6 +66,7 @@ class Slot:
     def withdraw(self, reason: str) -> None:
         successor, self.successor = self.successor, None
         if successor:
+            successor.withdrawn = successor.state is rules.State.STARTING
             successor.drain(reason)
 
     def close(self, reason: str, gentle: bool = False) -> None:

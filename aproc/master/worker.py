@@ -64,6 +64,7 @@ class Worker:
         self.retiring: str | None = None
         self.drained: str | None = None  # why it was drained
         self.unbidden = False  # the drain was not the master's idea
+        self.withdrawn = False  # it was called off before it was ready, so its end loses nothing
         self.exit: Exit | None = None
         self.settled = asyncio.Event()  # no longer starting
         self.gone = asyncio.Event()
