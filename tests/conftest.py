@@ -2,6 +2,7 @@ import asyncio
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -21,6 +22,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell ignores these in its background jobs, and every process under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def pytest_addoption(parser):
+    chaos = parser.getgroup("chaos")
+    chaos.addoption("--seed", type=int, default=1, help="which faults, in which order")
+    chaos.addoption("--faults", type=int, default=12, help="how many bursts of faults")
+    chaos.addoption("--respawns", type=int, default=600)
 
 
 def _descriptors():

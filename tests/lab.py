@@ -88,6 +88,15 @@ def get(port, path="/", timeout=20):
         connection.close()
 
 
+def fixed_port():
+    """A free port below those that the kernel hands out, so that it stays free while unbound."""
+    for port in itertools.count(
+        12000 + 100 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    ):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
 def talk(address, data=b"hello\n"):
     """Send to a port or a Unix path, and read to the end."""
     is_port = isinstance(address, int)

@@ -90,7 +90,8 @@ def _heading(group: dict[str, Any]) -> Iterator[str]:
     if group["backlog"] is not None:
         facts.append(f"backlog {group['backlog']:,}")
     facts += f"generation {group['generation']}", f"{brief(group['jobs'])} done"
-    facts += [f"{brief(group[key])} {key}" for key in ("failed", "skipped") if group[key]]
+    mishaps = [key for key in ("failed", "timed_out", "skipped") if group[key]]
+    facts += [f"{brief(group[key])} {key.replace('_', ' ')}" for key in mishaps]
     line = _clip(f"{group['name']}: {', '.join(facts)}")
     yield paint(line, BOLD if group["ready"] else f"{BOLD};{RED}")
     notes = [f"listening on {address}" for address in group["addresses"]]

@@ -72,6 +72,7 @@ def top_command(words: list[str], given: Given) -> int:
             room = (os.get_terminal_size().lines or 24) - 1
             more = f"{len(lines) - room} more lines; " if len(lines) > room else ""
             lines = [*lines[:room], table.paint(f"{more}q quits", table.DIM)]
-            print("\x1b[H" + "\x1b[K\n".join(lines) + "\x1b[J", end="", flush=True)
+            # Each line is cleared first: clearing after a full one would take its last character.
+            print("\x1b[H\x1b[K" + "\n\x1b[K".join(lines) + "\x1b[J", end="", flush=True)
             if select.select(keys, [], [], interval)[0] and os.read(0, 64) in (b"q", b"Q", b""):
                 return 0
