@@ -119,7 +119,7 @@ def chart(results):
 
 def run():
     results = {
-        (app, count): measure(app, count, 3 if (app, count) in (("heavy", 8), ("heavy", 64)) else 1)
+        (app, count): measure(app, count, 5 if (app, count) in (("heavy", 8), ("heavy", 64)) else 1)
         for app in ("heavy", "light")
         for count in (8, 1, 64, 256)
     }
