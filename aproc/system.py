@@ -105,6 +105,12 @@ def open_pidfd(pid: int) -> int | None:
     return None
 
 
+def widen_pipe(fd: int, size: int) -> None:
+    with suppress(OSError):  # the user's allowance is spent
+        if LINUX:
+            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, size)
+
+
 def send_signal(pid: int, pidfd: int | None, number: int) -> None:
     with suppress(ProcessLookupError):
         if pidfd is None:

@@ -17,7 +17,19 @@ def line_rate(command, workers, width, lines):
             _, began = tree.hear(1)
             while (directory / "out").stat().st_size < workers * lines * (width + 1):
                 time.sleep(0.005)
+                tree.forget()
             return workers * lines / (time.monotonic() - began)
+
+
+def line_limit(workers, width, lines):
+    """The same workers with no manager, printing to /dev/null."""
+    variables = {"BENCH_WIDTH": width, "BENCH_LINES": lines}
+    with (
+        scratch() as directory,
+        Tree(peers.limit(directory, workers, "printer"), directory, **variables) as tree,
+    ):
+        _, began = tree.hear(1)
+        return workers * lines / (tree.hear(2 * workers - 1)[1] - began)
 
 
 def idle(command, *questions):
@@ -35,23 +47,27 @@ def idle(command, *questions):
         return found
 
 
-def run():
-    rates = []
+def line_rates():
+    rows = []
     for workers, width, lines in ((1, 100, 500_000), (8, 100, 100_000), (8, 100_000, 300)):
-        both = [
-            median(line_rate(c, workers, width, lines) for _ in range(3))
-            for c in (peers.aproc, peers.supervisor)
-        ]
-        rates.append([f"{workers} printing {width:,}-byte lines", *both])
+        shape, systems = (workers, width, lines), (peers.aproc, peers.supervisor, peers.limit)
+        rounds = [[*(line_rate(s, *shape) for s in systems), line_limit(*shape)] for _ in range(7)]
+        medians = map(median, zip(*rounds, strict=True))
+        rows.append([f"{workers} printing {width:,}-byte lines", *medians])
+    return rows
+
+
+def run():
+    rates = line_rates()
     ours = idle(peers.aproc, [tool("aproc"), "status"], [tool("aproc"), "health"])
     (gunicorn,) = idle(peers.gunicorn_preload)
     supervisor = idle(peers.supervisor, [tool("supervisorctl"), "-c", "supervisord.conf", "status"])
     yield goals(
-        *((f"{title}: aproc / supervisor", a / b, ">=", 2) for title, a, b in rates),
+        *((f"{title}: aproc / supervisor", a / b, ">=", 2) for title, a, b, *_ in rates),
         ("idle CPU: aproc / gunicorn", ours[0] / gunicorn, "<=", 0.5),
         ("status: aproc / supervisorctl", ours[1] / supervisor[1], "<=", 1),
     )
-    yield table(["lines a second", "aproc", "supervisor"], rates)
+    yield table(["lines a second", "aproc", "supervisor", "no manager", "no manager, /dev/null"], rates)
     yield table(
         [f"{WORKERS} idle workers", "CPU (ms a second)", "status (ms)", "health (ms)"],
         [

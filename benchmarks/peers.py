@@ -87,5 +87,5 @@ def cotyledon(directory, count):
     return [PYTHON, APPS / "under_cotyledon.py", count]
 
 
-def limit(directory, count):
-    return [PYTHON, APPS / "limit.py", count]
+def limit(directory, count, target="worker"):
+    return [PYTHON, APPS / "limit.py", count, target]

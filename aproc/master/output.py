@@ -3,6 +3,9 @@
 A thread does the writing, because the streams may be shared with other programs and so cannot be
 made non-blocking. When the reader falls behind, the master stops reading from children: they wait,
 nothing is lost, and supervision goes on.
+
+A child that prints line after line is read once a millisecond, from a larger pipe. Reading each
+line as it came would take the master a whole core, and slow the child with the wake-ups.
 """
 
 import asyncio
@@ -15,6 +18,7 @@ from collections import deque
 from contextlib import suppress
 from time import monotonic
 
+from aproc import system
 from aproc.master.spawn import output_pipes
 
 LONGEST_LINE = 1 << 20  # a longer one is passed on in pieces
@@ -22,6 +26,9 @@ _PAUSE_AT = 4 << 20
 _PAUSE_AT_WHEN_STOPPING = 64 << 20  # so that a stuck reader does not hold up a drain
 _DROP_AT = 96 << 20  # for the master's own records, which cannot wait
 _CHUNK = 1 << 16
+_PACE = 0.001
+_WIDE_PIPE = 1 << 18
+_WIDE_PIPES = 32  # Linux gives each user 64 MiB for pipes, and tiny ones after that
 _COLOURS = (36, 33, 32, 35, 34, 96, 93, 92, 95, 94)
 
 
@@ -62,14 +69,17 @@ class Sink:
                 self._wake.wait_for(lambda: self._queue or self._closed)
                 if not self._queue:
                     return
-                data = memoryview(b"".join(self._queue))
-                self._queue.clear()
+                pieces, size = [], 0
+                while self._queue and size < _CHUNK:  # a large one alone needs no copy
+                    pieces.append(self._queue.popleft())
+                    size += len(pieces[-1])
+            data = memoryview(b"".join(pieces))
             while data:
                 count = self._write_some(data[:_CHUNK])
                 self.written += count
                 data = data[count:]
             with suppress(RuntimeError):  # the loop has closed
-                if self.paused:
+                if self.paused and self.waiting < self._output.pause_at / 2:
                     self._output.loop.call_soon_threadsafe(self.resume)
 
     def _write_some(self, data: memoryview) -> int:
@@ -101,36 +111,48 @@ class Stream:
         self._sink = sink
         self._output = output
         self._partial = bytearray()
+        self._read_at = 0.0
         self._prefix = _prefix(label) if sink.is_terminal else b""
         os.set_blocking(fd, False)
         self.listen()
 
     def listen(self) -> None:
-        self._output.loop.add_reader(self._fd, self._on_readable)
+        if self._fd >= 0:
+            self._output.loop.add_reader(self._fd, self._on_readable)
 
     def _on_readable(self) -> None:
-        self._read()
-        if self._fd >= 0 and self._sink.waiting >= self._output.pause_at:
-            self._output.loop.remove_reader(self._fd)
+        count, output = self._read(), self._output
+        if self._fd < 0:
+            return
+        last, self._read_at = self._read_at, monotonic()
+        busy = count >= _CHUNK or self._read_at - last < 3 * _PACE
+        if busy and self not in output.wide and len(output.wide) < _WIDE_PIPES:
+            output.wide.add(self)
+            system.widen_pipe(self._fd, _WIDE_PIPE)
+        if self._sink.waiting >= output.pause_at:
+            output.loop.remove_reader(self._fd)
             self._sink.paused.add(self)
             self._sink.resume()  # the thread may have caught up before it could see us
+        elif busy and count < _CHUNK:
+            output.loop.remove_reader(self._fd)
+            output.loop.call_later(_PACE, self.listen)
 
-    def _read(self) -> bool:
+    def _read(self) -> int:
         try:
-            data = os.read(self._fd, _CHUNK)
+            data = os.read(self._fd, _WIDE_PIPE)
         except BlockingIOError:
-            return False
+            return 0
         if not data:
             self._end()
-            return False
+            return 0
         if end := data.rfind(b"\n") + 1:
-            self._emit(b"".join((self._partial, data[:end])))
+            self._emit(b"".join((self._partial, memoryview(data)[:end])))
             self._partial = bytearray(data[end:])
         else:
             self._partial += data
             if len(self._partial) >= LONGEST_LINE:
                 self._flush()
-        return True
+        return len(data)
 
     def _flush(self) -> None:
         if self._partial:
@@ -145,6 +167,7 @@ class Stream:
     def _end(self) -> None:
         self._flush()
         self._sink.paused.discard(self)
+        self._output.wide.discard(self)
         self._output.loop.remove_reader(self._fd)
         os.close(self._fd)
         self._fd = -1
@@ -171,6 +194,7 @@ class Output:
     def __init__(self, capture: bool = True) -> None:
         self.loop = asyncio.get_running_loop()
         self.pause_at = _PAUSE_AT
+        self.wide: set[Stream] = set()
         self._sinks = [Sink(fd, self) for fd in (1, 2)[-output_pipes() :]]
         self.pipes = len(self._sinks) if capture else 0
         self.errors = self._sinks[-1]

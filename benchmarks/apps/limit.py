@@ -14,7 +14,7 @@ children = set()
 def fork():
     if not (pid := os.fork()):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        uvloop.run(service.worker())
+        uvloop.run(getattr(service, sys.argv[2])())
     children.add(pid)
 
 

@@ -27,6 +27,7 @@ async def printer(ctx=None):
     line = "x" * int(os.environ["BENCH_WIDTH"])
     for _ in range(int(os.environ["BENCH_LINES"])):
         print(line, flush=True)
+    announce()
     await asyncio.Event().wait()
 
 
