@@ -196,8 +196,8 @@ async def test_items_whose_reply_was_lost_come_round_again(redis_server, kind, m
         fill(redis_server, kind, ["x"])
         real, lost, seen = queue._step, [], []
 
-        async def lossy(step, *args):
-            reply = await real(step, *args)
+        async def lossy(client, consumer, step, *args):
+            reply = await real(client, consumer, step, *args)
             if step == "take" and len(reply) > 1 and not lost:
                 lost.append(reply.pop())
                 reply[0] = b"0-0"

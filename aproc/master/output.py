@@ -139,7 +139,7 @@ class Stream:
 
     def _read(self) -> int:
         try:
-            data = os.read(self._fd, _WIDE_PIPE)
+            data = os.read(self._fd, _WIDE_PIPE if self in self._output.wide else _CHUNK)
         except BlockingIOError:
             return 0
         if not data:

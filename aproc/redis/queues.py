@@ -21,8 +21,14 @@ Data = TypeVar("Data")
 _WAIT = 0.5  # well inside redis-py's socket timeout, and a drain waits this long at most
 
 
+def _command(client: Redis, *words: object) -> Any:
+    # Undecoded, or one item that is not text would fail every read that includes it.
+    return client.execute_command(*words, **{NEVER_DECODE: True})  # type: ignore[no-untyped-call]
+
+
 class Queue(ABC, Generic[Data]):
     _scripts: ClassVar[dict[str, str]]
+    _keys: ClassVar[tuple[str, ...]]
 
     def __init__(
         self,
@@ -47,7 +53,9 @@ class Queue(ABC, Generic[Data]):
         self.retry_delay = values.duration(retry_delay)
         self.dead_after = values.positive_duration(dead_after)
         self.prefix = f"aproc:{{{name}}}:{group}:"
-        self._keys = [name, self.dead_letters, *(self.prefix + key for key in scripts.KEYS)]
+        keys = [name, self.dead_letters, *(self.prefix + key for key in self._keys)]
+        encode = self.client.get_encoder().encode  # type: ignore[no-untyped-call]
+        self._preamble = [encode(word) for word in (len(keys), *keys, group)]
         self._digests = {
             step: hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
             for step, source in self._scripts.items()
@@ -67,18 +75,14 @@ class Queue(ABC, Generic[Data]):
 
     async def backlog(self) -> int:
         """The items that this group has not finished: new, in hand, or waiting for a retry."""
-        return int(await self._step("backlog", ""))
+        return int(await self._step(self.client, "", "backlog"))
 
-    async def _command(self, *words: object) -> Any:
-        # Undecoded, or one item that is not text would fail every read that includes it.
-        return await self.client.execute_command(*words, **{NEVER_DECODE: True})  # type: ignore[no-untyped-call]
-
-    async def _step(self, step: str, consumer: str, *args: object) -> Any:
-        rest = (len(self._keys), *self._keys, self.group, consumer, *args)
+    async def _step(self, client: Redis, consumer: str, step: str, *args: object) -> Any:
+        rest = (*self._preamble, consumer, *args)
         try:
-            return await self._command("EVALSHA", self._digests[step], *rest)
+            return await _command(client, "EVALSHA", self._digests[step], *rest)
         except NoScriptError:
-            return await self._command("EVAL", self._scripts[step], *rest)
+            return await _command(client, "EVAL", self._scripts[step], *rest)
 
     @abstractmethod
     async def _wait(self, position: bytes) -> None:
@@ -92,14 +96,14 @@ class Stream(Queue[dict[Any, Any]]):
     """A Redis stream, read through a consumer group. An item's data is its fields."""
 
     _scripts = scripts.build(scripts.STREAM)
+    _keys = scripts.STREAM_KEYS
 
     async def put(self, fields: Mapping[Any, Any]) -> None:
         await self.client.xadd(self.name, dict(fields))
 
     async def _wait(self, position: bytes) -> None:
-        await self._command(
-            "XREAD", "COUNT", 1, "BLOCK", int(_WAIT * 1000), "STREAMS", self.name, position
-        )
+        limits = "COUNT", 1, "BLOCK", int(_WAIT * 1000)
+        await _command(self.client, "XREAD", *limits, "STREAMS", self.name, position)
 
     def _data(self, body: Any, decode: Callable[[bytes], Any] | None) -> dict[Any, Any]:
         parts = map(decode, body) if decode else iter(body)
@@ -110,12 +114,13 @@ class ListQueue(Queue[Any]):
     """A Redis list that producers LPUSH to. An item's data is the value that was pushed."""
 
     _scripts = scripts.build(scripts.LIST)
+    _keys = scripts.LIST_KEYS
 
     async def put(self, value: bytes | str) -> None:
-        await self._command("LPUSH", self.name, value)
+        await _command(self.client, "LPUSH", self.name, value)
 
     async def _wait(self, position: bytes) -> None:
-        await self._command("BLMOVE", self.name, self.name, "RIGHT", "RIGHT", _WAIT)
+        await _command(self.client, "BLMOVE", self.name, self.name, "RIGHT", "RIGHT", _WAIT)
 
     def _data(self, body: Any, decode: Callable[[bytes], Any] | None) -> Any:
         return decode(body) if decode else body

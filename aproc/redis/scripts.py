@@ -4,8 +4,9 @@ An item is always in exactly one place: not yet taken, held by a consumer, or wa
 The steps are written once, over a few primitives that each kind of queue supplies.
 """
 
-# Every script gets the keys in this order, then the group and the consumer.
-KEYS = ("alive", "retry", "history", "alone", "items", "owners", "serial")
+# Every script gets the queue, its dead letters and these keys, then the group and the consumer.
+STREAM_KEYS = ("alive", "retry", "history", "alone")
+LIST_KEYS = (*STREAM_KEYS, "items", "owners", "serial")
 
 _COMMON = """
 local queue, dead, alive, retry, history, alone, items, owners, serial = unpack(KEYS)
@@ -136,8 +137,7 @@ local function backlog() return call('LLEN', queue) + call('HLEN', items) end
 _RULES = """
 local function finish(...)
   remove(...)
-  call('HDEL', history, ...)
-  call('ZREM', retry, ...)
+  if call('HDEL', history, ...) > 0 then call('ZREM', retry, ...) end
 end
 local function past(id)
   local tries, failures, deaths = (call('HGET', history, id) or '1 0 0'):match('(%d+) (%d+) (%d+)')

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from inspect import isawaitable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -59,6 +60,9 @@ class Session(Generic[Data]):
         self._handle = handle
         self._on_error = on_error
         self._me = f"{ctx.id}-{os.urandom(2).hex()}"
+        # One connection for every step: borrowing one from the pool costs a tenth of a short job.
+        self._client = queue.client.client()
+        self._step = partial(queue._step, self._client, self._me)
         encoder = queue.client.get_encoder()  # type: ignore[no-untyped-call]
         self._decode = encoder.decode if encoder.decode_responses else None
         self._policy = queue.max_attempts, int(queue.retry_delay * 1000)
@@ -74,6 +78,12 @@ class Session(Generic[Data]):
         self._closed = False
 
     async def run(self, concurrency: int, timeout: float | None) -> None:
+        try:
+            await self._consume(concurrency, timeout)
+        finally:
+            await self._client.aclose()
+
+    async def _consume(self, concurrency: int, timeout: float | None) -> None:
         try:
             await self._tend()
         except _TROUBLE as error:
@@ -97,14 +107,14 @@ class Session(Generic[Data]):
             with suppress(*_TROUBLE):  # then the others take over its items
                 async with asyncio.timeout(1):
                     await self._take(0)
-                    await self._queue._step("release", self._me, 1)
+                    await self._step("release", 1)
                     await self._drop_presence()
 
     async def _fetch(self, free: int) -> list[Item[Any]]:
         try:
             if monotonic() >= self._recount_at:
                 # A reply that was lost, even one that redis-py retried, leaves us holding items.
-                await self._queue._step("release", self._me, 0, *self._held)
+                await self._step("release", 0, *self._held)
                 self._recount_at = monotonic() + _RECOUNT
             if self._suspects or self._isolated:
                 return await self._isolate()
@@ -125,7 +135,7 @@ class Session(Generic[Data]):
         """Acknowledge what is done, and take new items, or else say where to wait from."""
         acks, self._done = self._done[:_MOST], self._done[_MOST:]
         try:
-            position, *entries = await self._queue._step("take", self._me, count, *acks)
+            position, *entries = await self._step("take", count, *acks)
         except BaseException:
             self._done += acks
             raise
@@ -144,7 +154,7 @@ class Session(Generic[Data]):
         self._isolated = bool(self._suspects)
         if not self._suspects:
             return []
-        await self._queue._step("isolate", self._me, self._suspects[0].id)
+        await self._step("isolate", self._suspects[0].id)
         return [self._suspects.popleft()]
 
     async def _work(self, item: Item[Any]) -> None:
@@ -155,8 +165,7 @@ class Session(Generic[Data]):
 
     async def _failed(self, item: Item[Any], error: Exception) -> None:
         reason = f"{type(error).__name__}: {error}"[:1000].encode(errors="replace")
-        step = self._queue._step
-        buried = await self._insist(step, "fail", self._me, item.id, reason, *self._policy)
+        buried = await self._insist(self._step, "fail", item.id, reason, *self._policy)
         if self._held.get(item.id) is item:
             del self._held[item.id]
         if buried:
@@ -204,7 +213,7 @@ class Session(Generic[Data]):
         channel = queue.prefix + "consumer:"
         judge = int(monotonic() - self._steady_since > _QUIET)
         ages = int(_QUIET * 1000), int(queue.dead_after * 1000)
-        present, *buried = await queue._step("tend", self._me, channel, judge, *ages, *self._policy)
+        present, *buried = await self._step("tend", channel, judge, *ages, *self._policy)
         for id in buried:
             self._report_burial(id.decode())
         if not present:
