@@ -67,7 +67,9 @@ def run():
         ("idle CPU: aproc / gunicorn", ours[0] / gunicorn, "<=", 0.5),
         ("status: aproc / supervisorctl", ours[1] / supervisor[1], "<=", 1),
     )
-    yield table(["lines a second", "aproc", "supervisor", "no manager", "no manager, /dev/null"], rates)
+    yield table(
+        ["lines a second", "aproc", "supervisor", "no manager", "no manager, /dev/null"], rates
+    )
     yield table(
         [f"{WORKERS} idle workers", "CPU (ms a second)", "status (ms)", "health (ms)"],
         [

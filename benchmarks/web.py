@@ -76,7 +76,7 @@ def throughputs():
         ("FastAPI, keep-alive", "api:app", ()),
     ]:
         rounds = [
-            [throughput(name, app, headers) for name in ("aproc", "uvicorn")] for _ in range(5)
+            [throughput(name, app, headers) for name in ("aproc", "uvicorn")] for _ in range(11)
         ]
         rows.append([title, *map(median, zip(*rounds, strict=True))])
     yield goals(*((f"{title}: aproc / uvicorn", a / b, ">=", 0.97) for title, a, b in rows))
@@ -89,6 +89,7 @@ def run():
         "keep-alive": ((), False),
         "close": (CLOSE, False),
         "keep-alive, recycling": ((), True),
+        "close, recycling": (CLOSE, True),
     }
     rows = [
         [f"{name}, {title}", *through_reloads(name, *load)]

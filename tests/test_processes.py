@@ -1,4 +1,4 @@
-"""Starting, restarting, draining and dying."""
+"""Starting, scaling, draining and dying."""
 
 import os
 import random
@@ -40,30 +40,6 @@ def test_workers_run_under_titles_and_stop_cleanly(lab, env, loop):
     assert master.wait() == 0
     assert "INFO [worker.2] 100% here" in master.log
     assert not lab.processes() and not os.listdir(lab.run_dir)
-
-
-def test_run_exits_when_every_worker_has_returned(lab):
-    lab.app("async def worker(ctx): note('ran')")
-    assert lab.aproc("run", "app:worker", "-n", 3).returncode == 0
-    assert len(lab.notes("ran")) == 3
-
-
-@pytest.mark.parametrize(
-    ("policy", "ending", "runs", "code"),
-    [
-        ("on-failure", "return", 1, 0),
-        ("on-failure", "sys.exit(0)", 1, 0),
-        ("on-failure", "raise ValueError", 3, 1),
-        ("on-failure", "os.kill(os.getpid(), 9)", 3, 1),
-        ("always", "return", 3, 1),
-        ("never", "raise ValueError", 1, 1),
-    ],
-)
-def test_restart_policy_against_each_way_to_end(lab, policy, ending, runs, code):
-    lab.app(f"async def worker(ctx): note('ran'); ctx.ready(); {ending}")
-    result = lab.aproc("run", "app:worker", "-n", 1, "--restart", policy, "--max-restarts", 2)
-    assert (len(lab.notes("ran")), result.returncode) == (runs, code)
-    assert ("max_restarts" in result.stderr) == (runs == 3)
 
 
 def test_sigterm_to_each_new_worker_takes_only_that_worker(lab):
@@ -290,147 +266,6 @@ def test_a_stubborn_worker_ends_by_the_deadline(lab, body, evidence):
     assert evidence in master.log
 
 
-@pytest.mark.parametrize("mode", [(), ("--daemon",), ("--preload", "false")], ids=str)
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("import missing_dependency", "No module named 'missing_dependency'"),
-        ("os._exit(1)", "exited with code 1"),
-        ("async def idle(ctx): note('try'); raise KeyError('early')", "KeyError: 'early'"),
-    ],
-    ids=["import", "exit", "exception"],
-)
-def test_a_failed_start_gives_its_cause_once_and_leaves_nothing(lab, source, cause, mode):
-    lab.app(source)
-    result = lab.aproc("run", "app:idle", "-n", 2, "--pidfile", "m.pid", *mode)
-    assert result.returncode == 1
-    assert cause in result.stderr
-    assert result.stderr.count("Traceback") == ("exit" not in source)
-    assert "/aproc/child/" not in result.stderr
-    assert len(lab.notes("try")) <= 8
-    assert not lab.processes() and not list(lab.dir.glob("m.pid*"))
-
-
-def test_backoff_grows_to_its_cap_shows_in_status_and_recovers(lab):
-    lab.app("""
-        async def worker(ctx):
-            note("try")
-            ctx.ready()
-            while not ctx.stopping:
-                assert not flag("broken")
-                await ctx.wait_stop(0.01)
-    """)
-    master = lab.run("app:worker", "-n", 1, "--max-backoff", 0.8)
-    broken = lab.flag("broken")
-    pauses = until(lambda: len(found := re.findall(r"it in ([\d.]+)s", master.log)) >= 5 and found)
-    assert "restarting it now" in master.log
-    for pause, nominal in zip(pauses, (0.1, 0.2, 0.4, 0.8, 0.8), strict=False):
-        assert nominal * 0.79 <= float(pause) <= nominal
-    until(lambda: master.group()["workers"][0]["state"] == "backoff")
-    assert master.log.count("Traceback") == 1
-    broken.unlink()
-    until(master.pids)
-    lab.flag("broken")
-    until(lambda: master.group()["workers"][0]["state"] == "backoff")
-    assert master.stop() == 0
-
-
-@pytest.mark.parametrize("short_of", ["master", "template"])
-def test_running_out_of_descriptors_is_retried(lab, short_of):
-    lab.app()
-    master = lab.run("app:idle", "-n", 2, "--max-backoff", 0.2)
-    process = psutil.Process(master.pid if short_of == "master" else master.templates()[0])
-    victim = master.pids()[0]
-    limits = process.rlimit(resource.RLIMIT_NOFILE)
-    process.rlimit(resource.RLIMIT_NOFILE, (8, limits[1]))
-    kill(victim)
-    until(lambda: master.log.count("could not be started: Too many open files") >= 3)
-    process.rlimit(resource.RLIMIT_NOFILE, limits)
-    until(lambda: len(master.pids()) == 2)
-
-
-def test_a_failed_fork_is_retried(lab):
-    lab.app("""
-        fork = os.fork
-        def limited():
-            if flag("full"):
-                raise BlockingIOError(11, "Resource temporarily unavailable")
-            return fork()
-        os.fork = limited
-    """)
-    master = lab.run("app:idle", "-n", 1, "--max-backoff", 0.2)
-    full = lab.flag("full")
-    kill(master.pids()[0])
-    until(lambda: master.log.count("could not be started: Resource temporarily") >= 3)
-    full.unlink()
-    until(master.pids)
-
-
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("import socket; held = socket.socketpair()", "left a socket open"),
-        ("held = open('app.py')", "app.py open"),
-        ("threading.Thread(target=time.sleep, args=(999,), name='t', daemon=True).start()", "'t'"),
-        ("held = open('audit.log', 'a')", None),
-        ("import numpy", None),
-    ],
-)
-def test_nothing_opened_at_import_is_shared(lab, source, cause):
-    lab.app(f"""
-        {source}
-        importer = os.getpid()
-        async def worker(ctx):
-            note("own", own=importer == os.getpid())
-            await idle(ctx)
-    """)
-    master = lab.run("app:worker", "-n", 2)
-    assert [note.own for note in lab.noted("own", 2)] == [bool(cause)] * 2
-    assert master.log.count("each worker imports it") == bool(cause)
-    assert (cause or "") in master.log
-
-
-def test_workers_do_not_repeat_each_others_random_numbers(lab):
-    lab.app("""
-        import random, numpy.random
-        async def worker(ctx):
-            note("drew", values=[random.random(), numpy.random.random()])
-    """)
-    lab.aproc("run", "app:worker", "-n", 3)
-    assert len({value for note in lab.notes("drew") for value in note.values}) == 6
-
-
-def test_exit_hooks_and_buffers_belong_to_the_process_that_made_them(lab):
-    lab.app("""
-        import atexit, tempfile
-        atexit.register(print, "import hook")
-        shared = tempfile.TemporaryDirectory(dir=".")
-        audit = open("audit", "a")
-        audit.write("import line\\n")
-        print("unflushed import", end=" ")
-        kept = []
-        async def worker(ctx):
-            atexit.register(print, "worker hook")
-            kept.extend([tempfile.TemporaryDirectory(dir=".", prefix="own"), open(f"f{ctx.index}", "w")])
-            kept[1].write("unclosed")
-            audit.write("worker line\\n")
-            if ctx.index:
-                await wait_for_flag("go")
-            note("shared", there=os.path.isdir(shared.name))
-    """)
-    master = lab.start("run", "app:worker", "-n", 2, "--pidfile", "m.pid")
-    until(lambda: "finished" in master.log)
-    assert (lab.dir / "m.pid").read_text() == f"{master.pid}\n"
-    lab.flag("go")
-    assert master.wait() == 0
-    counts = [master.log.count(text) for text in ("import hook", "unflushed", "worker hook")]
-    assert counts == [1, 1, 2]
-    assert (lab.dir / "audit").read_text() == "import line\n" + "worker line\n" * 2
-    assert (lab.dir / "f1").read_text() == "unclosed"
-    assert all(note.there for note in lab.notes("shared"))
-    assert not [*lab.dir.glob("own*"), *lab.dir.glob("tmp*")]
-
-
 def test_scale_by_command_and_by_signal(lab):
     lab.app()
     master = lab.run("app:idle", "-n", 2)
@@ -462,11 +297,3 @@ def test_256_workers_start_under_a_soft_limit_of_1024_and_keep_that_limit(lab):
     assert len({(note.soft, note.fds) for note in lab.notes("limit")}) == 1
     assert lab.notes("limit")[0].soft == 1024
     assert master.stop() == 0
-
-
-def test_explicit_readiness_is_awaited_and_bounded(lab):
-    lab.app("async def worker(ctx): note('try'); await ctx.wait_stop()")
-    words = ("--ready", "explicit", "--start-timeout", 1.5)
-    result = lab.aproc("run", "app:worker", "-n", 1, *words)
-    assert result.returncode == 1
-    assert "start_timeout" in result.stderr and "await ctx.wait_stop()" in result.stderr

@@ -8,6 +8,7 @@ import ssl
 import subprocess
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
@@ -300,3 +301,28 @@ def test_django_and_a_starlette_factory(lab, target):
     master = lab.run(*target, "-n", 1, *ASGI)
     assert get(master.port()) == (200, "hello")
     assert master.stop() == 0
+
+
+@pytest.mark.parametrize("words", [(), ("--job-timeout", 60)], ids=["untimed", "timed"])
+def test_requests_count_alike_and_a_long_one_with_no_timeout_is_logged(lab, words):
+    lab.app(f"""{API}
+aproc.child.jobs.LONG_JOB = aproc.child.worker._PATROL = 0
+
+@api.get("/broken")
+async def broken():
+    raise KeyError
+""")
+    master = lab.run("app:api", "-n", 1, *ASGI, "--max-jobs", 3, *words)
+    port, (pid,) = master.port(), master.pids()
+    assert get(port, "/broken")[0] == 500
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(get, port, "/slow")
+        lab.noted("slow")
+        assert master.group()["workers"][0]["running"] == 1
+        until(lambda: words or "has been open" in master.log)
+        lab.flag("go")
+    assert slow.result() == (200, '"slow"') and master.pids() == [pid]
+    get(port)
+    until(lambda: pid not in master.pids())
+    assert (master.group()["jobs"], master.group()["failed"]) == (2, 1)
+    assert ("has been open" in master.log) == (not words)

@@ -13,6 +13,7 @@ from aproc.child.serving import Acceptor
 from aproc.errors import AprocError, SettingsError, StartError, missing_extra
 from aproc.settings import GroupSettings
 from aproc.values import nearest
+from aproc.wire.board import DONE, FAILED, RUNNING
 
 try:
     import uvicorn
@@ -71,12 +72,27 @@ async def _serve(ctx: "Context", config: uvicorn.Config) -> None:
     server = uvicorn.Server(config)
     state = server.server_state
     app, jobs = config.loaded_app, ctx._jobs
-    job = jobs.job
+    row, untimed = jobs.row, ctx._settings.job_timeout is None
+    jobs.requests = state.tasks
     failures: list[str] = []
 
     async def counted(scope: dict[str, Any], receive: Any, send: Any) -> None:
-        if scope["type"] == "http":
-            async with job():
+        if untimed and scope["type"] == "http":
+            # uvicorn tracks it and the drain waits for it; a whole Job would cost 6% more.
+            row[RUNNING] += 1.0
+            try:
+                await app(scope, receive, send)
+                row[DONE] += 1.0
+            except BaseException:
+                row[FAILED] += 1.0
+                raise
+            finally:
+                row[RUNNING] -= 1.0
+                jobs.allowance -= 1
+                if not jobs.allowance:
+                    jobs.on_limit()
+        elif scope["type"] == "http":
+            async with jobs.job():
                 await app(scope, receive, send)
         elif scope["type"] == "websocket":
             async with jobs.endless():

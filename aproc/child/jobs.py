@@ -41,9 +41,8 @@ class Job:
         task: Any = current_task(jobs.loop)
         self._task = task
         row = jobs.row
-        open_jobs = jobs.open
-        open_jobs[self] = None
-        row[RUNNING] = len(open_jobs)
+        jobs.open.add(self)
+        row[RUNNING] += 1.0
         timeout = self._timeout
         if timeout is not None:
             self._cancelling = task.cancelling()
@@ -65,9 +64,8 @@ class Job:
     ) -> None:
         jobs = self._jobs
         row = jobs.row
-        open_jobs = jobs.open
-        del open_jobs[self]
-        row[RUNNING] = len(open_jobs)
+        jobs.open.remove(self)
+        row[RUNNING] -= 1.0
         if self._timeout is not None:
             heap, timed = jobs.heap, jobs.timed
             timed.pop(self._deadline, None)
@@ -88,6 +86,10 @@ class Job:
             await jobs.close(self, error)
 
 
+class _Endless(Job):
+    __slots__ = ()
+
+
 class Jobs:
     def __init__(
         self,
@@ -100,7 +102,8 @@ class Jobs:
     ) -> None:
         self.loop = loop
         self.row = row
-        self.open: dict[Job, float | None] = {}  # to when a patrol first saw it
+        self.open: set[Job] = set()
+        self.requests: set[asyncio.Task[Any]] = set()  # a server's, which it counts by itself
         self.timed: dict[float, Job] = {}  # by deadline, until they close or expire
         self.heap: list[float] = []
         self.alarm_at = inf
@@ -108,9 +111,10 @@ class Jobs:
         self.calm = True  # no job is overdue and no drain is watching
         self.on_overdue: Callable[[float], None] = lambda _: None
         self._timeout = timeout
-        self._on_limit = on_limit
+        self.on_limit = on_limit
         self._on_close: Callable[[Job], Any] | None = None
         self._overdue: dict[Job, None] = {}
+        self._seen: dict[object, float] = {}  # when a patrol first saw each
         self._wheel = TimerWheel(loop=loop)
         self._alarm: Any = None
 
@@ -122,9 +126,8 @@ class Jobs:
 
     def endless(self) -> Job:
         """A job that is meant to stay open, whatever the default timeout."""
-        job = self.job()
-        job._timeout = None
-        job._place = None  # marks it as reported
+        job = _Endless()
+        job._jobs, job._timeout = self, None
         return job
 
     @property
@@ -172,7 +175,7 @@ class Jobs:
     async def close(self, job: Job, error: BaseException | None) -> None:
         """The rare ways for a job to end."""
         if not self.allowance:
-            self._on_limit()
+            self.on_limit()
         if job in self._overdue:
             del self._overdue[job]
             self._publish_overdue()
@@ -192,13 +195,16 @@ class Jobs:
     def patrol(self, log: logging.Logger) -> None:
         """Log, once each, the jobs that have no timeout and have been open for too long."""
         now = monotonic()
-        for job, seen in self.open.items():
-            if seen is None:
-                self.open[job] = now
-            elif now - seen >= LONG_JOB and job._timeout is None and not hasattr(job, "_place"):
-                job._place = None
+        untimed: dict[object, asyncio.Task[Any]] = {
+            **{task: task for task in self.requests - self.tasks()},
+            **{job: job._task for job in self.open if job._timeout is None},
+        }
+        self._seen = {job: self._seen.get(job, now) for job in untimed}
+        for job, seen in self._seen.items():
+            if now - seen >= LONG_JOB and not isinstance(job, _Endless):
+                self._seen[job] = inf
                 log.warning(
                     "a job with no timeout has been open for %s:\n%s",
                     seconds(now - seen),
-                    stacks.of_task(job._task),
+                    stacks.of_task(untimed[job]),
                 )

@@ -1,0 +1,69 @@
+"""What workers do and do not inherit from the import."""
+
+import pytest
+from lab import until
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import socket; held = socket.socketpair()", "left a socket open"),
+        ("held = open('app.py')", "app.py open"),
+        ("threading.Thread(target=time.sleep, args=(999,), name='t', daemon=True).start()", "'t'"),
+        ("held = open('audit.log', 'a')", None),
+        ("import numpy", None),
+    ],
+)
+def test_nothing_opened_at_import_is_shared(lab, source, cause):
+    lab.app(f"""
+        {source}
+        importer = os.getpid()
+        async def worker(ctx):
+            note("own", own=importer == os.getpid())
+            await idle(ctx)
+    """)
+    master = lab.run("app:worker", "-n", 2)
+    assert [note.own for note in lab.noted("own", 2)] == [bool(cause)] * 2
+    assert master.log.count("each worker imports it") == bool(cause)
+    assert (cause or "") in master.log
+
+
+def test_workers_do_not_repeat_each_others_random_numbers(lab):
+    lab.app("""
+        import random, numpy.random
+        async def worker(ctx):
+            note("drew", values=[random.random(), numpy.random.random()])
+    """)
+    lab.aproc("run", "app:worker", "-n", 3)
+    assert len({value for note in lab.notes("drew") for value in note.values}) == 6
+
+
+def test_exit_hooks_and_buffers_belong_to_the_process_that_made_them(lab):
+    lab.app("""
+        import atexit, tempfile
+        atexit.register(print, "import hook")
+        shared = tempfile.TemporaryDirectory(dir=".")
+        audit = open("audit", "a")
+        audit.write("import line\\n")
+        print("unflushed import", end=" ")
+        kept = []
+        async def worker(ctx):
+            atexit.register(print, "worker hook")
+            kept.extend([tempfile.TemporaryDirectory(dir=".", prefix="own"), open(f"f{ctx.index}", "w")])
+            kept[1].write("unclosed")
+            audit.write("worker line\\n")
+            if ctx.index:
+                await wait_for_flag("go")
+            note("shared", there=os.path.isdir(shared.name))
+    """)
+    master = lab.start("run", "app:worker", "-n", 2, "--pidfile", "m.pid")
+    until(lambda: "finished" in master.log)
+    assert (lab.dir / "m.pid").read_text() == f"{master.pid}\n"
+    lab.flag("go")
+    assert master.wait() == 0
+    counts = [master.log.count(text) for text in ("import hook", "unflushed", "worker hook")]
+    assert counts == [1, 1, 2]
+    assert (lab.dir / "audit").read_text() == "import line\n" + "worker line\n" * 2
+    assert (lab.dir / "f1").read_text() == "unclosed"
+    assert all(note.there for note in lab.notes("shared"))
+    assert not [*lab.dir.glob("own*"), *lab.dir.glob("tmp*")]
