@@ -210,7 +210,6 @@ def test_sigterm_to_every_process_lets_calls_finish(on_loop, lab):
 
 
 def test_a_checker_sees_the_arguments_and_the_result(scratch):
-    pytest.importorskip("mypy")
     (scratch / "use.py").write_text("""
 import aproc
 def plain(a: int, b: str = "") -> bytes: return b""
