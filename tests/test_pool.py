@@ -226,3 +226,44 @@ async def main(pool: aproc.Pool) -> None:
     )
     assert all(f'is "{kind}"' in report for kind in ("bytes", "float", "list[float]"))
     assert report.count("error:") == 1 and "use.py:9" in report
+
+
+async def test_frozen_and_falsy_exceptions_and_iterators(lab):
+    class Countdown(list):
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return self.pop() if self else next(iter(()))
+
+    async with aproc.Pool(1) as pool:
+        for throw, error in itertools.product(
+            (work.throw, work.async_throw), (work.Frozen(3), work.Empty())
+        ):
+            with pytest.raises(type(error)):
+                await pool.call(throw, error)
+        assert [n async for n in pool.map(work.identity, Countdown([1, 2]))] == [2, 1]
+
+
+async def test_calls_fail_when_a_spent_worker_cannot_be_replaced(lab):
+    async with aproc.Pool(1, setup=work.fragile_setup, max_jobs=1) as pool:
+        work.mark("down")
+        await pool.call(work.pid)
+        with pytest.raises(aproc.WorkerDied, match="no worker can start"):
+            await pool.call(work.pid)
+
+
+async def test_stopping_async_calls_spares_the_others_in_their_worker(lab):
+    async with aproc.Pool(1, concurrency=8) as pool:
+        bystander = asyncio.ensure_future(pool.call(work.async_gated, "bystander"))
+        await eventually(work.marks)
+        for turn in range(2000):
+            call = asyncio.ensure_future(pool.call(work.later, None, 1000))
+            await asyncio.sleep(0)
+            sum(range(turn % 100 * 100))  # so that the cancellation meets each stage of the call
+            call.cancel()
+            await asyncio.sleep(0)
+        with pytest.raises(aproc.CallTimeout, match="async_gated"):
+            await anext(pool.map(work.async_gated, "ab", timeout=1.2, chunksize=2))
+        work.mark("go")
+        assert await bystander == pool.status().workers[0].pid

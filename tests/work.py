@@ -1,6 +1,7 @@
 """Functions for embedded supervisors and pools to run. Workers import this file."""
 
 import asyncio
+import dataclasses
 import os
 import threading
 import time
@@ -85,6 +86,28 @@ class Fussy(Exception):
 class Unloadable:
     def __reduce__(self):
         return int, ("not a number",)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen(Exception):
+    code: int
+
+
+class Empty(Exception):
+    def __len__(self):
+        return 0
+
+
+def throw(error):
+    raise error
+
+
+async def async_throw(error):
+    raise error
+
+
+def fragile_setup():
+    assert "down" not in marks()
 
 
 def misbehave(how):

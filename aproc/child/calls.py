@@ -73,7 +73,9 @@ class _Server:
         for frame in received:
             if frame[1] != frames.CANCEL:
                 self._pending.append(frame)
-            elif task := self.running.get(frame[0]):
+                continue
+            self._pump()  # its call may have come in the same read
+            if task := self.running.get(frame[0]):
                 task.cancel()
         self._pump()
 
@@ -112,15 +114,16 @@ class _Server:
             return
         if type(result) is CoroutineType:
             task = self.running[number] = self._loop.create_task(_guarded(result))
-            task.add_done_callback(lambda _: self._finish(number, task))
+            task.add_done_callback(lambda _: self._finish(number, task, result))
         else:
             self._answer(number, result)
 
-    def _finish(self, number: int, task: asyncio.Task[Any]) -> None:
+    def _finish(self, number: int, task: asyncio.Task[Any], work: Coroutine[Any, Any, Any]) -> None:
+        work.close()  # it may have been cancelled before its first step
         del self.running[number]
         self._row[RUNNING] = len(self.running)
         result, error = (None, asyncio.CancelledError()) if task.cancelled() else task.result()
-        if error:
+        if error is not None:
             self._fail(number, error)
         else:
             self._answer(number, result)

@@ -135,7 +135,7 @@ class Dispatcher:
             self.idle.set()
         if call.future.done():
             return
-        if error := call.verdict or error:
+        if (error := call.verdict or error) is not None:
             call.future.set_exception(error)
         else:
             call.future.set_result(result)
@@ -219,7 +219,7 @@ class Dispatcher:
             for call in line.sent.values():
                 self._settle(call, None, WorkerDied(text))
             self._failed_starts += not worker.announced
-            if self._failed_starts >= START_TRIES and not self._open:
+            if self._failed_starts >= START_TRIES and not any(each.quota for each in self._open):
                 self.fail_waiting(WorkerDied(f"no worker can start: {text}", worker.exit.trace))
         self._dispatch()
 

@@ -64,7 +64,7 @@ def rebuild_error(body: bytes) -> Exception:
     # The others would end the host, or cannot be put in a future.
     if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):
         error = RuntimeError(f"the call raised {reason}")
-    error.__cause__ = RemoteTraceback(trace)
+    object.__setattr__(error, "__cause__", RemoteTraceback(trace))  # it may be frozen
     return error
 
 

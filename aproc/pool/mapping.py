@@ -28,7 +28,7 @@ class Items:
             self._async = _chunks(items, chunksize) if chunksize > 1 else aiter(items)
 
     def poll(self) -> Any:
-        if self._plain:
+        if self._plain is not None:
             item = next(self._plain, _NOTHING)
         elif self.coming and self.coming.done():
             coming, self.coming = self.coming, None
@@ -58,9 +58,9 @@ async def results(
     ordered: bool,
     chunked: bool,
     narrowest: int,
-    widest: int | None,
+    limit: int,
 ) -> AsyncGenerator[Any, None]:
-    widest = widest or max(_WIDEST * narrowest // 2, narrowest)
+    widest = min(_WIDEST * narrowest // 2, limit)
     width = min(narrowest, widest)
     window: dict[asyncio.Future[Any], Call] = {}
     turn: deque[asyncio.Future[Any]] = deque()  # the order in which to yield

@@ -183,11 +183,12 @@ class Pool:
 
         def submit(item: Any) -> Call:
             if chunked:
-                return self._open(None).submit(run_each, (function, item), {}, timeout)
+                call = self._open(None).submit(run_each, (function, item), {}, timeout)
+                call.function = function  # which decides how it is stopped
+                return call
             return self._open(None).submit(function, (item,), {}, timeout)
 
         source = mapping.Items(items, chunksize)
-        widest = None if self._max_queue is None else min(self._limit, 128 * self._places)
         return mapping.results(
-            submit, dispatcher.cancel, source, ordered, chunked, 2 * self._places, widest
+            submit, dispatcher.cancel, source, ordered, chunked, 2 * self._places, self._limit
         )
