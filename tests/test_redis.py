@@ -43,7 +43,7 @@ def done(lab):
 
 def leftovers(server):
     sizes = {b"stream": server.client.xlen, b"list": server.client.llen}
-    keys = [key for key in server.client.keys() if not key.endswith(b":serial")]  # noqa: SIM118
+    keys = [key for key in server.client.scan_iter() if not key.endswith((b":serial", b":steady"))]
     return [key for key in keys if sizes.get(server.client.type(key), len)(key)]
 
 
@@ -209,3 +209,21 @@ async def test_items_whose_reply_was_lost_come_round_again(redis_server, kind, m
         ):
             await _drained(queue)
         assert len(lost) == len(seen) == 1
+
+
+@KINDS
+def test_a_backlog_that_has_filled_redis_is_consumed(lab, redis_server, kind):
+    lab.app(APP.format(kind=kind, step="pass"))
+    fill(redis_server, kind, range(500))
+    redis_server.client.config_set("maxmemory", 1)
+    master = lab.run("app:worker", "-n", 1)
+    until(lambda: len(done(lab)) == 500)
+    assert master.stop() == 0 and not leftovers(redis_server)
+
+
+def test_workers_that_are_recycled_young_still_take_over_a_dead_ones_items(lab, redis_server):
+    step = "body == b'0' and item.attempt == 1 and os._exit(9); await asyncio.sleep(0.05)"
+    lab.app(APP.format(kind="Stream", step=step))
+    fill(redis_server, "Stream", range(50_000))
+    lab.run("app:worker", "-n", 1, "--max-jobs", 100)
+    until(lambda: "0" in done(lab))

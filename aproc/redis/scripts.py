@@ -5,11 +5,11 @@ The steps are written once, over a few primitives that each kind of queue suppli
 """
 
 # Every script gets the queue, its dead letters and these keys, then the group and the consumer.
-STREAM_KEYS = ("alive", "retry", "history", "alone")
+STREAM_KEYS = ("alive", "retry", "history", "alone", "steady")
 LIST_KEYS = (*STREAM_KEYS, "items", "owners", "serial")
 
 _COMMON = """
-local queue, dead, alive, retry, history, alone, items, owners, serial = unpack(KEYS)
+local queue, dead, alive, retry, history, alone, steady, items, owners, serial = unpack(KEYS)
 local group, me = ARGV[1], ARGV[2]
 local call = redis.call
 local WAITING = 'aproc:waiting'
@@ -223,7 +223,10 @@ _STEPS = {
           return call('PUBSUB', 'NUMSUB', ARGV[3] .. consumer)[2]
         end
         local report = {subscriptions(me)}
-        local quiet = ARGV[4] == '1' and call('ZRANGEBYSCORE', alive, '-inf', now - ARGV[5]) or {}
+        call('SET', steady, now, 'NX')
+        call('PEXPIRE', steady, ARGV[5])
+        local judge = ARGV[4] == '1' and now - call('GET', steady) > tonumber(ARGV[5])
+        local quiet = judge and call('ZRANGEBYSCORE', alive, '-inf', now - ARGV[5]) or {}
         for _, other in ipairs(quiet) do
           local silence = now - call('ZSCORE', alive, other)
           if subscriptions(other) == 0 or silence > tonumber(ARGV[6]) then
@@ -240,9 +243,14 @@ _STEPS = {
         tidy()
         return report
     """,
-    "backlog": "return backlog()",
 }
+
+# At maxmemory Redis refuses a script whose first write could need memory, which would leave a full
+# queue full for good. This write changes nothing.
+_EVEN_IF_FULL = "call('HDEL', alone, '')\n"
 
 
 def build(primitives: str) -> dict[str, str]:
-    return {name: _COMMON + primitives + _RULES + step for name, step in _STEPS.items()}
+    steps = {name: _EVEN_IF_FULL + step for name, step in _STEPS.items()}
+    steps["backlog"] = "return backlog()"
+    return {name: _COMMON + primitives + _RULES + step for name, step in steps.items()}

@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from inspect import isawaitable
+from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -73,7 +74,7 @@ class Session(Generic[Data]):
         self._presence: PubSub | None = None
         self._acks_due = asyncio.Event()
         self._recount_at = 0.0
-        self._steady_since = monotonic()
+        self._steady_since = -inf  # Redis knows how long the group as a whole has been
         self._away = False
         self._closed = False
 
@@ -217,7 +218,8 @@ class Session(Generic[Data]):
         for id in buried:
             self._report_burial(id.decode())
         if not present:
-            self._steady_since = monotonic()
+            if self._presence:
+                self._steady_since = monotonic()
             await self._drop_presence()
             self._presence = queue.client.pubsub()
             await self._presence.subscribe(channel + self._me)
