@@ -21,11 +21,19 @@ class Claim:
     def descriptors(self) -> list[int]:
         return [file.family_fd for file in self.files]
 
-    def acquire(self) -> None:
+    def acquire(self, kept: dict[str, list[int]] | None = None) -> None:
+        kept = kept or {}
         with ExitStack() as taken:
             for file in self.files:
-                taken.enter_context(file)
+                file.acquire(kept.pop(file.path, None))
+                taken.callback(file.release)
             taken.pop_all()
+        for path, fds in kept.items():  # names that it no longer goes by
+            (old := PidFile(path)).acquire(fds)
+            old.release()
+
+    def hand_over(self) -> dict[str, list[int]]:
+        return {file.path: file.hand_over() for file in self.files}
 
     def retitle(self, title: str) -> None:
         system.set_title(title)

@@ -48,8 +48,11 @@ class Instance:
             "started_from": [*directory_names(current_directory()), *directory_names(directory)],
         }
 
-    def acquire(self) -> None:
-        self.claim.acquire()
+    def acquire(self, kept: dict[str, list[int]]) -> None:
+        for path in kept.keys() - {self._entry["pidfile"]}:
+            with suppress(OSError):
+                os.unlink(_companion(PidFile(path), ".json"))
+        self.claim.acquire(kept)
         try:
             write_file(self._entry_path, json.dumps(self._entry) + "\n")
         except OSError as error:

@@ -61,13 +61,19 @@ class PidFile:
     def __exit__(self, *_: object) -> None:
         self.release()
 
-    def acquire(self) -> None:
+    def acquire(self, kept: list[int] | None = None) -> None:
+        """`kept` is what `hand_over` returned before this process's exec."""
         with _mutex:
+            if self.path in _held:
+                raise self.refusal(self.holder())
             try:
-                if self.path in _held:
-                    raise self.refusal(self.holder())
-                self._check_path()
-                self._lock()
+                if kept:
+                    self._fd, self.family_fd = kept
+                    for fd in kept:
+                        os.set_inheritable(fd, False)
+                else:
+                    self._check_path()
+                    self._lock()
                 self._light_beacon()
                 self._record |= {"format": FORMAT, "since": time.time()}
                 self._publish()
@@ -88,6 +94,12 @@ class PidFile:
                 self._remove(self._lock_path, self._fd)
                 self._close()
                 del _held[self.path]
+
+    def hand_over(self) -> list[int]:
+        """Keep the lock through an exec."""
+        for fd in (kept := [self._fd, self.family_fd]):
+            os.set_inheritable(fd, True)
+        return kept
 
     def holder(self) -> Holder | None:
         """Who is running, if anyone. Takes no lock, no sleep, and sends no signal."""

@@ -250,3 +250,62 @@ def test_a_stop_waits_for_a_cron_run_and_a_timeout_ends_one(lab):
     lab.flag("go")
     assert master.wait() == 0
     assert [note.kind for note in lab.notes()] == ["begun", "begun", "ended"]
+
+
+@pytest.mark.parametrize(
+    "job", [["app:job"], ["--", sys.executable, "-c", "import app; app.job()"]]
+)
+def test_under_nohup_a_hang_up_halts_nothing(lab, job):
+    lab.app(GATED)
+    launcher = lab.spawn(["nohup", *APROC, "once", *job])
+    (begun,) = lab.noted("begun")
+    for pid in (launcher.pid, begun.pid):
+        kill(pid, signal.SIGHUP)
+    lab.flag("go")
+    assert launcher.wait() == 0 and lab.notes("ended") and "halted" not in launcher.log
+
+
+def test_a_singleton_whose_guard_changes_still_goes_stop_first_and_rolls_back(lab):
+    def configure(release):
+        lab.write(
+            "aproc.toml", f'[workers.w]\nrun = "app:w"\nsingleton = true\nchdir = "{release}"'
+        )
+
+    source = "async def w(ctx): await idle(ctx); await asyncio.sleep(0.5); note('end')"
+    lab.app(source, "r1/app.py"), lab.app(source, "r2/app.py")
+    lab.app("async def w(ctx): raise KeyError", "r3/app.py")
+    configure("r1")
+    master = lab.run()
+    for release, code in (("r2", 0), ("r3", 1)):
+        configure(release)
+        assert master.ask("reload").returncode == code
+    lab.noted("start", 3)
+    assert [note.kind for note in lab.notes()] == ["start", "end", "start", "end", "start"]
+    assert lab.aproc("once", "app:w", cwd=lab.dir / "r2").returncode == 75
+    assert lab.aproc("once", "app:w", cwd=lab.dir / "r3").returncode == 1
+
+
+def test_a_reload_gives_a_cron_group_its_new_guard_and_no_second_run(lab):
+    lab.app(GATED)
+    config = '[workers.c]\nrun = "app:job"\ncron = "* * * * * *"\n'
+    lab.write("aproc.toml", config)
+    master = lab.run()
+    lab.noted("begun")
+    lab.write("aproc.toml", config + 'lock_name = "other"')
+    assert master.ask("reload").returncode == 0
+    skipped = master.group()["skipped"]
+    until(lambda: master.group()["skipped"] > skipped)
+    (first,) = lab.notes("begun")
+    kill(first.pid)
+    lab.noted("begun", 2)
+    assert lab.aproc("once", "--name", "other", "--", "true").returncode == 75
+
+
+def test_a_stop_lets_a_cron_run_that_is_still_importing_go_on(lab):
+    lab.app(f"{GATED}\nnote('importing')\nwhile not flag('go'): time.sleep(0.01)")
+    master = lab.run("app:job", "--cron", "* * * * * *", "--preload", "false")
+    lab.noted("importing")
+    master.signal(signal.SIGTERM)
+    until(lambda: "stopping" in master.log)
+    lab.flag("go")
+    assert master.wait() == 0 and lab.notes("ended")

@@ -225,3 +225,9 @@ def test_windows_gets_one_clear_line(lab):
     result = lab.execute([sys.executable, "-c", "import sys; sys.platform = 'win32'; import aproc"])
     assert result.returncode == 1
     assert result.stderr.count(os.linesep) == 1 and "Windows" in result.stderr
+
+
+def test_a_full_disk_under_stdout_is_an_error(lab):
+    result = lab.execute(["sh", "-c", '"$0" list --json >/dev/full', *APROC])
+    assert result.returncode == 1 and result.stderr.endswith("No space left on device\n")
+    assert "Traceback" not in result.stderr

@@ -224,3 +224,15 @@ def test_a_killed_host_leaves_no_orphan(lab, env):
     lab.noted("up")
     host.signal(signal.SIGKILL)
     until(lambda: not lab.processes(), 15)
+
+
+async def test_a_reload_that_waits_its_turn_does_not_undo_a_stop(lab):
+    async with aproc.Supervisor() as supervisor:
+        group = await supervisor.start(work.idle, count=1)
+        first = asyncio.ensure_future(group.reload())
+        await eventually(lambda: len(work.marks()) == 2)
+        second = asyncio.ensure_future(group.reload())
+        await asyncio.sleep(0)
+        await group.stop()
+        await asyncio.gather(first, second, return_exceptions=True)
+        assert second.exception() and not supervisor.status().groups

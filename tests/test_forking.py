@@ -67,3 +67,25 @@ def test_exit_hooks_and_buffers_belong_to_the_process_that_made_them(lab):
     assert (lab.dir / "f1").read_text() == "unclosed"
     assert all(note.there for note in lab.notes("shared"))
     assert not [*lab.dir.glob("own*"), *lab.dir.glob("tmp*")]
+
+
+@pytest.mark.parametrize("command", [("once",), ("run", "-n", 1)], ids=lambda words: words[0])
+def test_the_apps_own_forks_can_be_terminated_without_draining_it(lab, command):
+    lab.app("""
+        import multiprocessing
+
+        def terminated():
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[1000])
+            child.start()
+            child.terminate()
+            child.join()
+            return child.exitcode
+
+        at_import = terminated()
+
+        async def worker(ctx):
+            note("codes", codes=[at_import, *(terminated() for _ in range(20))])
+    """)
+    result = lab.aproc(*command, "app:worker")
+    assert result.returncode == 0 and "SIGTERM" not in result.stderr
+    assert [note.codes for note in lab.notes()] == [[-15] * 21]

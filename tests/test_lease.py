@@ -165,3 +165,9 @@ def test_a_password_is_in_no_title_status_or_file(lab, redis_server):
     files = [path.read_text() for path in lab.run_dir.iterdir() if path.is_file()]
     titles = [process.cmdline() for process in lab.processes() if "redis" not in process.name()]
     assert "hunter2" not in str([master.log, master.status(), files, titles])
+
+
+@pytest.mark.parametrize(("option", "code"), [("decode_responses=True", 0), ("timeout=3", 2)])
+def test_options_in_the_url(lab, redis_server, option, code):
+    result = lab.aproc("once", "--lock", f"{redis_server.url}?{option}", "--", "sleep", "0.2")
+    assert result.returncode == code and "Traceback" not in result.stderr

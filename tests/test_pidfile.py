@@ -248,3 +248,12 @@ def test_the_default_count_respects_the_cgroups_quota(lab, monkeypatch, membersh
     for name, content in (files | {"cpu,cpuacct/cpu.cfs_period_us": "100000\n"}).items():
         lab.write(f"cgroup/{name}", content)
     assert system.usable_cpus(lab.dir / "cgroup", lab.write("self", membership)) == cpus
+
+
+def test_a_refused_second_entry_leaves_the_first_its_lock(lab):
+    with aproc.PidFile(lab.dir / "m.pid") as shared:
+        with pytest.raises(aproc.AlreadyRunning), shared:
+            pass
+        assert lab.aproc("once", "--pidfile", "m.pid", "--", "true").returncode == 75
+    with shared:
+        assert shared.holder().pid == os.getpid()

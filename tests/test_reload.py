@@ -2,11 +2,13 @@
 
 import os
 import signal
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from lab import Load, alive, kill, talk, until
+from lab import Load, alive, fixed_port, kill, talk, until
 
 SERVER = """
 VERSION = {version!r}
@@ -234,3 +236,48 @@ def test_a_worker_that_a_failed_reload_called_off_does_not_fail_a_later_stop(lab
     until(lambda: "stopping" in master.log)
     lab.flag("fail")
     assert master.wait() == 0
+
+
+def test_restart_takes_a_new_name_and_a_new_host_but_not_a_port_in_use(lab):
+    def configure(name, bind):
+        lab.write(
+            "aproc.toml",
+            f'name = "{name}"\n[workers.w]\nrun = "app:worker"\nbind = "{bind}"\ncount = 1',
+        )
+
+    deploy(lab, "v1")
+    configure("one", f"127.0.0.1:{(port := fixed_port())}")
+    master = lab.run()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        configure("one", taken.getsockname()[1])
+        assert "nothing was restarted" in lab.aproc("restart").stderr
+    configure("two", f"localhost:{port}")
+    assert "needs `aproc restart`" in lab.aproc("reload").stderr
+    assert lab.aproc("restart").returncode == 0
+    assert master.status()["name"] == "two" and talk(port) == "v1"
+    assert master.stop() == 0 and not os.listdir(lab.run_dir)
+
+
+def pending(pid):
+    mask = int(Path(f"/proc/{pid}/status").read_text().split("ShdPnd:")[1].split()[0], 16)
+    return {number for number in range(1, 32) if mask >> (number - 1) & 1}
+
+
+def test_a_stop_in_the_middle_of_a_restart_wins(lab):
+    deploy(lab, "v1")
+    lab.write("slow/sitecustomize.py", """
+        import os, time
+        while "_APROC_HANDOVER" in os.environ and not os.path.exists("go"):
+            open("between", "w").close()
+            time.sleep(0.01)
+    """)  # fmt: skip
+    master = lab.run("app:worker", "-n", 1, "--bind", 0, env={"PYTHONPATH": "slow"})
+    restart = lab.start("restart")
+    until((lab.dir / "between").exists)
+    assert lab.aproc("run", "app:worker").returncode == 75
+    stop = lab.start("stop")
+    until(lambda: signal.SIGTERM in pending(master.pid))
+    lab.flag("go")
+    assert master.wait() == 0
+    restart.wait()
+    assert stop.wait() == 0 and "stopped" in stop.log

@@ -17,12 +17,12 @@ from math import inf
 from typing import NoReturn
 
 from aproc import system
-from aproc.child import exits
+from aproc.child import exits, forks
 from aproc.child.plan import Inheritance, Plan
 from aproc.pidfile import TEMPLATES, join_family
 from aproc.wire import channel, protocol
 from aproc.wire.channel import Message
-from aproc.wire.protocol import Role
+from aproc.wire.protocol import Role, under_nohup
 
 _OWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _BATCH = 32
@@ -63,6 +63,7 @@ class Template:
         self._private |= {wake, wake_write}
         signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
         _ignore(signal.SIGCHLD, *_OWN_SIGNALS)  # again, since the app may have set its own
+        forks.handlers.clear()  # from here on every fork is a worker
         signal.pthread_sigmask(signal.SIG_BLOCK, protocol.HELD_SIGNALS)
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)  # for the workers
@@ -245,8 +246,7 @@ class Template:
 
 def _ignore(*numbers: int) -> None:
     # Not SIG_IGN, which programs that the app starts would inherit.
-    for number in numbers:
-        signal.signal(number, lambda *_: None)
+    forks.handle(lambda *_: None, *(n for n in numbers if n != signal.SIGHUP or not under_nohup()))
 
 
 def main(warm: bool) -> NoReturn:

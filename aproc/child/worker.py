@@ -15,8 +15,8 @@ from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from aproc import logs, system
-from aproc.child import exits, stacks
+from aproc import logs
+from aproc.child import exits, forks, stacks
 from aproc.child.context import Context
 from aproc.wire import board, channel, protocol
 from aproc.wire.protocol import Role
@@ -109,7 +109,7 @@ class Worker:
         return entry
 
     def _call(self, entry: Callable[..., Any]) -> object:
-        if self._drain.begun:
+        if self._drain.was_cut or (self._drain.begun and self._role is not Role.CRON):
             raise Halted
         if self._role.batch and not asyncio.iscoroutinefunction(entry):
             self._loopless = True
@@ -187,14 +187,13 @@ class Worker:
 
     def _handle_signals(self) -> None:
         # Not the loop's handlers: these must run while it is blocked.
-        system.set_handler(signal.SIGTERM, self._on_stop)
-        system.set_handler(signal.SIGINT, self._on_stop)
-        system.set_handler(protocol.CANCEL, self._on_cancel)
-        system.set_handler(protocol.STACKS, self._on_stacks)
+        forks.handle(self._on_stop, signal.SIGTERM, signal.SIGINT)
+        forks.handle(self._on_cancel, protocol.CANCEL)
+        forks.handle(self._on_stacks, protocol.STACKS)
         faulthandler.unregister(protocol.RAW_STACKS)
         faulthandler.register(protocol.RAW_STACKS, self._sock.fileno())
-        if self._role is Role.ONCE:
-            system.set_handler(signal.SIGHUP, self._on_stop)
+        if self._role is Role.ONCE and not protocol.under_nohup():
+            forks.handle(self._on_stop, signal.SIGHUP)
 
     def _on_stop(self, number: int, frame: FrameType | None) -> None:
         if self._halted_by or (self._role is Role.POOL and not self._loopless):

@@ -29,9 +29,7 @@ def find(given: Given) -> Running:
 
 
 def _connect(instance: Running) -> socket.socket:
-    give_up = (
-        time.monotonic() + 2
-    )  # a master that is starting, or mending its files, needs a moment
+    give_up = time.monotonic() + 2  # for a master that is starting, or mending its files
     while True:
         holder = instance.pidfile.holder()
         if not holder:

@@ -78,12 +78,15 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         code = _dispatch(sys.argv[1:])
+        print(end="", flush=True)
     except AprocError as error:
         code = complain(error)
     except KeyboardInterrupt:
         code = 130
     except BrokenPipeError:
         code = 141
+    except OSError as error:  # such as a full disk under stdout
+        code = complain(AprocError(str(error)))
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()

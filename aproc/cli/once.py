@@ -11,7 +11,7 @@ from aproc.errors import AlreadyRunning, AprocError, SettingsError
 from aproc.master.spawn import spawn_template
 from aproc.rundir import current_directory
 from aproc.settings import GroupSettings, MasterSettings
-from aproc.wire.protocol import MASTER_SIGNALS, Role
+from aproc.wire.protocol import ONCE_SIGNALS, Role
 
 
 def _settings(words: list[str], given: Given) -> tuple[GroupSettings, MasterSettings]:
@@ -73,13 +73,12 @@ def once_command(words: list[str], given: Given) -> int:
 
 
 def _acquire(claim: Claim | None, wait: bool) -> None:
-    held = MASTER_SIGNALS & {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
     while True:
-        signal.pthread_sigmask(signal.SIG_BLOCK, held)  # until the loop has its handlers
+        signal.pthread_sigmask(signal.SIG_BLOCK, ONCE_SIGNALS)  # until the loop has its handlers
         try:
             return claim.acquire() if claim else None
         except AlreadyRunning:
             if not wait:
                 raise
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, held)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, ONCE_SIGNALS)
         time.sleep(0.05)

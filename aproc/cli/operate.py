@@ -11,7 +11,7 @@ from aproc import system
 from aproc.cli.client import NoSocket, ask, find
 from aproc.cli.commands import Given
 from aproc.errors import AprocError, NotRunning, SettingsError
-from aproc.instance import Running
+from aproc.instance import Running, running
 from aproc.settings import GroupSettings
 
 
@@ -21,8 +21,8 @@ def _progress(instance: Running, doing: str) -> Iterator[Callable[[], None]]:
         with suppress(AprocError):
             workers = [w for group in ask(instance, "status")["groups"] for w in group["workers"]]
             parts = [f"{n} {state}" for state, n in Counter(w["state"] for w in workers).items()]
-            if running := sum(worker["running"] for worker in workers):
-                parts.append(f"{running} jobs open")
+            if jobs := sum(worker["running"] for worker in workers):
+                parts.append(f"{jobs} jobs open")
             print(f"\r\x1b[K{doing}: {', '.join(parts)}", end="", file=sys.stderr, flush=True)
 
     if not sys.stderr.isatty():
@@ -53,10 +53,9 @@ def stop_command(words: list[str], given: Given) -> int:
     try:
         with _progress(instance, "stopping") as show:
             ask(instance, "stop", show, force=bool(given.get("force")))
-    except NoSocket:
-        instance.pidfile.signal(signal.SIGQUIT if given.get("force") else signal.SIGTERM)
-    except NotRunning:
-        pass
+    except (NoSocket, NotRunning):  # in a restart, the signal waits for the new master
+        if (now := instance.pidfile.holder()) and now.pid == instance.holder.pid:
+            instance.pidfile.signal(signal.SIGQUIT if given.get("force") else signal.SIGTERM)
     except AprocError as error:
         if error.message.startswith("stopped"):
             _await_end(instance)
@@ -93,7 +92,9 @@ def restart_command(words: list[str], given: Given) -> int:
             system.alive(instance.holder.pid) if instance.holder.pid else time.monotonic() < give_up
         ):
             with suppress(AprocError):
-                now = ask(instance, "health")
+                # Its name or its PID file may be what has changed.
+                same = (each for each in running() if each.holder.pid == instance.holder.pid != 0)
+                now = ask(next(same, instance), "health")
                 if now["token"] != old["token"] and now["state"] in ("running", "reloading"):
                     break
             show()

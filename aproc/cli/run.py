@@ -23,7 +23,8 @@ from aproc.rundir import current_directory
 from aproc.settings import GroupSettings
 from aproc.wire.protocol import MASTER_SIGNALS
 
-_HANDOVER = "_APROC_HANDOVER"  # from a master to the program that it becomes in a restart
+# From a master to the program that it becomes in a restart, which may be a later release.
+_HANDOVER = "_APROC_HANDOVER"
 _SYSTEMD = (
     *("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"),
     *("LISTEN_PID", "LISTEN_PIDFDID", "LISTEN_FDS", "LISTEN_FDNAMES"),
@@ -45,7 +46,7 @@ def run_command(words: list[str], given: Given) -> int:
             on_outcome = daemon.detach(instance.name, log_file)
             systemd |= {"LISTEN_PID": str(os.getpid())} if "LISTEN_PID" in systemd else {}
     try:
-        _acquire(instance)
+        _acquire(instance, handover["locks"] if handover else {})
         try:
             if log_file:
                 if not settings.daemon and not handover:  # a failed start is told here too
@@ -69,7 +70,7 @@ def run_command(words: list[str], given: Given) -> int:
                 early,
                 limits[0],
                 systemd,
-                handover,
+                handover and handover["sockets"],
                 lambda: daemon.open_log(log_file) if log_file else None,
                 on_outcome,
             )
@@ -81,6 +82,10 @@ def run_command(words: list[str], given: Given) -> int:
             instance.claim.retitle(f"master {instance.name}")
             system.adopt_orphans()
             code, sockets = asyncio.new_event_loop().run_until_complete(supervise())
+            if sockets is not None:
+                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+                kept = {"sockets": sockets, "locks": instance.claim.hand_over()}
+                _become_new_master(here, systemd, kept)
         finally:
             instance.release()
     except AprocError as error:
@@ -88,19 +93,16 @@ def run_command(words: list[str], given: Given) -> int:
             raise
         on_outcome(error)
         return error.exit_code
-    if sockets is not None:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        _become_new_master(here, systemd, sockets)
     return code
 
 
-def _acquire(instance: Instance) -> None:
+def _acquire(instance: Instance, kept: dict[str, list[int]]) -> None:
     """Take the instance's lock, after waiting out the workers of a master that was killed."""
     told = False
     while True:
         signal.pthread_sigmask(signal.SIG_BLOCK, MASTER_SIGNALS)  # until the loop has its handlers
         try:
-            return instance.acquire()
+            return instance.acquire(kept)
         except AlreadyRunning as refusal:
             if not refusal.survivor:
                 raise
@@ -120,11 +122,11 @@ def _spawn_early(groups: list[GroupSettings]) -> dict[str, Spawned]:
     return early
 
 
-def _become_new_master(here: str, systemd: dict[str, str], sockets: dict[str, Any]) -> NoReturn:
+def _become_new_master(here: str, systemd: dict[str, str], kept: dict[str, Any]) -> NoReturn:
     """By exec, so the PID stays, as a shell, systemd or a container needs it to."""
     with suppress(OSError):
         os.chdir(here)
-    environment = {**os.environ, **systemd, "PWD": here, _HANDOVER: json.dumps(sockets)}
+    environment = {**os.environ, **systemd, "PWD": here, _HANDOVER: json.dumps(kept)}
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
 
@@ -152,7 +154,7 @@ def check_command(words: list[str], given: Given) -> int:
             await tree.rehearse(specs)
         finally:
             await tree.stop()
-            await tree.runtime.output.flush(2)
+            await tree.runtime.output.flush()
 
     asyncio.run(rehearse())
     for group in loaded.groups:

@@ -64,7 +64,11 @@ class Cron(Batch):
         self._guard = await open_guard(self.runtime, self.source.spec)
         self._timer = self.runtime.wheel.call_later(0, self._look)
 
+    async def roll(self, source: Source) -> None:
+        self._next_guard = await open_guard(self.runtime, source.spec)
+
     def commit(self, source: Source) -> None:
+        self._guard = self._next_guard
         before = self.settings.cron, self.settings.timezone
         super().commit(source)
         if before != (self.settings.cron, self.settings.timezone):
@@ -76,7 +80,7 @@ class Cron(Batch):
                 self._skip("its last run is still going")
             else:
                 # Not one of the runtime's tasks: a stop drains the run, and this sees it out.
-                self._running = self.runtime.loop.create_task(self._run(tick))
+                self._running = self.runtime.loop.create_task(self._run(tick, self._guard))
         assert self._timer
         # Timers follow the monotonic clock, so look often enough to notice a step of the wall's.
         self._timer.reset(min(self._schedule.next - time.time(), 1))
@@ -85,15 +89,15 @@ class Cron(Batch):
         self.totals["skipped"] += 1
         log.warning("skipped a run of %s: %s", self.name, why)
 
-    async def _run(self, tick: float) -> None:
+    async def _run(self, tick: float, guard: Guard) -> None:
         try:
-            if not await self._guard.acquire(tick):
+            if not await guard.acquire(tick):
                 log.info("another host runs %s this time", self.name)
             elif not self.source.template:
                 self._skip("it has no template")
             elif not self.stopped:
                 log.info("%s started", self.name)
-                worker, outcome = self.launch(self._guard)
+                worker, outcome = self.launch(guard)
                 self._record(worker, await outcome)
         except AlreadyRunning as refusal:
             self._skip(refusal)
@@ -101,7 +105,7 @@ class Cron(Batch):
             self._last = f"did not start: {error}"
             self._skip(error)
         finally:
-            await self._guard.release()
+            await guard.release()
 
     def _record(self, worker: Worker, run: Run) -> None:
         self.totals["timed_out" if run.timed_out else "failed" if run.exit.failed else "jobs"] += 1

@@ -16,8 +16,6 @@ from aproc.reports import Event, GroupStatus, Status
 from aproc.settings import GroupSettings
 from aproc.wire.protocol import MAIN_ALIAS
 
-_FLUSH_PATIENCE = 2.0
-
 
 class Group:
     """A running group, as `Supervisor.start` returns it."""
@@ -39,8 +37,13 @@ class Group:
 
     async def reload(self) -> None:
         """Move to the code that is on disk now. On StartError the old workers go on."""
+
+        def read() -> list[Spec]:
+            self._check_running()  # again, since it may have waited for its turn
+            return [self._group.source.spec]
+
         self._check_running()
-        await self._tree.reload(lambda: [self._group.source.spec], only=self.name)
+        await self._tree.reload(read, only=self.name)
         self._group = self._tree.groups.get(self.name, self._group)
 
     async def stop(self) -> None:
@@ -97,7 +100,7 @@ class Supervisor:
             if interruption:
                 raise interruption
             stopping.result()
-            await tree.runtime.output.flush(_FLUSH_PATIENCE)
+            await tree.runtime.output.flush()
         finally:
             tree.runtime.output.close()
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Protocol
 
-from aproc.claim import Claim, job_claim
+from aproc.claim import Claim, directory_names, job_claim
 from aproc.errors import missing_extra
 from aproc.master.runtime import Runtime, Spec
 from aproc.master.worker import Worker
@@ -46,6 +46,13 @@ class HostGuard:
     async def release(self) -> None:
         self.held = False
         self._claim.release()
+
+
+def guard_key(spec: Spec) -> object:
+    """Two versions of a group with the same key can use one guard."""
+    settings = spec.settings
+    place = settings.lock_ttl if settings.lock else directory_names(settings.chdir)
+    return settings.job, settings.lock, settings.lock_name, place
 
 
 async def open_guard(runtime: Runtime, spec: Spec) -> Guard:

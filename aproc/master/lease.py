@@ -94,9 +94,10 @@ class Lease:
         try:
             if not self._client:
                 self._client = Redis.from_url(self._url, retry=Retry(NoBackoff(), 1))
+                self._client.connection_pool.connection_kwargs["decode_responses"] = False
             async with asyncio.timeout(min(self._ttl / 5, 3)):
                 return await self._client.execute_command(*command)  # type: ignore[no-untyped-call]
-        except ValueError:
+        except (ValueError, TypeError):
             raise SettingsError("lock: the value is not a valid Redis URL") from None
         except (RedisError, OSError) as error:
             reason = str(error) or "no answer in time"

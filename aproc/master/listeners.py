@@ -4,6 +4,7 @@ import errno
 import os
 import socket
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -167,9 +168,35 @@ class Listeners:
                 raise StartError(f"changing reuse_port on {address} needs `aproc restart`")
             self._open.pop(key).close()
         if key not in self._open:
-            self._open[key] = Listener(address, reuse_port, [given.dup()] if given else None)
+            self._open[key] = (
+                Listener(address, False, [given.dup()])
+                if given
+                else self._bind(address, reuse_port)
+            )
         self._open[key].users += 1
         return self._open[key]
+
+    def _bind(self, address: str, reuse_port: bool) -> Listener:
+        try:
+            return Listener(address, reuse_port)
+        except StartError as error:
+            if not (rivals := self._on_port_of(address)):
+                raise
+            if all(rival.users for rival in rivals):
+                hint = f"this master has {rivals[0].address}; moving it needs `aproc restart`"
+                raise StartError(f"{error.message}, as {hint}") from None
+        self.close_unused(rivals)  # from before a restart
+        return self._bind(address, reuse_port)
+
+    def _on_port_of(self, address: str) -> list[Listener]:
+        port = address.rpartition(":")[2]
+        return [each for each in self._open.values() if each.name.rpartition(":")[2] == port]
+
+    def rehearse(self, addresses: Iterable[str]) -> None:
+        """Raise what a new master would, for the addresses that this one is not in the way of."""
+        for address in addresses:
+            if not address.startswith("systemd") and not self._on_port_of(address):
+                Listener(address).close()
 
     def release(self, listeners: list[Listener]) -> None:
         for listener in listeners:

@@ -16,8 +16,8 @@ from aproc.master.tree import Tree
 from aproc.master.worker import Worker
 from aproc.settings import MasterSettings
 from aproc.text import seconds
+from aproc.wire.protocol import ONCE_SIGNALS, under_nohup
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 TIMED_OUT = 124
 
 
@@ -34,10 +34,10 @@ class Once:
         """`claim` is already held. Without one the guard is in Redis."""
         tree, runtime = self._tree, self._tree.runtime
         self._task = asyncio.current_task()
-        for number in SIGNALS:
+        for number in ONCE_SIGNALS - {signal.SIGHUP} if under_nohup() else ONCE_SIGNALS:
             runtime.loop.add_signal_handler(number, self._on_signal, number)
         runtime.loop.add_signal_handler(signal.SIGCHLD, tree.reap)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, ONCE_SIGNALS)
         guard: Guard | None = HostGuard(claim, held=True) if claim else None
         if claim:
             runtime.wheel.every(1, claim.mend)
@@ -54,8 +54,8 @@ class Once:
             await tree.stop()
             if guard:
                 await guard.release()
-            await runtime.output.flush(2)
-            signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+            await runtime.output.flush()
+            signal.pthread_sigmask(signal.SIG_BLOCK, ONCE_SIGNALS)
 
     async def _execute(self, guard: Guard) -> Run:
         (group,) = self._tree.groups.values()

@@ -22,6 +22,7 @@ from aproc import system
 from aproc.master.spawn import output_pipes
 
 LONGEST_LINE = 1 << 20  # a longer one is passed on in pieces
+PATIENCE = 2.0  # for a reader that takes nothing, at the end
 _PAUSE_AT = 4 << 20
 _PAUSE_AT_WHEN_STOPPING = 64 << 20  # so that a stuck reader does not hold up a drain
 _DROP_AT = 96 << 20  # for the master's own records, which cannot wait
@@ -212,7 +213,7 @@ class Output:
         for sink in self._sinks:
             sink.resume()
 
-    async def flush(self, patience: float) -> None:
+    async def flush(self, patience: float = PATIENCE) -> None:
         """Wait for the reader, for as long as it takes something every `patience` seconds."""
         for sink in self._sinks:
             seen, since, pause = sink.written, monotonic(), 0.0

@@ -1,11 +1,12 @@
 """A group that never has two workers: it holds a guard, and replaces a worker stop-first."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 from aproc.errors import AlreadyRunning, AprocError, StartError
 from aproc.master.group import Group
-from aproc.master.guards import Guard, open_guard
+from aproc.master.guards import Guard, guard_key, open_guard
 from aproc.master.runtime import log
 from aproc.master.service import Service
 from aproc.master.slot import Slot
@@ -18,23 +19,43 @@ _POLL = 0.25
 
 class Singleton(Service):
     _guard: Guard | None = None
+    _key: object = None
     _standby: str | None = None
     _keeper: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        self._guard = await open_guard(self.runtime, self.source.spec)
-        try:
-            await self._guard.acquire()
-        except AlreadyRunning as refusal:
-            self._stand_by(refusal)
-        except AprocError as error:
-            raise StartError(f"cannot start {self.name}: {error}") from None
-        self._keeper = self.runtime.launch(self._keep(self._guard))
+        await self._guard_for(self.source)
         if self._standby:
             self._resize(1, "start")
             self.backlog.follow(self.source)
         else:
             await super().start()
+
+    async def _guard_for(self, source: Source) -> None:
+        """With no worker running: hold the guard that this source needs, or stand by for it."""
+        if self.stopped or (key := guard_key(source.spec)) == self._key:
+            return
+        guard = await open_guard(self.runtime, source.spec)
+        self._key = None
+        await self._let_go()
+        if self.stopped:
+            return
+        self._guard, self._key, self._standby = guard, key, None
+        try:
+            await guard.acquire()
+        except AlreadyRunning as refusal:
+            self._stand_by(refusal)
+        except AprocError as error:
+            raise StartError(f"cannot start {self.name}: {error}") from None
+        finally:
+            self._keeper = self.runtime.launch(self._keep(guard))
+
+    async def _let_go(self) -> None:
+        if self._keeper:
+            self._keeper.cancel()
+        await self._vacated()
+        if self._guard:
+            await self._guard.release()
 
     def _stand_by(self, why: AprocError) -> None:
         if self._standby != str(why):
@@ -94,20 +115,22 @@ class Singleton(Service):
             if slot.worker:
                 slot.worker.drain(reason, gentle=gentle)
             await self._vacated()
-            if not gentle and self.may_spawn(slot):
-                await super()._replace(slots, source, reason, age=age)
+            if not gentle:
+                await self._guard_for(source)
+                if self.may_spawn(slot):
+                    await super()._replace(slots, source, reason, age=age)
             slot.source = source
             return []
+        except BaseException:
+            with suppress(AprocError):  # then it stands by
+                await self._guard_for(slot.source)
+            raise
         finally:
             slot.held = self.stopped
             slot.ensure()
 
     async def close(self) -> None:
-        if self._keeper:
-            self._keeper.cancel()
-        await self._vacated()
-        if self._guard:
-            await self._guard.release()
+        await self._let_go()
         await super().close()
 
     @property

@@ -24,7 +24,6 @@ class Source:
         self.generation = generation
         self.listeners: list[Listener] = []
         self.template: Template | None = None
-        self.trouble: StartError | None = None  # why there is no template
         self.on_revival: Callable[[], None] = lambda: None
         self._runtime = runtime
         self._preload = spec.settings.preload
@@ -71,7 +70,6 @@ class Source:
             try:
                 self.template = await self._start_template(self.generation + 1)
             except StartError as error:
-                self.trouble = error
                 pause = rules.backoff(failures, self.settings.max_backoff, random.random())
                 log.error(
                     "%s; keeping the workers that are left, and trying again in %s%s",
@@ -82,7 +80,6 @@ class Source:
                 await asyncio.sleep(pause)
             else:
                 self.generation += 1
-                self.trouble = None
                 self.on_revival()
                 return
 

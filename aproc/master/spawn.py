@@ -68,6 +68,7 @@ def spawn_template(settings: GroupSettings, pipes: int) -> Spawned:
             actions.append((os.POSIX_SPAWN_DUP2, high, place))
         home = os.path.dirname(os.path.dirname(aproc.__file__))
         boot = _BOOT.format(home=home, warm=not settings.command)
+        hangup = [signal.SIGHUP] if pipes else []  # a batch under nohup keeps ignoring it
         pid = os.posix_spawn(
             sys.executable,
             [sys.executable, *["-O"] * sys.flags.optimize, "-P", "-c", boot],
@@ -75,7 +76,7 @@ def spawn_template(settings: GroupSettings, pipes: int) -> Spawned:
             file_actions=actions,
             setpgroup=0,  # Ctrl+C is for the master alone
             setsigmask=protocol.HELD_SIGNALS,
-            setsigdef=(signal.SIGCHLD, signal.SIGTTIN, signal.SIGTTOU),
+            setsigdef=(signal.SIGCHLD, signal.SIGTTIN, signal.SIGTTOU, *hangup),
         )
         ours.pop_all()
         return Spawned(pid, sock, hold, [read for read, _ in output])

@@ -13,6 +13,7 @@ from aproc import system, values
 from aproc.errors import AprocError
 from aproc.instance import Instance
 from aproc.master.control import Control
+from aproc.master.output import PATIENCE
 from aproc.master.runtime import Options, Spec, log
 from aproc.master.spawn import Spawned
 from aproc.master.systemd import Notifier, activated_sockets
@@ -20,8 +21,6 @@ from aproc.master.tree import Tree
 from aproc.settings import GroupSettings, MasterSettings
 from aproc.wire.channel import Message
 from aproc.wire.protocol import MASTER_SIGNALS
-
-_FLUSH_PATIENCE = 2.0
 
 
 class Launch(NamedTuple):
@@ -96,10 +95,9 @@ class Standalone:
         await asyncio.wait(
             [flush, asyncio.ensure_future(self._ending.wait())], return_when="FIRST_COMPLETED"
         )
-        await runtime.output.flush(0 if flush.done() else _FLUSH_PATIENCE)
-        signal.pthread_sigmask(
-            signal.SIG_BLOCK, MASTER_SIGNALS
-        )  # closing the loop restores the defaults
+        await runtime.output.flush(0 if flush.done() else PATIENCE)
+        # Closing the loop restores the defaults.
+        signal.pthread_sigmask(signal.SIG_BLOCK, MASTER_SIGNALS)
         return self._code or int(bool(runtime.losses))
 
     def hand_over(self) -> dict[str, Any]:
@@ -203,7 +201,7 @@ class Standalone:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, MASTER_SIGNALS)
 
     def _on_stop(self, why: str) -> None:
-        self._patience = _FLUSH_PATIENCE
+        self._patience = PATIENCE
         self._end(why)
 
     def _on_interrupt(self) -> None:
@@ -278,9 +276,11 @@ class Standalone:
         return {name: group.source.generation for name, group in self._tree.groups.items()}
 
     async def _restart(self, _: Message) -> object:
-        await self._tree.rehearse(self._specs(self._launch.reread()))
+        groups = self._launch.reread()
+        await self._tree.rehearse(self._specs(groups))
+        self._runtime.listeners.rehearse(address for group in groups for address in group.bind)
         self._runtime.listeners.hold()  # clients queue meanwhile, and none is refused
-        self._patience = _FLUSH_PATIENCE
+        self._patience = PATIENCE
         self._end("received `aproc restart`", restart=True)
         await self._stopped.wait()
         return {"token": self._token, "losses": self._runtime.losses}

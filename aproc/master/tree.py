@@ -38,13 +38,6 @@ def _kind(spec: Spec) -> type[Group]:
     return Singleton if spec.settings.singleton else Service
 
 
-def _identity(spec: Spec) -> object:
-    """A group whose identity changes is replaced, not rolled."""
-    kind, settings = _kind(spec), spec.settings
-    guard = (settings.job, settings.chdir, settings.lock, settings.lock_name, settings.lock_ttl)
-    return kind if kind is Service else (kind, guard)
-
-
 class Tree:
     def __init__(self, options: Options) -> None:
         self.runtime = Runtime(options)
@@ -132,9 +125,7 @@ class Tree:
         for spec in specs:
             old = self.groups.get(name := spec.settings.name)
             sources[name] = Source(self.runtime, spec, old.source.generation + 1 if old else 1)
-            stays = (
-                old and not old.finished.is_set() and _identity(old.source.spec) == _identity(spec)
-            )
+            stays = old and not old.finished.is_set() and type(old) is _kind(spec)
             groups[name] = old if old and stays else _kind(spec)(self.runtime, sources[name])
         new = {group for name, group in groups.items() if group is not self.groups.get(name)}
         up = {name: asyncio.Event() for name in groups}

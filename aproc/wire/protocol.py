@@ -1,6 +1,6 @@
 """The terms that the master, its templates and their workers agree on.
 
-master to template:  load, fork (with descriptors), lease, quit
+master to template:  load, fork (with descriptors), lease
 template to master:  loaded, failed, forked, fork-failed, stopped, exited
 master to worker:    drain, alert
 worker to master:    clock, ready, retire, draining, ending, stacks, backlog
@@ -19,7 +19,8 @@ HELD_SIGNALS = frozenset(
     {CANCEL, STACKS, RAW_STACKS, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1}
 )
 
-# Likewise for a standalone master.
+# Likewise for the master of `once` and of `run`.
+ONCE_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 MASTER_SIGNALS = frozenset(
     signal.Signals[f"SIG{name}"] for name in ("TERM", "INT", "QUIT", "HUP", "TTIN", "TTOU", "USR1")
 )
@@ -48,3 +49,8 @@ def label(group: str, role: Role, index: int) -> str:
     if role.batch:
         return group
     return f"{group}.probe" if role is Role.PROBE else f"{group}.{index}"
+
+
+def under_nohup() -> bool:
+    """Only `aproc once` passes this on to its children."""
+    return signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
