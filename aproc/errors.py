@@ -70,5 +70,6 @@ class PoolFull(AprocError):
 
 def missing_extra(feature: str, extra: str) -> SettingsError:
     return SettingsError(
-        f"{feature} needs aproc's '{extra}' extra: in your clone, run pip install '.[{extra}]'"
+        f"{feature} needs aproc's '{extra}' extra: pip install '.[{extra}]' in a clone,"
+        f" or 'aproc[{extra}] @ git+URL'"
     )

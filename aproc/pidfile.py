@@ -174,6 +174,11 @@ class PidFile:
             if not stat.S_ISREG(mode):
                 kind = "a symbolic link" if stat.S_ISLNK(mode) else "not a regular file"
                 raise OSError(errno.EINVAL, f"it is {kind}")
+            if not self.path.lower().endswith(("pid", "pidfile")):  # or else any debris may go
+                with open(self.path, "rb") as file:
+                    content = file.read(64).strip(b"\0 \r\n")
+                if content and not (content.isdigit() and len(content) < 11):
+                    raise OSError(errno.EEXIST, "it holds something else, which would be lost")
 
     def _lock(self) -> None:
         while True:

@@ -18,6 +18,8 @@ _ALIASES = {
 
 def check_expression(given: str) -> str:
     expression = _ALIASES.get(given.strip().lower(), " ".join(given.split()))
+    if expression.startswith("@"):
+        raise ValueError(f"is not a cron expression; the names are {', '.join(_ALIASES)}")
     try:
         next(CronSim(expression, datetime.now()))
     except (CronSimError, ValueError) as error:

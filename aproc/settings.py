@@ -12,6 +12,15 @@ from aproc.errors import SettingsError
 from aproc.text import redact
 from aproc.values import boolean, choice, duration, integer, optional, positive_duration, text
 
+# What gunicorn and supervisor call some settings. Only for hints.
+FOREIGN = {
+    **dict.fromkeys(("w", "workers", "numprocs"), "count"),
+    **dict.fromkeys(("graceful_timeout", "stopwaitsecs"), "grace"),
+    "max_requests": "max_jobs",
+    "reload": "watch",
+    "directory": "chdir",
+}
+
 
 class Setting(NamedTuple):
     default: Any
@@ -45,15 +54,15 @@ class Settings:
         parsed: dict[str, Any] = {}
         for key, value in given.items():
             if key not in cls.fields:
-                raise SettingsError(
-                    f"unknown setting {spell(key)}{values.nearest(key, cls.fields)}"
-                )
+                hint = values.nearest(FOREIGN.get(key, key), cls.fields)
+                raise SettingsError(f"unknown setting {spell(key)}{hint}")
             try:
                 if value is not None:
                     parsed[key] = cls.fields[key].parse(value)
                 elif key == "stall_timeout":  # the only limit that is on unless turned off
                     parsed[key] = None
             except ValueError as error:
+                value = value[0] if isinstance(value, list) and len(value) == 1 else value
                 shown = "the value" if key in ("lock", "env") else redact(repr(value)[:200])
                 raise SettingsError(f"{spell(key)}: {shown} {error}") from None
         return parsed
@@ -261,3 +270,7 @@ class MasterSettings(Settings):
     metrics: str | None = setting(
         None, optional(_tcp_address), "HOST:PORT", "Serve /metrics, /healthz and /readyz here."
     )
+
+    def _settle(self, given: set[str]) -> None:
+        if self.pidfile and self.pidfile == self.log_file:
+            raise SettingsError("pidfile and log_file must be different files")

@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from aproc.errors import SettingsError
+
 Parser = Callable[[Any], Any]
 
 MAX_WORKERS = 1024
@@ -40,6 +42,14 @@ def positive_duration(value: Any) -> float:
     if seconds := duration(value):
         return seconds
     raise ValueError("must be more than zero")
+
+
+def timeout(value: Any) -> float:
+    """The `timeout` of a call in Python."""
+    try:
+        return value if type(value) in (int, float) and 0 <= value < 1e10 else duration(value)
+    except ValueError as error:
+        raise SettingsError(f"timeout: {value!r} {error}") from None
 
 
 def size(value: Any) -> int:

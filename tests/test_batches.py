@@ -309,3 +309,19 @@ def test_a_stop_lets_a_cron_run_that_is_still_importing_go_on(lab):
     until(lambda: "stopping" in master.log)
     lab.flag("go")
     assert master.wait() == 0 and lab.notes("ended")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "words", "got"),
+    [
+        ("day='today'", [], "today"),
+        ("day, style='csv'", ["x"], "x csv"),
+        ("ctx, day='today'", ["x"], "Context x"),
+        ("anything", [], "Context"),
+        ("day", ["--", "--x"], "--x"),
+    ],
+)
+def test_which_jobs_get_the_context(lab, parameters, words, got):
+    shown = "*(v if type(v) is str else type(v).__name__ for v in locals().values())"
+    lab.app(f"def job({parameters}): print({shown})")
+    assert lab.aproc("once", "app:job", *words).stdout == got + "\n"

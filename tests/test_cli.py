@@ -9,7 +9,7 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lab import OUR_TRACEBACK
+from lab import APROC, OUR_TRACEBACK
 
 from aproc import values
 from aproc.cli import typer_app
@@ -54,6 +54,14 @@ from aproc.wire import channel
         ("once ls", 2, "put -- before a program"),
         ("once -- no-such-program", 127, "no program"),
         ("once app:missing", 1, "no attribute 'missing'"),
+        ("once app:bare 2027-01-31", 1, "must take 1 argument, but it takes ()"),
+        ("once app:api x", 1, "it takes (scope, receive, send)"),
+        ("once app:bare --pidfile app.py", 1, "would be lost"),
+        ("run app:idle --pidfile same --log-file same", 2, "different files"),
+        ("run app:idle --workers 4", 2, "did you mean --count"),
+        ("run app:idle --bind localhost", 2, "--bind: 'localhost' is not"),
+        ("run app:idle --cron @reboot", 2, "@daily"),
+        ("check -- no-such-program", 1, "no program"),
         ("check app:plain", 1, "not async"),
         ("scale many", 2, "not a whole number"),
     ],

@@ -228,3 +228,16 @@ async def test_serve_waits_for_a_client_that_has_not_spoken_yet():
         client = asyncio.create_task(late_client(ctx, *streams))
     assert await client == b"hello\n" * 200_000
     assert counts(ctx) == [1, 0, 0, 0]
+
+
+async def test_a_timeout_may_be_a_duration_and_a_wrong_one_opens_no_job():
+    async with run_worker(idle) as ctx:
+        with pytest.raises(TimeoutError, match="after 0.01s"):
+            async with ctx.job(timeout="10ms"):
+                await asyncio.sleep(100)
+        with pytest.raises(ValueError, match="timeout: 'soon'"):
+            async with ctx.job(timeout="soon"):
+                pass
+        with pytest.raises(ValueError, match="timeout: 'soon'"):
+            await ctx.consume(None, None, timeout="soon")
+        assert not ctx._jobs.open

@@ -281,3 +281,20 @@ def test_a_stop_in_the_middle_of_a_restart_wins(lab):
     assert master.wait() == 0
     restart.wait()
     assert stop.wait() == 0 and "stopped" in stop.log
+
+
+def test_a_daemon_restarts_behind_a_repointed_link_and_keeps_its_log(lab):
+    link = lab.dir / "current"
+    for version in ("v1", "v2"):
+        deploy(lab, version, name=f"{version}/app.py")
+    link.symlink_to("v1")
+    inside = {"cwd": link, "env": {"PWD": str(link)}}
+    log = lab.aproc("run", "app:worker", "-n", 1, "-b", 0, "--daemon", **inside).stdout.split()[-1]
+    try:
+        link.unlink()
+        link.symlink_to("v2")
+        assert lab.aproc("restart", **inside).returncode == 0
+    finally:
+        assert lab.aproc("stop", **inside).returncode == 0
+    assert [note.version for note in lab.notes()] == ["v1", "v2"]
+    assert Path(log).read_text().count("is up") == 2

@@ -9,6 +9,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from aproc import system
 from aproc.child import exits, heap, importing
 from aproc.errors import AprocError
 from aproc.settings import GroupSettings
+from aproc.text import plural
 from aproc.wire.channel import Message
 from aproc.wire.protocol import Role
 
@@ -119,20 +121,26 @@ def _callable(target: str, arguments: int) -> Callable[..., Any]:
     return function
 
 
+def _wants_context(function: Callable[..., Any], count: int) -> bool:
+    """For a batch that is given `count` arguments."""
+    with suppress(ValueError):
+        if next(iter(inspect.signature(function).parameters), "") in ("ctx", "context"):
+            return True
+    return not _takes(function, count) and _takes(function, count + 1)
+
+
 def _adapt(target: str, function: Any, args: tuple[Any, ...], batch: bool) -> Callable[..., Any]:
     if not callable(function):
-        raise AprocError(f"{target} is not a function but a {type(function).__name__}")
-    if batch and not _takes(function, 1 + len(args)) and not _takes(function, len(args)):
-        args = () if list(args) == sys.argv[1:] else args  # it may read them from there
-    if _takes(function, 1 + len(args)):
-        given = 1
-    elif batch and _takes(function, len(args)):
-        given = 0
-    elif _takes(function, 3) and not args:
-        raise AprocError(f"{target} looks like an ASGI app; add --asgi (asgi = true in a file)")
-    else:
-        more = f" and {len(args)} more" if args else ""
-        raise AprocError(f"{target} must take the context as its one argument{more}: (ctx)")
+        raise AprocError(f"{target} is not a function; its type is {type(function).__name__}")
+    given = int(not batch or _wants_context(function, len(args)))
+    if not _takes(function, given + len(args)):
+        if not batch and not args and _takes(function, 3):
+            raise AprocError(f"{target} looks like an ASGI app; add --asgi (asgi = true in a file)")
+        shape = f"({', '.join(inspect.signature(function).parameters)})"
+        arguments = plural(len(args), "argument")
+        if given:
+            arguments = f"the context and {arguments}" if args else "the context alone"
+        raise AprocError(f"{target} must take {arguments}, but it takes {shape}")
     if is_async(function):
 
         async def enter(*ctx: object) -> Any:

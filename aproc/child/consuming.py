@@ -9,6 +9,7 @@ from inspect import isawaitable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from aproc import values
 from aproc.child import stacks
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class Consumer(Generic[T]):
         ctx: "Context",
         handle: Callable[[T], Awaitable[object]],
         concurrency: int,
-        timeout: float | None,
+        timeout: float | str | None,
         on_error: Callable[[T, Exception], object] | None,
     ) -> None:
         if concurrency < 1:
@@ -39,7 +40,7 @@ class Consumer(Generic[T]):
         self._ctx = ctx
         self._handle = handle
         self._concurrency = concurrency
-        self._timeout = timeout
+        self._timeout = None if timeout is None else values.timeout(timeout)
         self._on_error = on_error
         self._tasks: set[asyncio.Task[Any]] = set()
         self._freed = asyncio.Event()

@@ -101,7 +101,7 @@ class Context:
         """Ask to be replaced. The drain begins once the replacement is ready."""
         self._tell_once("retire", reason="it asked to retire")
 
-    def job(self, timeout: float | None = None) -> AbstractAsyncContextManager[None, None]:
+    def job(self, timeout: float | str | None = None) -> AbstractAsyncContextManager[None, None]:
         """One unit of work: counted, waited for by a drain, and TimeoutError past its timeout."""
         return self._jobs.job(timeout)
 
@@ -111,7 +111,7 @@ class Context:
         handle: Callable[[T], Awaitable[object]],
         *,
         concurrency: int = 1,
-        timeout: float | None = None,
+        timeout: float | str | None = None,
         on_error: Callable[[T, Exception], object] | None = None,
     ) -> None:
         """Run `handle(item)` as a job for each item that `fetch(n)` brings, until drained."""

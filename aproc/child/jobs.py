@@ -16,6 +16,7 @@ from time import monotonic
 from types import TracebackType
 from typing import Any
 
+from aproc import values
 from aproc.child import stacks
 from aproc.text import seconds
 from aproc.timers import TimerWheel
@@ -41,12 +42,14 @@ class Job:
         task: Any = current_task(jobs.loop)
         self._task = task
         row = jobs.row
-        jobs.open.add(self)
-        row[RUNNING] += 1.0
         timeout = self._timeout
         if timeout is not None:
             self._cancelling = task.cancelling()
-            deadline = monotonic() + timeout
+            try:
+                deadline = monotonic() + timeout
+            except TypeError:
+                self._timeout = values.timeout(timeout)
+                deadline = monotonic() + self._timeout
             while jobs.timed.setdefault(deadline, self) is not self:
                 deadline = nextafter(deadline, -inf)  # plain floats make the heap quick
             self._deadline = deadline
@@ -55,6 +58,8 @@ class Job:
             row[DEADLINE] = heap[0]
             if deadline < jobs.alarm_at:
                 jobs.set_alarm(deadline)
+        jobs.open.add(self)
+        row[RUNNING] += 1.0
 
     async def __aexit__(
         self,
@@ -118,7 +123,7 @@ class Jobs:
         self._wheel = TimerWheel(loop=loop)
         self._alarm: Any = None
 
-    def job(self, timeout: float | None = None) -> Job:
+    def job(self, timeout: Any = None) -> Job:
         job = Job()
         job._jobs = self
         job._timeout = self._timeout if timeout is None else timeout

@@ -105,7 +105,7 @@ def _read(path: str) -> tuple[dict[str, Any], str]:
 
 def _table(value: object, where: str, rename: bool = True) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise SettingsError(f"{where} must be a table, like [{where}]")
+        raise SettingsError(f"{where} must be a table, like [{where}{'' if rename else '.NAME'}]")
     table = {key.replace("-", "_") if rename else key: item for key, item in value.items()}
     if len(table) < len(value):
         raise SettingsError(f"{where or 'it'} has a key twice, once with - and once with _")
@@ -140,6 +140,8 @@ def _group(
     name: str, table: object, where: str, directory: str, common: dict[str, Any]
 ) -> GroupSettings:
     given = _table(table, where) | {"name": name}
+    for key in given.keys() & MasterSettings.fields.keys() - GroupSettings.fields.keys():
+        raise SettingsError(f"{key} belongs to the master; move it out of [{where}], to the top")
     own = _anchored(GroupSettings.parse(given, lambda key: f"{where}.{key}"), directory)
     merged = {"chdir": directory} | own | common
     merged["env"] = own.get("env", {}) | common.get("env", {})

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from aproc import system
 from aproc.cli import config, daemon
 from aproc.cli.commands import Given
-from aproc.errors import AlreadyRunning, AprocError
+from aproc.errors import AlreadyRunning, AprocError, StartError
 from aproc.instance import Instance
 from aproc.master.spawn import Spawned, output_pipes, spawn_template
 from aproc.rundir import current_directory
@@ -39,9 +39,10 @@ def run_command(words: list[str], given: Given) -> int:
     settings = loaded.master
     instance = Instance(settings.name, settings.pidfile, loaded.directory, loaded.key, loaded.label)
     log_file = settings.log_file
+    default_log = handover["log"] if handover else instance.socket.removesuffix(".sock") + ".log"
     on_outcome: daemon.Outcome = lambda _: None  # noqa: E731
     if settings.daemon:
-        log_file = log_file or instance.socket.removesuffix(".sock") + ".log"
+        log_file = log_file or default_log
         if not handover:
             on_outcome = daemon.detach(instance.name, log_file)
             systemd |= {"LISTEN_PID": str(os.getpid())} if "LISTEN_PID" in systemd else {}
@@ -84,7 +85,7 @@ def run_command(words: list[str], given: Given) -> int:
             code, sockets = asyncio.new_event_loop().run_until_complete(supervise())
             if sockets is not None:
                 resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-                kept = {"sockets": sockets, "locks": instance.claim.hand_over()}
+                kept = {"sockets": sockets, "locks": instance.claim.hand_over(), "log": default_log}
                 _become_new_master(here, systemd, kept)
         finally:
             instance.release()
@@ -156,7 +157,11 @@ def check_command(words: list[str], given: Given) -> int:
             await tree.stop()
             await tree.runtime.output.flush()
 
-    asyncio.run(rehearse())
+    try:
+        asyncio.run(rehearse())
+    except StartError as error:
+        error.exit_code = 2 if error.exit_code == 2 else 1  # as a start would
+        raise
     for group in loaded.groups:
         print(f"{group.name}: {group.run or (group.command or [''])[0]} is fine")
     return 0

@@ -7,8 +7,10 @@ from typing import Annotated, Any
 import typer
 
 import aproc
-from aproc.cli.commands import COMMANDS, Option
+from aproc.cli.commands import COMMANDS, Option, flag
 from aproc.cli.main import Line
+from aproc.errors import SettingsError
+from aproc.settings import FOREIGN
 
 
 def _parameter(name: str, kind: Any, info: Any) -> Parameter:
@@ -20,7 +22,7 @@ def _option(option: Option) -> Parameter:
     info = typer.Option(
         *filter(None, (option.flag, option.short)),
         help=option.help,
-        metavar=option.metavar.removesuffix("...") or None,
+        metavar=option.metavar.removesuffix("...") or " ",
         rich_help_panel=option.panel,
         show_default=False,
     )
@@ -50,6 +52,10 @@ def _show_version(wanted: bool) -> None:
 
 def read(arguments: list[str]) -> Line:
     """The line as typer reads it. Exits, having said why, if there is nothing to run."""
+    for word in arguments[1:] if arguments[:1] == ["run"] else ():
+        name = word.partition("=")[0]
+        if name.startswith("-") and (ours := FOREIGN.get(name.lstrip("-").replace("-", "_"))):
+            raise SettingsError(f"there is no {name}; did you mean {flag(ours)}?")
     lines: list[Line] = []
     app = typer.Typer(
         no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}

@@ -104,13 +104,11 @@ class Pool:
     def status(self) -> GroupStatus:
         return self._group.status()
 
-    def _open(self, timeout: float | None) -> Dispatcher:
+    def _open(self) -> Dispatcher:
         if not self._dispatcher:
             raise AprocError(
                 "the pool is not open; use it inside `async with aproc.Pool() as ...:`"
             )
-        if timeout is not None and not 0 <= timeout < 1e10:
-            raise SettingsError(f"timeout must be a number of seconds, or None, not {timeout!r}")
         return self._dispatcher
 
     @overload
@@ -119,11 +117,11 @@ class Pool:
         function: Callable[[*Args], Coroutine[Any, Any, R]],
         /,
         *args: *Args,
-        timeout: float | None = None,
+        timeout: float | str | None = None,
     ) -> R: ...
     @overload
     async def call(
-        self, function: Callable[[*Args], R], /, *args: *Args, timeout: float | None = None
+        self, function: Callable[[*Args], R], /, *args: *Args, timeout: float | str | None = None
     ) -> R: ...
     @overload
     async def call(
@@ -135,7 +133,8 @@ class Pool:
         self, function: Any, /, *args: Any, timeout: Any = None, **kwargs: Any
     ) -> Any:
         """`function(*args, **kwargs)` in a worker. The timeout counts from when it starts there."""
-        dispatcher = self._open(timeout)
+        dispatcher = self._open()
+        timeout = None if timeout is None else values.timeout(timeout)
         if dispatcher.unfinished >= self._limit:
             raise PoolFull(f"{self._max_queue} calls are already waiting (max_queue)")
         call = dispatcher.submit(function, args, kwargs, timeout)
@@ -152,7 +151,7 @@ class Pool:
         items: Iterable[T] | AsyncIterable[T],
         *,
         ordered: bool = True,
-        timeout: float | None = None,
+        timeout: float | str | None = None,
         chunksize: int = 1,
     ) -> AsyncGenerator[R, None]: ...
     @overload
@@ -162,7 +161,7 @@ class Pool:
         items: Iterable[T] | AsyncIterable[T],
         *,
         ordered: bool = True,
-        timeout: float | None = None,
+        timeout: float | str | None = None,
         chunksize: int = 1,
     ) -> AsyncGenerator[R, None]: ...
     def map(
@@ -171,22 +170,23 @@ class Pool:
         items: Any,
         *,
         ordered: bool = True,
-        timeout: float | None = None,
+        timeout: Any = None,
         chunksize: int = 1,
     ) -> AsyncGenerator[Any, None]:
         """`function(item)` for each item, taking items only as results are read.
 
         Each `chunksize` items are one call, with one timeout and one fate.
         """
-        dispatcher = self._open(timeout)
+        dispatcher = self._open()
+        timeout = None if timeout is None else values.timeout(timeout)
         chunked = _checked("chunksize", chunksize, values.integer(1)) > 1
 
         def submit(item: Any) -> Call:
             if chunked:
-                call = self._open(None).submit(run_each, (function, item), {}, timeout)
+                call = self._open().submit(run_each, (function, item), {}, timeout)
                 call.function = function  # which decides how it is stopped
                 return call
-            return self._open(None).submit(function, (item,), {}, timeout)
+            return self._open().submit(function, (item,), {}, timeout)
 
         source = mapping.Items(items, chunksize)
         return mapping.results(

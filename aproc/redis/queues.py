@@ -67,7 +67,7 @@ class Queue(ABC, Generic[Data]):
         handle: Callable[[Item[Data]], Awaitable[object]],
         *,
         concurrency: int = 1,
-        timeout: float | None = None,
+        timeout: float | str | None = None,
         on_error: Callable[[Item[Data], Exception], object] | None = None,
     ) -> None:
         """Run `handle(item)` for each item until drained. One that raises is tried again later."""
@@ -99,6 +99,8 @@ class Stream(Queue[dict[Any, Any]]):
     _keys = scripts.STREAM_KEYS
 
     async def put(self, fields: Mapping[Any, Any]) -> None:
+        if not isinstance(fields, Mapping):
+            raise TypeError(f"a stream's item is a dict of fields, not {type(fields).__name__}")
         await self.client.xadd(self.name, dict(fields))
 
     async def _wait(self, position: bytes) -> None:

@@ -78,13 +78,13 @@ class Session(Generic[Data]):
         self._away = False
         self._closed = False
 
-    async def run(self, concurrency: int, timeout: float | None) -> None:
+    async def run(self, concurrency: int, timeout: float | str | None) -> None:
         try:
             await self._consume(concurrency, timeout)
         finally:
             await self._client.aclose()
 
-    async def _consume(self, concurrency: int, timeout: float | None) -> None:
+    async def _consume(self, concurrency: int, timeout: float | str | None) -> None:
         try:
             await self._tend()
         except _TROUBLE as error:
