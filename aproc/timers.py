@@ -58,8 +58,9 @@ class Timer:
             self._bucket = None
             self._floor = inf
             wheel = self._wheel
-            wheel._live -= 1
-            if not wheel._live:
+            if bucket is not wheel._inbox:
+                wheel._placed -= 1
+            if not wheel._placed and not wheel._inbox:
                 wheel._rest()
 
 
@@ -116,7 +117,7 @@ class TimerWheel:
         self._buckets: dict[float, set[Timer]] = {}
         self._keys: list[float] = []
         self._inbox: set[Timer] = set()
-        self._live = 0
+        self._placed = 0  # timers in buckets
         self._handle: asyncio.TimerHandle | None = None
         self._wake_at = inf
         self._periodic: set[Periodic] = set()
@@ -124,11 +125,11 @@ class TimerWheel:
         self._tasks: set[asyncio.Future[Any]] = set()
 
     def __len__(self) -> int:
-        return self._live
+        return self._placed + len(self._inbox)
 
     @property
     def now(self) -> float:
-        return self._now if self.resolution and self._live else self._clock()
+        return self._now if self.resolution and len(self) else self._clock()
 
     def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> Timer:
         """Call `callback(*args)` in `delay` seconds. An async callback runs as a task."""
@@ -143,7 +144,6 @@ class TimerWheel:
             inbox.add(timer)
             timer._bucket = inbox
             timer._floor = self._wake_at
-            self._live += 1
         else:
             self._sort_inbox()
             self._place(timer, deadline, delay)
@@ -188,7 +188,6 @@ class TimerWheel:
         while self._inbox:
             timer = self._inbox.pop()
             self._place(timer, timer.deadline, timer.deadline - now)
-            self._live -= 1
 
     def _place(self, timer: Timer, deadline: float, delay: float) -> None:
         if delay > _FAR:
@@ -206,10 +205,10 @@ class TimerWheel:
         bucket.add(timer)
         timer._bucket = bucket
         timer.deadline = deadline
-        self._live += 1
+        self._placed += 1
 
     def _open(self, key: float) -> set[Timer]:
-        if len(self._keys) > 2 * self._live + 64:
+        if len(self._keys) > 2 * self._placed + 64:
             self._buckets = {key: bucket for key, bucket in self._buckets.items() if bucket}
             self._keys[:] = self._buckets
             heapify(self._keys)
@@ -266,7 +265,7 @@ class TimerWheel:
                 self._rest()
 
     def _fire(self, timer: Timer, now: float) -> None:
-        self._live -= 1
+        self._placed -= 1
         if timer.deadline > now:
             self._place(timer, timer.deadline, timer.deadline - now)
             return
