@@ -232,7 +232,7 @@ async def test_serve_waits_for_a_client_that_has_not_spoken_yet():
 
 async def test_a_timeout_may_be_a_duration_and_a_wrong_one_opens_no_job():
     async with run_worker(idle) as ctx:
-        with pytest.raises(TimeoutError, match="after 0.01s"):
+        with pytest.raises(TimeoutError, match=r"after 0\.01s"):
             async with ctx.job(timeout="10ms"):
                 await asyncio.sleep(100)
         with pytest.raises(ValueError, match="timeout: 'soon'"):
