@@ -6,18 +6,21 @@ Nothing outside this module asks which platform it is on. APROC_PORTABLE=1 force
 import _thread
 import fcntl
 import os
+import select
 import signal
 import socket
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import NamedTuple
 
 LINUX = sys.platform == "linux" and not os.environ.get("APROC_PORTABLE")
 
-# `signal.signal` without its conversions to and from enums, which cost each fork some 30 pages.
+# These two without their conversions to and from enums, which cost each fork some 40 pages.
 set_handler = __import__("_signal").signal
+set_mask = __import__("_signal").pthread_sigmask
 
 
 class Process(NamedTuple):
@@ -127,20 +130,21 @@ def signal_group(leader: int, number: int) -> None:
 
 def arm_lifeline(fd: int) -> None:
     """Have this process group killed once nobody holds the write end of the pipe."""
-
-    def die_at_eof() -> None:
-        with suppress(BlockingIOError):
-            os.read(fd, 1)
-            os.killpg(0, signal.SIGKILL)
-
     if LINUX:
         # The kernel sends the signal itself, so this works while C code holds the GIL.
         fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-        die_at_eof()  # an EOF from before the arming raises no signal
+        _die_at_eof(fd, 0)  # an EOF from before the arming raises no signal
     else:
-        _thread.start_new_thread(die_at_eof, ())
+        _thread.start_new_thread(_die_at_eof, (fd, None))
+
+
+def _die_at_eof(fd: int, patience: int | None) -> None:
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    if poll.poll(patience):
+        os.killpg(0, signal.SIGKILL)
 
 
 @contextmanager
@@ -276,9 +280,15 @@ def usable_cpus(cgroups: str = "/sys/fs/cgroup", membership: str = "/proc/self/c
 
 
 def set_title(title: str) -> None:
+    _title_setter()(f"aproc: {title}".encode(errors="replace").decode())
+
+
+@cache
+def _title_setter() -> Callable[[str], None]:
     # Without SPT_NOENV the first call wipes /proc/PID/environ to make room.
     os.putenv("SPT_NOENV", "1")
-    from setproctitle import setproctitle
+    from setproctitle import getproctitle, setproctitle
 
-    setproctitle(f"aproc: {title}".encode(errors="replace").decode())
+    getproctitle()
     os.unsetenv("SPT_NOENV")
+    return setproctitle

@@ -148,7 +148,8 @@ def test_the_host_keeps_its_handlers_logging_and_subprocesses(lab):
     lab.noted("start", 4)
     host.signal(signal.SIGTERM)
     lab.noted("cancelled")
-    assert len(host.tree()) == 3
+    host.spare()
+    assert len(host.tree()) == 4
     lab.flag("go")
     assert host.wait() == 0 and not host.log
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 class Inheritance(NamedTuple):
     """What comes with a fork request."""
 
+    request: Message
+    all: list[int]
     row: int
     slot: int
     role: Role
@@ -36,15 +38,13 @@ class Inheritance(NamedTuple):
     def for_worker(self) -> list[int]:
         return [self.channel, self.lifeline, *self.output, *self.sockets]
 
-    @property
-    def for_template(self) -> list[int]:
-        return [self.lifeline_hold, *self.output_read, *self.guards]
-
     @classmethod
     def sort(cls, request: Message, fds: list[int]) -> Self:
         pipes = 3 + 2 * request["pipes"]
         guards = pipes + request["guards"]
         return cls(
+            request,
+            fds,
             request["row"],
             request["index"],
             Role(request["role"]),
@@ -71,6 +71,11 @@ class Plan:
     def is_program(self, role: Role) -> bool:
         return bool(self.settings.command) and role is not Role.PROBE
 
+    @property
+    def wants_spare(self) -> bool:
+        """Only where the fork is most of a start, and a start can come at any moment."""
+        return bool(self.app and self.app.loaded and not (self.settings.command or self.role.batch))
+
     def load(self) -> Message:
         """Get ready to fork, and say how that went."""
         try:
@@ -78,7 +83,7 @@ class Plan:
                 raise AprocError("aproc itself has been upgraded; use `aproc restart`")
             for fd in self._locks:
                 join_family(fd, TEMPLATES)
-            system.set_title(f"template {self.settings.name} (generation {self.request['number']})")
+            self.set_title("template")
             return {"op": "loaded", "unsafe": self._prepare()}
         except BaseException as error:
             from aproc.child.stacks import describe
@@ -122,6 +127,9 @@ class Plan:
             reason = "only root can do that" if isinstance(error, OSError) else f"it {error}"
             raise AprocError(f"cannot run as user {user!r}: {reason}") from None
         os.environ.update(account.variables | self.settings.env)
+
+    def set_title(self, kind: str) -> None:
+        system.set_title(f"{kind} {self.settings.name} (generation {self.request['number']})")
 
     def start(self, given: Inheritance) -> NoReturn:
         """Turn a fresh fork into a worker."""

@@ -19,6 +19,7 @@ from typing import NoReturn
 from aproc import system
 from aproc.child import exits, forks
 from aproc.child.plan import Inheritance, Plan
+from aproc.child.spare import Spare
 from aproc.pidfile import TEMPLATES, join_family
 from aproc.wire import channel, protocol
 from aproc.wire.channel import Message
@@ -26,6 +27,8 @@ from aproc.wire.protocol import Role, under_nohup
 
 _OWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _BATCH = 32
+_LULL = 0.02  # before a spare is forked, so that the workers that are starting have the CPUs
+_SPARE_PAUSE = 0.25  # after one has died, or if no worker is asked for
 
 
 class Template:
@@ -37,7 +40,8 @@ class Template:
         self._private = {protocol.SPARE_OUT_FD, protocol.SPARE_ERR_FD}  # not for every worker
         self._relayed: dict[int, tuple[int, bytearray]] = {}
         self._alone = False  # the master has gone, or has let this template go
-        self._cancel_at = self._kill_at = inf
+        self._cancel_at = self._kill_at = self._spare_at = inf
+        self._spare = Spare(self._stand_by)
 
     def run(self) -> NoReturn:
         system.adopt_orphans()
@@ -71,8 +75,9 @@ class Template:
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
         self._poll.register(self._sock, select.POLLIN)
         self._poll.register(wake, select.POLLIN)
+        self._expect_spare(_SPARE_PAUSE)
         while self._children or not self._alone:
-            wait = min(self._cancel_at, self._kill_at) - time.monotonic()
+            wait = min(self._cancel_at, self._kill_at, self._spare_at) - time.monotonic()
             for fd, _ in self._poll.poll(None if wait == inf else min(max(wait, 0), 60) * 1000):
                 if fd == wake:
                     os.read(wake, 4096)
@@ -82,22 +87,20 @@ class Template:
                 elif fd == protocol.CHANNEL_FD:
                     self._obey()
             self._enforce()
+            if time.monotonic() >= self._spare_at:
+                self._spare_at = inf
+                if given := self._spare.fork():
+                    self._become_worker(given, was_spare=True)
 
     def _receive(self) -> tuple[list[Message], list[int]]:
-        try:
-            data, fds, _, _ = socket.recv_fds(self._sock, 16384, 253)
-        except ConnectionError:
-            data, fds = b"", []
-        for fd in fds:
-            os.set_inheritable(fd, False)
+        data, fds = channel.receive(self._sock)
         self._alone = not data
         return self._decoder.feed(data), fds
 
     def _obey(self) -> None:
         wanted: list[Inheritance] = []
         while True:
-            # A read ends with the message that carries descriptors, so it holds one fork at most.
-            messages, fds = self._receive()
+            messages, fds = self._receive()  # one fork at most
             for message in messages:
                 if message["op"] == "lease":
                     self._cancel_at = message["cancel_at"] or inf
@@ -121,7 +124,7 @@ class Template:
         # would become one more that the earlier workers no longer share.
         for given, outcome in [(given, self._fork(given)) for given in wanted]:
             if isinstance(outcome, OSError):
-                self._close(given.for_worker + given.for_template)
+                self._close(given.all)
                 self._tell("fork-failed", row=given.row, reason=outcome.strerror)
                 continue
             with suppress(OSError):  # the worker does the same; whoever is first wins
@@ -129,6 +132,11 @@ class Template:
             self._tell("forked", row=given.row, pid=outcome)
             self._children[outcome] = given
             self._close(given.for_worker)
+            self._expect_spare(_LULL)
+
+    def _expect_spare(self, delay: float) -> None:
+        if self._plan.wants_spare:
+            self._spare_at = time.monotonic() + delay
 
     def _tell(self, op: str, **fields: object) -> None:
         with suppress(OSError):
@@ -143,30 +151,42 @@ class Template:
         try:
             for fd in given.guards:
                 join_family(fd, TEMPLATES)
-            return os.fork() or self._become_worker(given)
+            return self._spare.employ(given) or os.fork() or self._become_worker(given)
         except OSError as error:
             return error
 
-    def _become_worker(self, given: Inheritance) -> NoReturn:
+    def _become_worker(self, given: Inheritance, was_spare: bool = False) -> NoReturn:
         try:
-            signal.set_wakeup_fd(-1)
-            system.set_handler(signal.SIGCHLD, 0)  # SIG_DFL
-            self._sock.close()
-            for fd in self._private.difference(given.for_worker, given.guards):
-                os.close(fd)
-            resource.setrlimit(resource.RLIMIT_NOFILE, self._limit)
+            if not was_spare:
+                self._leave(keep=given.for_worker + given.guards)
             self._plan.start(given)
         except BaseException:
             sys.excepthook(*sys.exc_info())
         finally:
             os._exit(1)
 
+    def _stand_by(self) -> None:
+        self._leave(keep=[])
+        self._plan.set_title("spare")
+
+    def _leave(self, keep: list[int]) -> None:
+        """In a fork, let go of what is the template's."""
+        signal.set_wakeup_fd(-1)
+        system.set_handler(signal.SIGCHLD, 0)  # SIG_DFL
+        self._sock.close()
+        for fd in self._private.difference(keep):
+            os.close(fd)
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._limit)
+
     def _reap(self) -> None:
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 pid, status = found
+                if pid == self._spare.pid:
+                    self._spare.lost(is_stopped=os.WIFSTOPPED(status))
+                    self._expect_spare(_SPARE_PAUSE)
                 if not (child := self._children.get(pid)):
-                    continue  # an orphan that we adopted
+                    continue  # the spare, or an orphan that we adopted
                 if os.WIFSTOPPED(status):
                     self._tell("stopped", row=child.row, signal=os.WSTOPSIG(status))
                     continue
@@ -184,6 +204,8 @@ class Template:
     def _take_over(self) -> None:
         """The master is gone. Workers drain on their own; hold them to the same deadlines."""
         self._poll.unregister(self._sock)
+        self._spare_at = inf
+        self._spare.dismiss()
         os.dup2(protocol.SPARE_OUT_FD, 1)
         os.dup2(protocol.SPARE_ERR_FD, 2)
         settings = self._plan.settings

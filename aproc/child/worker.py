@@ -15,7 +15,7 @@ from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from aproc import logs
+from aproc import logs, system
 from aproc.child import exits, forks, stacks
 from aproc.child.context import Context
 from aproc.wire import board, channel, protocol
@@ -99,7 +99,7 @@ class Worker:
     def _load(self) -> Callable[..., Any]:
         imports = not self._app.loaded
         self._loopless = imports
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        system.set_mask(signal.SIG_SETMASK, ())
         entry = self._app.entry(self._role)
         self._loopless = False
         if imports:

@@ -2,6 +2,7 @@
 
 import array
 import json
+import os
 import socket
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,17 @@ def encode(op: str, **fields: object) -> bytes:
 def send(sock: socket.socket, data: bytes, fds: Sequence[int]) -> int:
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
     return sock.sendmsg([data], rights)
+
+
+def receive(sock: socket.socket) -> tuple[bytes, list[int]]:
+    """A read ends with the first message that carries descriptors. No bytes mean the end."""
+    try:
+        data, fds, _, _ = socket.recv_fds(sock, 16384, 253)
+    except ConnectionError:
+        return b"", []
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    return data, fds
 
 
 class Decoder:
