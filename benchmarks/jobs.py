@@ -32,18 +32,18 @@ async def cost(batch):
     return sorted(times)[ROUNDS // 2] / BATCH * 1e9
 
 
-async def job_costs(others):
+async def job_costs(others, their_timeout):
     async def idle(ctx):
         ctx.ready()
         await ctx.wait_stop()
 
     async def enter(scope):
         for _ in range(BATCH):
-            async with scope(5):
+            async with scope(60):
                 pass
 
     async def hold(scope, release):
-        async with scope(1000):
+        async with scope(their_timeout):
             await release.wait()
 
     async with run_worker(idle) as ctx, asyncio.TaskGroup() as group:
@@ -98,12 +98,14 @@ async def timer_costs(call_later, live):
 
 async def measure():
     checks, job_rows, timer_rows = [], [], []
-    for others in (0, 1000):
-        ours, theirs = await job_costs(others)
-        job_rows.append([f"{others:,} other jobs open", ours, theirs])
-        checks.append(
-            (f"asyncio.timeout / ctx.job, {others:,} others open", theirs / ours, ">=", 2.5)
-        )
+    for title, others, their_timeout in [
+        ("alone", 0, 0),
+        ("beside 1,000 that are due earlier", 1000, 60),
+        ("beside 1,000 that are due later", 1000, 1000),
+    ]:
+        ours, theirs = await job_costs(others, their_timeout)
+        job_rows.append([title, ours, theirs])
+        checks.append((f"asyncio.timeout / ctx.job, {title}", theirs / ours, ">=", 2.5))
     for live in (1000, 100_000, 1_000_000):
         ours = await timer_costs(TimerWheel().call_later, live)
         theirs = await timer_costs(asyncio.get_running_loop().call_later, live)

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import random
+from math import inf, nan
 
 import pytest
 
@@ -11,9 +13,8 @@ from aproc.wire import board
 
 
 def counts(ctx):
-    return [
-        ctx._jobs.row[cell] for cell in (board.DONE, board.FAILED, board.TIMED_OUT, board.RUNNING)
-    ]
+    row = ctx._jobs.row
+    return [row[board.DONE], row[board.FAILED], row[board.TIMED_OUT], board.running(row)]
 
 
 async def idle(ctx):
@@ -35,7 +36,7 @@ async def test_jobs_are_counted_by_outcome_and_time_out_alone():
         assert [type(result) for result in results] == [TimeoutError, float, ZeroDivisionError]
         assert "test_context.py" in str(results[0])
         assert counts(ctx) == [1, 1, 1, 0]
-        assert ctx._jobs.row[board.DEADLINE] == ctx._jobs.row[board.OVERDUE] == 0
+        assert (ctx._jobs.row[board.DEADLINE], ctx._jobs.row[board.OVERDUE]) == (inf, 0)
 
 
 async def test_a_swallowed_cancellation_is_repeated():
@@ -61,6 +62,25 @@ async def test_closed_jobs_do_not_pile_up_behind_a_long_one():
             async with ctx.job(200):
                 pass
         assert len(ctx._jobs.heap) < 100
+
+
+async def test_the_master_always_sees_the_earliest_deadline_of_an_open_job():
+    chance, opened = random.Random(1), []
+    async with run_worker(idle) as ctx:
+        row = ctx._jobs.row
+        for step in range(5000):
+            if opened and chance.random() < len(opened) / 40:
+                await opened.pop(chance.randrange(len(opened))).__aexit__(None, None, None)
+            else:
+                opened.append(ctx.job(chance.choice([1000, 9000 - step, chance.uniform(99, 9000)])))
+                await opened[-1].__aenter__()
+            assert row[board.DEADLINE] == min((job._deadline for job in opened), default=inf)
+            assert board.running(row) == len(opened)
+        for job in opened:
+            await job.__aexit__(None, None, None)
+        with pytest.raises(ValueError, match="not a number"):
+            await ctx.job(nan).__aenter__()
+        assert not ctx._jobs.busy
 
 
 async def test_a_long_job_with_no_timeout_is_logged_once(monkeypatch, caplog):
@@ -240,4 +260,4 @@ async def test_a_timeout_may_be_a_duration_and_a_wrong_one_opens_no_job():
                 pass
         with pytest.raises(ValueError, match="timeout: 'soon'"):
             await ctx.consume(None, None, timeout="soon")
-        assert not ctx._jobs.open
+        assert not ctx._jobs.busy

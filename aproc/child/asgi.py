@@ -13,7 +13,7 @@ from aproc.child.serving import Acceptor
 from aproc.errors import AprocError, SettingsError, StartError, missing_extra
 from aproc.settings import GroupSettings
 from aproc.values import nearest
-from aproc.wire.board import DONE, FAILED, RUNNING
+from aproc.wire.board import DONE, FAILED, STARTED
 
 try:
     import uvicorn
@@ -79,7 +79,7 @@ async def _serve(ctx: "Context", config: uvicorn.Config) -> None:
     async def counted(scope: dict[str, Any], receive: Any, send: Any) -> None:
         if untimed and scope["type"] == "http":
             # uvicorn tracks it and the drain waits for it; a whole Job would cost 6% more.
-            row[RUNNING] += 1.0
+            row[STARTED] += 1.0
             try:
                 await app(scope, receive, send)
                 row[DONE] += 1.0
@@ -87,7 +87,6 @@ async def _serve(ctx: "Context", config: uvicorn.Config) -> None:
                 row[FAILED] += 1.0
                 raise
             finally:
-                row[RUNNING] -= 1.0
                 jobs.allowance -= 1
                 if not jobs.allowance:
                     jobs.on_limit()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from aproc.child import stacks
 from aproc.wire import frames
-from aproc.wire.board import DONE, FAILED, RUNNING
+from aproc.wire.board import DONE, FAILED, STARTED
 from aproc.wire.frames import HEADER, TICKET
 
 if TYPE_CHECKING:
@@ -96,9 +96,8 @@ class _Server:
                     except Exception:  # the pipe is empty, or the pool has gone
                         continue
                 if self._ticket == number:  # or else the pool has taken this one back
-                    row[RUNNING] = len(running) + 1
+                    row[STARTED] += 1.0
                     self._run(number, kind, body)
-                    row[RUNNING] = len(running)
         finally:
             _set_running_loop(self._loop)
 
@@ -121,7 +120,6 @@ class _Server:
     def _finish(self, number: int, task: asyncio.Task[Any], work: Coroutine[Any, Any, Any]) -> None:
         work.close()  # it may have been cancelled before its first step
         del self.running[number]
-        self._row[RUNNING] = len(self.running)
         result, error = (None, asyncio.CancelledError()) if task.cancelled() else task.result()
         if error is not None:
             self._fail(number, error)

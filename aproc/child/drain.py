@@ -58,7 +58,7 @@ class Drain:
     def _cancel_when_idle(self) -> None:
         if self.cooperative or self._cancelled or not self.main or self.main.done():
             return
-        if self._jobs.open:
+        if self._jobs.busy:
             self._busy_at = monotonic()
         if self._timers.finish() or (self._jobs.used and monotonic() < self._busy_at + _IDLE):
             self._loop.call_later(_STEP, self._cancel_when_idle)
@@ -79,9 +79,9 @@ class Drain:
         # Loops that run side by side might never all be between jobs, so each waits here for the
         # others. Not for ever: it may hold a lock that an open job needs.
         patience = monotonic() + max(_IDLE, monotonic() - self._began_at)
-        while self._jobs.open and monotonic() < patience:
+        while self._jobs.busy and monotonic() < patience:
             await asyncio.sleep(_STEP)
-        if not self._jobs.open:
+        if not self._jobs.busy:
             self.cancel_main()
             raise asyncio.CancelledError
 
@@ -101,7 +101,7 @@ class Drain:
         future: asyncio.Future[None] = self._loop.create_future()
 
         def look() -> None:
-            if self._jobs.open or self._timers.finish():
+            if self._jobs.busy or self._timers.finish():
                 self._loop.call_later(_STEP, look)
             elif not future.done():
                 future.set_result(None)

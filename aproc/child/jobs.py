@@ -10,7 +10,7 @@ import logging
 import sys
 from asyncio import CancelledError, current_task
 from collections.abc import Callable
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 from math import inf, nextafter
 from time import monotonic
 from types import TracebackType
@@ -20,7 +20,7 @@ from aproc import values
 from aproc.child import stacks
 from aproc.text import seconds
 from aproc.timers import TimerWheel
-from aproc.wire.board import DEADLINE, DONE, FAILED, OVERDUE, RUNNING, TIMED_OUT, Row
+from aproc.wire.board import DEADLINE, DONE, FAILED, OVERDUE, STARTED, TIMED_OUT, Row
 
 LONG_JOB = 300.0  # seconds after which a job with no timeout is logged
 _RECANCEL = 1.0  # libraries swallow cancellations, so one is not enough
@@ -43,7 +43,9 @@ class Job:
         self._task = task
         row = jobs.row
         timeout = self._timeout
-        if timeout is not None:
+        if timeout is None:
+            jobs.untimed.add(self)
+        else:
             self._cancelling = task.cancelling()
             try:
                 deadline = monotonic() + timeout
@@ -53,13 +55,17 @@ class Job:
             while jobs.timed.setdefault(deadline, self) is not self:
                 deadline = nextafter(deadline, -inf)  # plain floats make the heap quick
             self._deadline = deadline
-            heap = jobs.heap
-            heappush(heap, deadline)
-            row[DEADLINE] = heap[0]
-            if deadline < jobs.alarm_at:
-                jobs.set_alarm(deadline)
-        jobs.open.add(self)
-        row[RUNNING] += 1.0
+            if deadline < jobs.earliest:
+                jobs.stack.append(deadline)
+                row[DEADLINE] = jobs.earliest = deadline
+                if deadline < jobs.alarm_at:
+                    jobs.set_alarm(deadline)
+            elif deadline == deadline:
+                heappush(jobs.heap, deadline)
+            else:
+                del jobs.timed[deadline]
+                raise ValueError("the timeout is not a number")
+        row[STARTED] += 1.0
 
     async def __aexit__(
         self,
@@ -68,25 +74,18 @@ class Job:
         trace: TracebackType | None,
     ) -> None:
         jobs = self._jobs
-        row = jobs.row
-        jobs.open.remove(self)
-        row[RUNNING] -= 1.0
-        if self._timeout is not None:
-            heap, timed = jobs.heap, jobs.timed
-            timed.pop(self._deadline, None)
-            # Closed jobs leave the heap when they reach its top, or when they outnumber open ones.
-            while heap and heap[0] not in timed:
-                heappop(heap)
-            if heap:
-                row[DEADLINE] = heap[0]
-                if len(heap) > 4 * len(timed) + 64:
-                    heap[:] = timed
-                    heapify(heap)
-            else:
-                row[DEADLINE] = 0.0
+        if self._timeout is None:
+            jobs.untimed.remove(self)
+        else:
+            jobs.timed.pop(self._deadline, None)
+            # A closed job's deadline goes when it comes up, or when they outnumber the open ones.
+            if self._deadline == jobs.earliest:
+                jobs.advance()
+            elif len(jobs.heap) + len(jobs.stack) > 4 * len(jobs.timed) + 64:
+                jobs.stack, jobs.heap = [], sorted(jobs.timed)
         jobs.allowance -= 1
         if kind is None and jobs.calm and jobs.allowance:
-            row[DONE] += 1.0
+            jobs.row[DONE] += 1.0
         else:
             await jobs.close(self, error)
 
@@ -107,10 +106,12 @@ class Jobs:
     ) -> None:
         self.loop = loop
         self.row = row
-        self.open: set[Job] = set()
+        self.untimed: set[Job] = set()
         self.requests: set[asyncio.Task[Any]] = set()  # a server's, which it counts by itself
         self.timed: dict[float, Job] = {}  # by deadline, until they close or expire
-        self.heap: list[float] = []
+        self.earliest = inf
+        self.stack: list[float] = []  # deadlines that began as the earliest, so need no sorting
+        self.heap: list[float] = []  # the others
         self.alarm_at = inf
         self.allowance = limit or -1  # counts down; passes zero once, or never
         self.calm = True  # no job is overdue and no drain is watching
@@ -137,15 +138,31 @@ class Jobs:
 
     @property
     def used(self) -> bool:
-        return any(self.row[cell] for cell in (RUNNING, DONE, FAILED, TIMED_OUT))
+        return bool(self.row[STARTED])
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.untimed or self.timed or self._overdue)
 
     def tasks(self) -> set[asyncio.Task[Any]]:
-        return {job._task for job in self.open}
+        return {job._task for job in (*self.untimed, *self.timed.values(), *self._overdue)}
 
     def watch_closes(self, on_close: Callable[[Job], Any]) -> None:
         """Await `on_close(job)` inside each `async with` that ends without an error."""
         self._on_close = on_close
         self.calm = False
+
+    def advance(self) -> None:
+        """The job with the earliest deadline has gone."""
+        timed, stack, heap = self.timed, self.stack, self.heap
+        while stack and stack[-1] not in timed:
+            stack.pop()
+        while heap and heap[0] not in timed:
+            heappop(heap)
+        earliest = heap[0] if heap else inf
+        if stack and stack[-1] < earliest:
+            earliest = stack[-1]
+        self.row[DEADLINE] = self.earliest = earliest
 
     def set_alarm(self, deadline: float) -> None:
         if self._alarm:
@@ -155,16 +172,16 @@ class Jobs:
 
     def _expire(self) -> None:
         self.alarm_at = inf
-        heap, now = self.heap, monotonic()
-        while heap and (heap[0] <= now or heap[0] not in self.timed):
-            if job := self.timed.pop(heappop(heap), None):
-                job._cancels, job._place = 0, stacks.place(job._task)
-                self._overdue[job] = None
-                self._cancel(job)
-        self._publish_overdue()
-        self.row[DEADLINE] = heap[0] if heap else 0.0
-        if heap and heap[0] < inf:
-            self.set_alarm(heap[0])
+        now = monotonic()
+        while self.earliest <= now:
+            job = self.timed.pop(self.earliest)
+            job._cancels, job._place = 0, stacks.place(job._task)
+            self._overdue[job] = None
+            self._publish_overdue()
+            self.advance()
+            self._cancel(job)
+        if self.earliest < inf:
+            self.set_alarm(self.earliest)
 
     def _cancel(self, job: Job) -> None:
         if job in self._overdue:
@@ -202,7 +219,7 @@ class Jobs:
         now = monotonic()
         untimed: dict[object, asyncio.Task[Any]] = {
             **{task: task for task in self.requests - self.tasks()},
-            **{job: job._task for job in self.open if job._timeout is None},
+            **{job: job._task for job in self.untimed},
         }
         self._seen = {job: self._seen.get(job, now) for job in untimed}
         for job, seen in self._seen.items():

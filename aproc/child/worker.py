@@ -150,7 +150,7 @@ class Worker:
         self._row[board.LAG] = max(now - due, 0)
         self._row[board.BEAT] = now + interval
         self._loop.call_later(interval, self._beat, now + interval)
-        if now >= self._patrol_at and self._row[board.RUNNING]:
+        if now >= self._patrol_at and board.running(self._row):
             self._patrol_at = now + _PATROL
             self._ctx._jobs.patrol(self._ctx.log)
 

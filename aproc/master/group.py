@@ -94,7 +94,7 @@ class Group(ABC):
         if worker.exit:
             del self.workers[worker]
             self.totals.update(_counts(worker))
-            idle = worker.withdrawn and not worker.health.count(board.RUNNING)
+            idle = worker.withdrawn and not worker.health.running
             matters = worker.role is not Role.PROBE and not idle
             if worker.exit.failed and self.runtime.stopping and matters:
                 self.runtime.losses.append(f"{worker} {worker.exit.reason}")

@@ -23,6 +23,10 @@ class Health:
     def count(self, cell: int) -> int:
         return int(board.read(self._worker.row, cell))
 
+    @property
+    def running(self) -> int:
+        return board.running(self._worker.row)
+
     def check(self, now: float, witnessed: float) -> None:
         worker = self._worker
         settings, row = worker.settings, worker.row
@@ -52,7 +56,7 @@ class Health:
             self._sample = now, process.cpu
         counts = {
             "jobs": self.count(board.DONE),
-            "running": self.count(board.RUNNING),
+            "running": self.running,
             "failed": self.count(board.FAILED),
             "timed_out": self.count(board.TIMED_OUT),
         }

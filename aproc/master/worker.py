@@ -173,7 +173,7 @@ class Worker:
         self._ending = message
         self._cancel("clock")
         if self.state is not State.DRAINING and not self.role.batch:
-            crashed = message.get("failed") and not self.health.count(board.RUNNING)
+            crashed = message.get("failed") and not self.health.running
             self._after("deadline", 0 if crashed else self.settings.grace, self._ending_overdue)
 
     def _ending_overdue(self) -> None:
@@ -228,7 +228,7 @@ class Worker:
 
     def _grace_over(self, was_busy: bool = False) -> None:
         grace = self.settings.grace
-        if self._gentle and self.health.count(board.RUNNING):
+        if self._gentle and self.health.running:
             self._after("deadline", 0.1, lambda: self._grace_over(True))
         elif self._gentle and was_busy:  # it still gets the time to clean up
             self._after("deadline", grace, self._grace_over)
@@ -266,7 +266,7 @@ class Worker:
                 self._after("unanswered", 1, lambda: None if self.pid else self.template.kill())
 
     def _open_jobs(self) -> str:
-        running = self.health.count(board.RUNNING)
+        running = self.health.running
         return f", cutting off {plural(running, 'job')}" if running else ""
 
     async def stacks(self) -> str:

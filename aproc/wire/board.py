@@ -13,8 +13,8 @@ Row: TypeAlias = "memoryview[float]"
     DONE,
     FAILED,
     TIMED_OUT,
-    RUNNING,
-    DEADLINE,  # of the next job to time out; 0 if none
+    STARTED,
+    DEADLINE,  # of the next job to time out; 0 or infinity if none
     OVERDUE,  # of the oldest job that was cancelled and has not ended; 0 if none
     BEAT,  # when the loop is next due to show that it turns; 0 while it is not watched
     LAG,
@@ -36,6 +36,12 @@ class Board:
 
 def private_row() -> Row:
     return memoryview(bytearray(WIDTH * 8)).cast("d")
+
+
+def running(row: Row) -> int:
+    """The open jobs. Keeping no count of them saves each job a write."""
+    ended = read(row, DONE) + read(row, FAILED) + read(row, TIMED_OUT)
+    return max(int(read(row, STARTED) - ended), 0)  # in this order, none is missed
 
 
 def read(row: Row, cell: int) -> float:
