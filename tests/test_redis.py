@@ -124,6 +124,35 @@ def test_redis_going_away_loses_nothing_and_spins_nothing(lab, redis_server, kin
     assert set(done(lab).values()) == {1}
 
 
+def test_a_redis_that_stops_answering_is_waited_for(lab, redis_server):
+    lab.app(APP.format(kind="Stream", step="await asyncio.sleep(0.05)"))
+    fill(redis_server, "Stream", range(600))
+    url = f"{redis_server.url}?socket_timeout=2"
+    master = lab.run("app:worker", "-n", 1, env={"REDIS_URL": url})
+    until(lambda: done(lab))
+    lab.freeze(redis_server.process.pid)
+    try:
+        until(lambda: "waiting for Redis" in master.log)
+    finally:
+        lab.thaw(redis_server.process.pid)
+    until(lambda: len(done(lab)) == 600)
+    assert master.stop() == 0 and set(done(lab).values()) == {1}
+
+
+@KINDS
+async def test_the_client_is_left_as_it_was_and_a_key_of_another_type_is_named(redis_server, kind):
+    async with Redis.from_url(redis_server.url, socket_timeout=7) as client:
+        queue = getattr(aproc.redis, kind)(client, "jobs")
+        async with run_worker(lambda ctx: queue.consume(ctx, asyncio.sleep)):
+            pass
+        pool = client.connection_pool
+        assert {connection.socket_timeout for connection in pool._available_connections} == {7}
+        assert not pool._in_use_connections
+        await client.set("jobs", "text")
+        with pytest.raises(aproc.AprocError, match=f"jobs does not hold a {kind}"):
+            await queue.backlog()
+
+
 def test_a_vanished_hosts_items_are_reclaimed_after_dead_after(lab, redis_server):
     source = APP.format(kind="Stream", step="note('taken'); await wait_for_flag('go')")
     lab.app(source.replace("retry_delay=0.05", "dead_after=4"))
@@ -196,8 +225,8 @@ async def test_items_whose_reply_was_lost_come_round_again(redis_server, kind, m
         fill(redis_server, kind, ["x"])
         real, lost, seen = queue._step, [], []
 
-        async def lossy(client, consumer, step, *args):
-            reply = await real(client, consumer, step, *args)
+        async def lossy(send, consumer, step, *args):
+            reply = await real(send, consumer, step, *args)
             if step == "take" and len(reply) > 1 and not lost:
                 lost.append(reply.pop())
                 reply[0] = b"0-0"

@@ -3,13 +3,15 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from redis.asyncio import Redis
 from redis.client import NEVER_DECODE
-from redis.exceptions import NoScriptError
+from redis.exceptions import NoScriptError, ResponseError
 
 from aproc import values
+from aproc.errors import AprocError
 from aproc.redis import scripts
 from aproc.redis.session import Item, Session
 
@@ -75,14 +77,20 @@ class Queue(ABC, Generic[Data]):
 
     async def backlog(self) -> int:
         """The items that this group has not finished: new, in hand, or waiting for a retry."""
-        return int(await self._step(self.client, "", "backlog"))
+        try:
+            return int(await self._step(partial(_command, self.client), "", "backlog"))
+        except ResponseError as error:
+            if "WRONGTYPE" not in str(error):
+                raise
+            kind = type(self).__name__
+            raise AprocError(f"the Redis key {self.name} does not hold a {kind}") from None
 
-    async def _step(self, client: Redis, consumer: str, step: str, *args: object) -> Any:
+    async def _step(self, send: Callable[..., Any], consumer: str, step: str, *args: object) -> Any:
         rest = (*self._preamble, consumer, *args)
         try:
-            return await _command(client, "EVALSHA", self._digests[step], *rest)
+            return await send("EVALSHA", self._digests[step], *rest)
         except NoScriptError:
-            return await _command(client, "EVAL", self._scripts[step], *rest)
+            return await send("EVAL", self._scripts[step], *rest)
 
     @abstractmethod
     async def _wait(self, position: bytes) -> None:

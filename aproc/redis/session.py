@@ -25,6 +25,7 @@ from redis.exceptions import RedisError
 
 from aproc.child.consuming import log_failure
 from aproc.errors import AprocError
+from aproc.redis.connection import OwnConnection
 from aproc.text import redact
 
 if TYPE_CHECKING:
@@ -61,9 +62,8 @@ class Session(Generic[Data]):
         self._handle = handle
         self._on_error = on_error
         self._me = f"{ctx.id}-{os.urandom(2).hex()}"
-        # One connection for every step: borrowing one from the pool costs a tenth of a short job.
-        self._client = queue.client.client()
-        self._step = partial(queue._step, self._client, self._me)
+        self._connection = OwnConnection(queue.client)
+        self._step = partial(queue._step, self._connection.command, self._me)
         encoder = queue.client.get_encoder()  # type: ignore[no-untyped-call]
         self._decode = encoder.decode if encoder.decode_responses else None
         self._policy = queue.max_attempts, int(queue.retry_delay * 1000)
@@ -82,10 +82,11 @@ class Session(Generic[Data]):
         try:
             await self._consume(concurrency, timeout)
         finally:
-            await self._client.aclose()
+            await self._connection.close()
 
     async def _consume(self, concurrency: int, timeout: float | str | None) -> None:
         try:
+            await self._connection.open()
             await self._tend()
         except _TROUBLE as error:
             raise AprocError(redact(f"cannot use the queue {self._queue.name}: {error}")) from None
