@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import time
+from contextlib import ExitStack
 from statistics import median
 
 from benchmarks import peers
@@ -57,29 +58,30 @@ def through_reloads(name, headers, recycle):
     return [reloads, found["requests"], found["failed"], found["pause"]]
 
 
-def throughput(name, app, headers):
-    port = free_port()
-    with (
-        scratch() as directory,
-        Tree(SERVERS[name][0](directory, WORKERS, app, port), directory) as tree,
-    ):
-        tree.hear(WORKERS)
+def side_by_side(app, headers):
+    """Pairs of rates, aproc's and uvicorn's, a second apart so that both meet the same machine."""
+    ports = []
+    with ExitStack() as stack:
+        for name in ("aproc", "uvicorn"):
+            directory, port = stack.enter_context(scratch()), free_port()
+            command = SERVERS[name][0](directory, WORKERS, app, port)
+            stack.enter_context(Tree(command, directory)).hear(WORKERS)
+            ports.append(port)
         time.sleep(0.5)
-        return read_wrk(start_wrk(port, 3, headers))["rate"]
+        return [[read_wrk(start_wrk(p, 1, headers))["rate"] for p in ports] for _ in range(4)]
 
 
 def throughputs():
-    rows = []
+    checks, rows = [], []
     for title, app, headers in [
         ("bare ASGI, keep-alive", "service:app", ()),
         ("bare ASGI, close", "service:app", CLOSE),
         ("FastAPI, keep-alive", "api:app", ()),
     ]:
-        rounds = [
-            [throughput(name, app, headers) for name in ("aproc", "uvicorn")] for _ in range(11)
-        ]
-        rows.append([title, *map(median, zip(*rounds, strict=True))])
-    yield goals(*((f"{title}: aproc / uvicorn", a / b, ">=", 0.97) for title, a, b in rows))
+        pairs = [pair for _ in range(10) for pair in side_by_side(app, headers)]
+        rows.append([title, *map(median, zip(*pairs, strict=True))])
+        checks.append((f"{title}: aproc / uvicorn", median(a / b for a, b in pairs), ">=", 0.97))
+    yield goals(*checks)
     yield table(["requests a second", "aproc --asgi", "uvicorn --workers"], rows)
 
 

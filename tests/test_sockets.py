@@ -7,6 +7,7 @@ import socket
 import ssl
 import subprocess
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -257,6 +258,23 @@ def test_a_drain_answers_with_connection_close_and_closes_websockets_properly(la
             assert (response.status, response.getheader("connection")) == (200, "close")
             response.read()
     assert master.wait() == 0
+
+
+def test_an_idle_client_is_closed_after_the_keep_alive_time(lab):
+    lab.app("""
+        async def web(scope, receive, send):
+            await send({"type": "http.response.start", "status": 204})
+            await send({"type": "http.response.body"})
+    """)
+    options = ("--uvicorn", "timeout_keep_alive=1", "--uvicorn", "lifespan=off")
+    port = lab.run("app:web", "--asgi", "--bind", 0, "-n", 1, *options).port()
+    dates = set()
+    for _ in range(3):
+        began = time.monotonic()
+        reply = talk(port, b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert "204" in reply and time.monotonic() - began >= 1
+        dates |= {line for line in reply.splitlines() if line.startswith("date:")}
+    assert len(dates) > 1
 
 
 def test_keep_alive_clients_see_no_error_through_reloads_and_recycling(lab):

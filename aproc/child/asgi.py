@@ -12,6 +12,7 @@ from aproc.child import importing
 from aproc.child.serving import Acceptor
 from aproc.errors import AprocError, SettingsError, StartError, missing_extra
 from aproc.settings import GroupSettings
+from aproc.timers import TimerWheel
 from aproc.values import nearest
 from aproc.wire.board import DONE, FAILED, STARTED
 
@@ -68,6 +69,18 @@ def _takes_a_scope(app: Callable[..., Any]) -> bool:
     return True
 
 
+class _LoopWithWheel:
+    """uvicorn arms and cancels a timer for each request. The wheel does that in half the time."""
+
+    def __init__(self, timers: TimerWheel) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.create_task = self._loop.create_task
+        self.call_later = timers.call_later
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loop, name)
+
+
 async def _serve(ctx: "Context", config: uvicorn.Config) -> None:
     server = uvicorn.Server(config)
     state = server.server_state
@@ -108,17 +121,18 @@ async def _serve(ctx: "Context", config: uvicorn.Config) -> None:
 
     config.loaded_app = counted
     lifespan = config.lifespan_class(config)
-    protocol = partial(config.http_protocol_class, config, state, lifespan.state)  # type: ignore[call-arg]
+    loop = _LoopWithWheel(ctx.timers)
+    protocol = partial(config.http_protocol_class, config, state, lifespan.state, loop)  # type: ignore[call-arg]
     acceptor = Acceptor(ctx, protocol, ssl=config.ssl)
     await _quietly(lifespan.startup())
     if lifespan.should_exit:
         raise StartError("the app's lifespan start-up failed", "".join(failures))
     try:
         await server.on_tick(0)  # sets the Date header
+        ctx.timers.every(1, server.on_tick, 0)
         await acceptor.start()
         ctx._implicitly_ready()
-        while not await ctx.wait_stop(1):
-            await server.on_tick(0)
+        await ctx.wait_stop()
         await _drain(ctx, server, acceptor)
     finally:
         acceptor.close()
