@@ -25,6 +25,8 @@ async def run_worker(
     The keywords are a group's settings. The worker's exception is raised here, and a drain that
     has to cancel it at `grace` raises TimeoutError.
     """
+    if not callable(worker):
+        raise TypeError(f"give the worker function itself, not {worker!r:.80}")
     name = getattr(worker, "__name__", "worker")
     group = GroupSettings(**{"name": name, "run": "test:worker", **settings})
     loop = asyncio.get_running_loop()

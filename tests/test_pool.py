@@ -245,6 +245,16 @@ async def test_frozen_and_falsy_exceptions_and_iterators(lab):
         assert [n async for n in pool.map(work.identity, Countdown([1, 2]))] == [2, 1]
 
 
+async def test_a_name_in_place_of_a_function_is_refused(lab):
+    async with aproc.Pool(1) as pool:
+        with pytest.raises(TypeError, match="not 'work:pid'"):
+            await pool.call("work:pid")
+        with pytest.raises(TypeError, match="not 'work:pid'"):
+            pool.map("work:pid", [1])
+    with pytest.raises(TypeError, match="not 'app:idle'"):
+        await aproc.testing.run_worker("app:idle").__aenter__()
+
+
 async def test_calls_fail_when_a_spent_worker_cannot_be_replaced(lab):
     async with aproc.Pool(1, setup=work.fragile_setup, max_jobs=1) as pool:
         work.mark("down")

@@ -239,17 +239,17 @@ def test_a_worker_that_a_failed_reload_called_off_does_not_fail_a_later_stop(lab
 
 
 def test_restart_takes_a_new_name_and_a_new_host_but_not_a_port_in_use(lab):
-    def configure(name, bind):
-        lab.write(
-            "aproc.toml",
-            f'name = "{name}"\n[workers.w]\nrun = "app:worker"\nbind = "{bind}"\ncount = 1',
-        )
+    def configure(name, bind, metrics=0):
+        group = f'[workers.w]\nrun = "app:worker"\nbind = "{bind}"\ncount = 1'
+        lab.write("aproc.toml", f'name = "{name}"\nmetrics = "{metrics}"\n{group}')
 
     deploy(lab, "v1")
     configure("one", f"127.0.0.1:{(port := fixed_port())}")
     master = lab.run()
     with socket.create_server(("127.0.0.1", 0)) as taken:
         configure("one", taken.getsockname()[1])
+        assert "nothing was restarted" in lab.aproc("restart").stderr
+        configure("one", port, metrics=taken.getsockname()[1])
         assert "nothing was restarted" in lab.aproc("restart").stderr
     configure("two", f"localhost:{port}")
     assert "needs `aproc restart`" in lab.aproc("reload").stderr

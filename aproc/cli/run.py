@@ -20,7 +20,7 @@ from aproc.errors import AlreadyRunning, AprocError, StartError
 from aproc.instance import Instance
 from aproc.master.spawn import Spawned, output_pipes, spawn_template
 from aproc.rundir import current_directory
-from aproc.settings import GroupSettings
+from aproc.settings import GroupSettings, MasterSettings
 from aproc.wire.protocol import MASTER_SIGNALS
 
 # From a master to the program that it becomes in a restart, which may be a later release.
@@ -62,10 +62,14 @@ def run_command(words: list[str], given: Given) -> int:
 
             from aproc.master.standalone import Launch, Standalone
 
+            def reread() -> tuple[MasterSettings, list[GroupSettings]]:
+                fresh = config.load(words, given, here)
+                return fresh.master, fresh.groups
+
             launch = Launch(
                 settings,
                 loaded.groups,
-                lambda: config.load(words, given, here).groups,
+                reread,
                 loaded.directory,
                 instance,
                 early,
@@ -135,15 +139,13 @@ def check_command(words: list[str], given: Given) -> int:
     loaded = config.load(words, given, current_directory())
 
     import asyncio
-    from importlib import import_module
 
     from aproc.master.guards import open_guard
     from aproc.master.runtime import Options, Spec
+    from aproc.master.standalone import load_extras
     from aproc.master.tree import Tree
 
-    for extra in ("metrics", "watch"):
-        if getattr(loaded.master, extra):
-            import_module(f"aproc.master.{extra}")
+    load_extras(loaded.master)
 
     async def rehearse() -> None:
         tree = Tree(Options())

@@ -11,6 +11,7 @@ from aproc.cli.commands import COMMANDS, Option, flag
 from aproc.cli.main import Line
 from aproc.errors import SettingsError
 from aproc.settings import FOREIGN
+from aproc.values import nearest
 
 
 def _parameter(name: str, kind: Any, info: Any) -> Parameter:
@@ -50,12 +51,29 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _catch_habits(command: str = "", *words: str) -> None:
+    """Mistakes for which there is better advice than the nearest spelling."""
+    if command == "start":
+        raise SettingsError("there is no start; use `aproc run`, with --daemon to leave it running")
+    options = COMMANDS[command].options if command in COMMANDS else ()
+    known = [
+        "-h",
+        "--help",
+        *(name for each in options for name in (each.flag, each.short) if name),
+    ]
+    for name in (word.partition("=")[0] for word in words):
+        if not name.startswith("-") or name in known:
+            continue
+        if command == "run" and (ours := FOREIGN.get(name.lstrip("-").replace("-", "_"))):
+            raise SettingsError(f"there is no {name}; did you mean {flag(ours)}?")
+        if command == "once":
+            hint = nearest(name, known) or "; put -- before the job's own arguments"
+            raise SettingsError(f"once has no {name}{hint}")
+
+
 def read(arguments: list[str]) -> Line:
     """The line as typer reads it. Exits, having said why, if there is nothing to run."""
-    for word in arguments[1:] if arguments[:1] == ["run"] else ():
-        name = word.partition("=")[0]
-        if name.startswith("-") and (ours := FOREIGN.get(name.lstrip("-").replace("-", "_"))):
-            raise SettingsError(f"there is no {name}; did you mean {flag(ours)}?")
+    _catch_habits(*arguments)
     lines: list[Line] = []
     app = typer.Typer(
         no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}

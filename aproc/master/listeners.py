@@ -105,6 +105,10 @@ def _identify(path: str) -> tuple[int, int]:
     return info.st_dev, info.st_ino
 
 
+def port_of(address: str) -> str:
+    return address.rpartition(":")[2]
+
+
 def resolve(address: str) -> tuple[socket.AddressFamily, Any]:
     host, _, port = address.rpartition(":")
     found = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
@@ -189,8 +193,7 @@ class Listeners:
         return self._bind(address, reuse_port)
 
     def _on_port_of(self, address: str) -> list[Listener]:
-        port = address.rpartition(":")[2]
-        return [each for each in self._open.values() if each.name.rpartition(":")[2] == port]
+        return [each for each in self._open.values() if port_of(each.name) == port_of(address)]
 
     def rehearse(self, addresses: Iterable[str]) -> None:
         """Raise what a new master would, for the addresses that this one is not in the way of."""

@@ -7,12 +7,14 @@ import signal
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from aproc import system, values
 from aproc.errors import AprocError
 from aproc.instance import Instance
 from aproc.master.control import Control
+from aproc.master.listeners import port_of
 from aproc.master.output import PATIENCE
 from aproc.master.runtime import Options, Spec, log
 from aproc.master.spawn import Spawned
@@ -28,7 +30,7 @@ class Launch(NamedTuple):
 
     settings: MasterSettings
     groups: list[GroupSettings]
-    reread: Callable[[], list[GroupSettings]]
+    reread: Callable[[], tuple[MasterSettings, list[GroupSettings]]]
     directory: str
     instance: Instance
     early: dict[str, Spawned]
@@ -37,6 +39,13 @@ class Launch(NamedTuple):
     sockets: dict[str, Any] | None  # from the master before a restart
     reopen_log: Callable[[], None]
     on_outcome: Callable[[AprocError | None], None]  # of the start
+
+
+def load_extras(settings: MasterSettings) -> None:
+    """Raises if a setting needs an extra that is not installed."""
+    for extra in ("metrics", "watch"):
+        if getattr(settings, extra):
+            import_module(f"aproc.master.{extra}")
 
 
 class Standalone:
@@ -69,6 +78,7 @@ class Standalone:
         self._patience = math.inf
         self._code = 0
         self._up = False
+        self._metrics_port = ""
         self.restarting = False
 
     async def run(self) -> int:
@@ -119,6 +129,7 @@ class Standalone:
             metrics = Metrics(self._tree, launch.settings.metrics)
             await metrics.open()
             services.callback(metrics.close)
+            self._metrics_port = port_of(metrics.address)
             log.info("metrics are at http://%s/metrics", metrics.address)
         if launch.settings.watch:
             from aproc.master.watch import watch
@@ -272,13 +283,17 @@ class Standalone:
             raise AprocError("\n  ".join(["stopped, but work was cut off:", *self._runtime.losses]))
 
     async def _reload(self) -> object:
-        await self._tree.reload(lambda: self._specs(self._launch.reread()))
+        await self._tree.reload(lambda: self._specs(self._launch.reread()[1]))
         return {name: group.source.generation for name, group in self._tree.groups.items()}
 
     async def _restart(self, _: Message) -> object:
-        groups = self._launch.reread()
+        settings, groups = self._launch.reread()
+        load_extras(settings)
         await self._tree.rehearse(self._specs(groups))
-        self._runtime.listeners.rehearse(address for group in groups for address in group.bind)
+        addresses = [address for group in groups for address in group.bind]
+        if settings.metrics and port_of(settings.metrics) != self._metrics_port:
+            addresses.append(settings.metrics)
+        self._runtime.listeners.rehearse(addresses)
         self._runtime.listeners.hold()  # clients queue meanwhile, and none is refused
         self._patience = PATIENCE
         self._end("received `aproc restart`", restart=True)

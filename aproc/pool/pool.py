@@ -28,6 +28,13 @@ _SETTINGS = (
 )
 
 
+def _vet(function: object, timeout: object) -> float | None:
+    """The timeout in seconds, if the two make a call."""
+    if not callable(function):
+        raise TypeError(f"give the function itself, not {function!r:.80}")
+    return None if timeout is None else values.timeout(timeout)
+
+
 def _checked(key: str, value: Any, parse: values.Parser) -> Any:
     try:
         return parse(value)
@@ -134,7 +141,7 @@ class Pool:
     ) -> Any:
         """`function(*args, **kwargs)` in a worker. The timeout counts from when it starts there."""
         dispatcher = self._open()
-        timeout = None if timeout is None else values.timeout(timeout)
+        timeout = _vet(function, timeout)
         if dispatcher.unfinished >= self._limit:
             raise PoolFull(f"{self._max_queue} calls are already waiting (max_queue)")
         call = dispatcher.submit(function, args, kwargs, timeout)
@@ -178,7 +185,7 @@ class Pool:
         Each `chunksize` items are one call, with one timeout and one fate.
         """
         dispatcher = self._open()
-        timeout = None if timeout is None else values.timeout(timeout)
+        timeout = _vet(function, timeout)
         chunked = _checked("chunksize", chunksize, values.integer(1)) > 1
 
         def submit(item: Any) -> Call:

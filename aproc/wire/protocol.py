@@ -4,6 +4,8 @@ master to template:  load, fork (with descriptors), lease
 template to master:  loaded, failed, forked, fork-failed, stopped, exited
 master to worker:    drain, alert
 worker to master:    clock, ready, retire, draining, ending, stacks, backlog
+
+A template refuses a master of another version, so a change to these or to the board needs one.
 """
 
 import signal
