@@ -3,6 +3,7 @@
 import asyncio
 import random
 import signal
+import time
 from collections import Counter
 
 import psutil
@@ -76,6 +77,14 @@ def test_20000_items_through_stops_recycling_and_kills(lab, redis_server, kind, 
         assert set(names) <= {b"aproc:waiting"}
 
 
+def test_an_item_that_succeeds_alone_leaves_no_trace(lab, redis_server):
+    lab.app(APP.format(kind="ListQueue", step="item.attempt > 2 or os.kill(os.getpid(), 9)"))
+    fill(redis_server, "ListQueue", ["x"])
+    lab.run("app:worker", "-n", 1, "--max-backoff", 0)
+    until(lambda: done(lab))
+    until(lambda: leftovers(redis_server) == [b"aproc:{jobs}:workers:alive"], 15)
+
+
 @KINDS
 def test_an_item_that_kills_its_worker_is_buried_and_no_other_is_blamed(lab, redis_server, kind):
     step = """await asyncio.sleep(0.05 if body == b"poison" else 0.3)
@@ -137,6 +146,22 @@ def test_a_redis_that_stops_answering_is_waited_for(lab, redis_server):
         lab.thaw(redis_server.process.pid)
     until(lambda: len(done(lab)) == 600)
     assert master.stop() == 0 and set(done(lab).values()) == {1}
+
+
+async def test_a_blocked_loop_is_not_taken_for_a_silent_redis(redis_server, caplog):
+    attempts = []
+
+    async def handle(item):
+        await asyncio.sleep(0)  # so that the next fetch is under way
+        time.sleep(1.2 * (not attempts))
+        attempts.append(item.attempt)
+
+    fill(redis_server, "ListQueue", ["a"])
+    async with Redis.from_url(redis_server.url, socket_timeout=1) as client:
+        queue = aproc.redis.ListQueue(client, "jobs")
+        async with run_worker(lambda ctx: queue.consume(ctx, handle, concurrency=2)):
+            await _drained(queue)
+    assert attempts == [1] and "waiting for Redis" not in caplog.text
 
 
 @KINDS

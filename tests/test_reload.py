@@ -1,6 +1,7 @@
 """Deploys: reload, rollback, restart and --watch, with requests arriving throughout."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from lab import Load, alive, fixed_port, kill, talk, until
+from lab import ROOT, Load, alive, fixed_port, kill, talk, until
 
 SERVER = """
 VERSION = {version!r}
@@ -256,6 +257,22 @@ def test_restart_takes_a_new_name_and_a_new_host_but_not_a_port_in_use(lab):
     assert lab.aproc("restart").returncode == 0
     assert master.status()["name"] == "two" and talk(port) == "v1"
     assert master.stop() == 0 and not os.listdir(lab.run_dir)
+
+
+def test_after_an_upgrade_of_aproc_a_reload_is_refused_and_a_restart_works(lab):
+    deploy(lab, "v1")
+    package = lab.dir / "lib" / "aproc"
+    shutil.copytree(ROOT / "aproc", package, ignore=shutil.ignore_patterns("__pycache__"))
+    lab.env["PYTHONPATH"] = str(package.parent)
+    master = lab.run("app:worker", "-n", 1, "--bind", "unix:s.sock")
+    with open(package / "__init__.py", "a") as file:
+        file.write('__version__ = "99"\n')
+    deploy(lab, "v2")
+    assert "use `aproc restart`" in master.ask("reload").stderr
+    assert talk(lab.dir / "s.sock") == "v1"
+    assert master.ask("restart").returncode == 0
+    assert talk(lab.dir / "s.sock") == "v2"
+    assert master.ask("reload").returncode == 0
 
 
 def pending(pid):

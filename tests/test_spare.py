@@ -51,7 +51,25 @@ def test_a_worker_made_of_a_spare_is_like_any_other(lab):
     until(lambda: not alive(spare))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL, signal.SIGSTOP])
+def test_a_fork_hook_may_fork(lab):
+    lab.app("""
+        nested = []
+        def hook():
+            if not nested:
+                nested.append(True)
+                if not (pid := os.fork()):
+                    os._exit(7)
+                note("forked", status=os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        os.register_at_fork(after_in_child=hook)
+    """)
+    master = lab.run("app:idle", "-n", 1)
+    spare = master.spare()
+    kill(master.pids()[0])
+    until(lambda: master.pids() == [spare])
+    assert [note.status for note in lab.notes("forked")] == [7, 7]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGXCPU, signal.SIGKILL, signal.SIGSTOP])
 def test_a_spare_that_is_signalled_is_quietly_replaced(lab, number):
     lab.app()
     master = lab.run("app:idle", "-n", 1)

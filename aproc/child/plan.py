@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from aproc.child.app import App
 
 
+UPGRADED = "aproc itself has been upgraded; use `aproc restart`"
+
+
 class Inheritance(NamedTuple):
     """What comes with a fork request."""
 
@@ -67,6 +70,7 @@ class Plan:
         os.close(fds[0])
         self._locks = fds[1:]
         self.app: App | None = None
+        self.is_upgrade = request["version"] != aproc.__version__
 
     def is_program(self, role: Role) -> bool:
         return bool(self.settings.command) and role is not Role.PROBE
@@ -79,8 +83,9 @@ class Plan:
     def load(self) -> Message:
         """Get ready to fork, and say how that went."""
         try:
-            if self.request["version"] != aproc.__version__:
-                raise AprocError("aproc itself has been upgraded; use `aproc restart`")
+            # A restart tries the import first, as generation 1, and asks for no worker.
+            if self.is_upgrade and self.request["number"] > 1:
+                raise AprocError(UPGRADED)
             for fd in self._locks:
                 join_family(fd, TEMPLATES)
             self.set_title("template")

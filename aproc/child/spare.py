@@ -1,7 +1,7 @@
 """A fork that is made in advance, so that a respawn does not wait for one.
 
-A spare runs none of the app's code until it is a worker. It waits inside a fork hook that is older
-than the app's own, so those run when the worker starts, as they would after a fresh fork.
+It waits inside a fork hook that is older than the app's own, so those run when it becomes a worker,
+as they would after a fresh fork.
 """
 
 import os
@@ -13,8 +13,7 @@ from contextlib import suppress
 from aproc import system
 from aproc.child.plan import Inheritance
 from aproc.wire import channel
-
-_STOPS = (signal.SIGTERM, signal.SIGINT)
+from aproc.wire.protocol import HELD_SIGNALS
 
 
 class Spare:
@@ -65,7 +64,7 @@ class Spare:
         return pid
 
     def _after_fork(self) -> None:
-        if not self._far:
+        if not self._far or self._given:  # a later hook may fork too
             return
         try:
             self._near.close()
@@ -77,6 +76,7 @@ class Spare:
 
 
 def _wait(sock: socket.socket) -> Inheritance | None:
+    """A signal ends the wait, rather than stay pending for a worker that does not exist yet."""
     meant: list[int] = []
 
     def on_signal(number: int, _: object) -> None:
@@ -86,14 +86,15 @@ def _wait(sock: socket.socket) -> Inheritance | None:
             raise SystemExit from None
         meant.append(number)  # it came after the request, so it is for the worker
 
-    for number in _STOPS:
-        system.set_handler(number, on_signal)
+    handlers = {number: system.set_handler(number, on_signal) for number in HELD_SIGNALS}
     sock.setblocking(True)  # whatever default timeout the app has set
-    system.set_mask(signal.SIG_UNBLOCK, _STOPS)
+    system.set_mask(signal.SIG_UNBLOCK, HELD_SIGNALS)
     sock.recv(1, socket.MSG_PEEK)
-    system.set_mask(signal.SIG_BLOCK, _STOPS)
-    while meant:
-        signal.raise_signal(meant.pop())
+    system.set_mask(signal.SIG_BLOCK, HELD_SIGNALS)
+    for number, handler in handlers.items():
+        system.set_handler(number, handler or 0)
+    for early in meant:
+        signal.raise_signal(early)
     data, fds = channel.receive(sock)
     if not data:
         return None

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from aproc import system
 from aproc.child import exits, forks
-from aproc.child.plan import Inheritance, Plan
+from aproc.child.plan import UPGRADED, Inheritance, Plan
 from aproc.child.spare import Spare
 from aproc.pidfile import TEMPLATES, join_family
 from aproc.wire import channel, protocol
@@ -148,6 +148,8 @@ class Template:
             os.close(fd)
 
     def _fork(self, given: Inheritance) -> int | OSError:
+        if self._plan.is_upgrade:
+            return OSError(0, UPGRADED)
         try:
             for fd in given.guards:
                 join_family(fd, TEMPLATES)

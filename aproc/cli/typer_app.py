@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from inspect import Parameter, Signature
+from itertools import pairwise
 from typing import Annotated, Any
 
 import typer
@@ -56,19 +57,17 @@ def _catch_habits(command: str = "", *words: str) -> None:
     if command == "start":
         raise SettingsError("there is no start; use `aproc run`, with --daemon to leave it running")
     options = COMMANDS[command].options if command in COMMANDS else ()
-    known = [
-        "-h",
-        "--help",
-        *(name for each in options for name in (each.flag, each.short) if name),
-    ]
-    for name in (word.partition("=")[0] for word in words):
-        if not name.startswith("-") or name in known:
+    known = {name: each.metavar for each in options for name in (each.flag, each.short) if name}
+    known |= {"-h": "", "--help": ""}
+    for before, word in pairwise(("", *words)):
+        name = word.partition("=")[0]
+        if not name.startswith("-") or name in known or known.get(before):  # that is, a value
             continue
         if command == "run" and (ours := FOREIGN.get(name.lstrip("-").replace("-", "_"))):
             raise SettingsError(f"there is no {name}; did you mean {flag(ours)}?")
         if command == "once":
-            hint = nearest(name, known) or "; put -- before the job's own arguments"
-            raise SettingsError(f"once has no {name}{hint}")
+            advice = f"put -- before the job's own arguments{nearest(name, known)}"
+            raise SettingsError(f"once has no {name}: {advice}")
 
 
 def read(arguments: list[str]) -> Line:

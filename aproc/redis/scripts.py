@@ -135,9 +135,9 @@ local function backlog() return call('LLEN', queue) + call('HLEN', items) end
 
 # An item's history is three numbers: its deliveries, its failures, and the deaths it was near.
 _RULES = """
-local function finish(...)
+local function finish(...)  -- true if any of them had a history
   remove(...)
-  if call('HDEL', history, ...) > 0 then call('ZREM', retry, ...) end
+  return call('HDEL', history, ...) > 0 and call('ZREM', retry, ...)
 end
 local function past(id)
   local tries, failures, deaths = (call('HGET', history, id) or '1 0 0'):match('(%d+) (%d+) (%d+)')
@@ -172,7 +172,7 @@ _STEPS = {
     # count, then the ids to acknowledge -> where to wait from, then {id, body, attempt, deaths}...
     "take": """
         local count = tonumber(ARGV[3])
-        if #ARGV > 3 then finish(unpack(ARGV, 4)) end
+        if #ARGV > 3 and finish(unpack(ARGV, 4)) then call('HDEL', alone, me) end
         local taken = {''}
         if count == 0 then return taken end
         call('ZADD', alive, now, me)

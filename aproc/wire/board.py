@@ -5,6 +5,7 @@ stored through a typed memoryview, which writes each in one piece; `struct.pack_
 """
 
 import mmap
+from collections.abc import Sequence
 from typing import TypeAlias
 
 Row: TypeAlias = "memoryview[float]"
@@ -40,11 +41,12 @@ def private_row() -> Row:
 
 def running(row: Row) -> int:
     """The open jobs. Keeping no count of them saves each job a write."""
-    ended = read(row, DONE) + read(row, FAILED) + read(row, TIMED_OUT)
-    return max(int(read(row, STARTED) - ended), 0)  # in this order, none is missed
+    cells = row.tolist()  # at one moment, or jobs that came and went meanwhile would count
+    ended = read(cells, DONE) + read(cells, FAILED) + read(cells, TIMED_OUT)
+    return max(int(read(cells, STARTED) - ended), 0)
 
 
-def read(row: Row, cell: int) -> float:
+def read(row: Sequence[float], cell: int) -> float:
     """A cell as the master may use it, whatever the worker wrote there."""
     value = row[cell]
     return value if 0 <= value < 2**53 else 0.0

@@ -5,7 +5,8 @@ template to master:  loaded, failed, forked, fork-failed, stopped, exited
 master to worker:    drain, alert
 worker to master:    clock, ready, retire, draining, ending, stacks, backlog
 
-A template refuses a master of another version, so a change to these or to the board needs one.
+A template forks for no master of another version, so a change to these or to the board needs a new
+one. But it must still answer an older master's `load`, which a restart after an upgrade sends.
 """
 
 import signal
