@@ -19,6 +19,7 @@ from typing import NoReturn
 from aproc import system
 from aproc.child import exits, forks
 from aproc.child.plan import UPGRADED, Inheritance, Plan
+from aproc.child.relay import Relay
 from aproc.child.spare import Spare
 from aproc.pidfile import TEMPLATES, join_family
 from aproc.wire import channel, protocol
@@ -38,7 +39,7 @@ class Template:
         self._poll = select.poll()
         self._children: dict[int, Inheritance] = {}
         self._private = {protocol.SPARE_OUT_FD, protocol.SPARE_ERR_FD}  # not for every worker
-        self._relayed: dict[int, tuple[int, bytearray]] = {}
+        self._relay = Relay(self._poll, keep_waiting=self._enforce)
         self._alone = False  # the master has gone, or has let this template go
         self._cancel_at = self._kill_at = self._spare_at = inf
         self._spare = Spare(self._stand_by)
@@ -82,10 +83,10 @@ class Template:
                 if fd == wake:
                     os.read(wake, 4096)
                     self._reap()
-                elif fd in self._relayed:
-                    self._relay(fd)
                 elif fd == protocol.CHANNEL_FD:
                     self._obey()
+                else:
+                    self._relay.pass_on(fd)
             self._enforce()
             if time.monotonic() >= self._spare_at:
                 self._spare_at = inf
@@ -198,9 +199,7 @@ class Template:
                 self._close(child.guards)
                 self._tell("exited", row=child.row, code=os.waitstatus_to_exitcode(status))
                 for fd in child.output_read:
-                    while fd in self._relayed and self._relay(fd):
-                        pass
-                    self._stop_relay(fd)
+                    self._relay.finish(fd)
                 self._close([child.lifeline_hold, *child.output_read])
 
     def _take_over(self) -> None:
@@ -219,41 +218,10 @@ class Template:
             elif not child.role.batch:
                 system.send_signal(pid, None, signal.SIGTERM)
             for fd, target in zip(child.output_read, (1, 2), strict=False):
-                os.set_blocking(fd, False)
-                self._relayed[fd] = target, bytearray()
-                self._poll.register(fd, select.POLLIN)
+                self._relay.add(fd, target)
 
-    def _relay(self, fd: int) -> bool:
-        """Pass on whole lines. False once there is nothing more to read for now."""
-        target, pending = self._relayed[fd]
-        try:
-            data = os.read(fd, 65536)
-        except BlockingIOError:
-            return False
-        pending += data
-        end = len(pending) if len(pending) > 1 << 20 else pending.rfind(b"\n") + 1
-        self._write(target, pending[:end])
-        del pending[:end]
-        if not data:
-            self._stop_relay(fd)
-        return bool(data)
-
-    def _stop_relay(self, fd: int) -> None:
-        if fd in self._relayed:
-            self._poll.unregister(fd)
-            self._write(*self._relayed.pop(fd))
-
-    def _write(self, target: int, data: bytearray) -> None:
-        """Write without ever missing a deadline for a reader that is stuck."""
-        with suppress(OSError):
-            for start in range(0, len(data), select.PIPE_BUF):
-                while not select.select([], [target], [], 0.1)[1]:
-                    self._enforce()
-                    if self._kill_at == inf:
-                        return
-                os.write(target, data[start : start + select.PIPE_BUF])
-
-    def _enforce(self) -> None:
+    def _enforce(self) -> bool:
+        """Act on the deadlines that have passed. True while the workers still have time."""
         now = time.monotonic()
         if now >= self._kill_at:
             self._cancel_at = self._kill_at = inf
@@ -266,6 +234,7 @@ class Template:
                     system.signal_group(pid, signal.SIGTERM)
                 else:
                     system.send_signal(pid, None, protocol.CANCEL)
+        return self._kill_at < inf
 
 
 def _ignore(*numbers: int) -> None:
