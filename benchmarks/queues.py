@@ -4,6 +4,7 @@ import subprocess
 import time
 import venv
 from contextlib import ExitStack
+from statistics import median
 
 from benchmarks.common import (
     APPS,
@@ -65,7 +66,9 @@ def rate(library, processes, concurrency):
 
 
 def run():
-    rates = {name: [rate(name, *shape) for shape in SHAPES] for name in ("aproc", *PACKAGES)}
+    names = ("aproc", *PACKAGES)
+    rounds = [{(n, shape): rate(n, *shape) for shape in SHAPES for n in names} for _ in range(3)]
+    rates = {n: [median(each[n, shape] for each in rounds) for shape in SHAPES] for n in names}
     titles = [f"{processes} x {concurrency}" for processes, concurrency in SHAPES]
     checks = []
     for column, title in enumerate(titles):
