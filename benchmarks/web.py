@@ -68,7 +68,11 @@ def side_by_side(app, headers):
             stack.enter_context(Tree(command, directory)).hear(WORKERS)
             ports.append(port)
         time.sleep(0.5)
-        return [[read_wrk(start_wrk(p, 1, headers))["rate"] for p in ports] for _ in range(4)]
+        pairs = []
+        for order in (ports, ports[::-1]) * 2:  # so that neither gains from going first
+            rates = {port: read_wrk(start_wrk(port, 1, headers))["rate"] for port in order}
+            pairs.append([rates[port] for port in ports])
+        return pairs
 
 
 def throughputs():

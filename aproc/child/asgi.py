@@ -6,6 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from aproc.child import importing
@@ -69,22 +70,23 @@ def _takes_a_scope(app: Callable[..., Any]) -> bool:
     return True
 
 
-class _LoopWithWheel:
-    """uvicorn arms and cancels a timer for each request. The wheel does that in half the time."""
+def _loop_with_wheel(timers: TimerWheel) -> object:
+    """uvicorn arms and cancels a timer for each request. The wheel does that in half the time.
 
-    def __init__(self, timers: TimerWheel) -> None:
-        self._loop = asyncio.get_running_loop()
-        self.create_task = self._loop.create_task
-        self.call_later = timers.call_later
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loop, name)
+    The methods are copied, since a `__getattr__` would slow down every lookup.
+    """
+    loop = asyncio.get_running_loop()
+    names = (name for name in vars(asyncio.AbstractEventLoop) if not name.startswith("_"))
+    methods = {name: getattr(loop, name) for name in names if hasattr(loop, name)}
+    return SimpleNamespace(**methods | {"call_later": timers.call_later})
 
 
 async def _serve(ctx: "Context", config: uvicorn.Config) -> None:
     server = uvicorn.Server(config)
     state = server.server_state
     app, jobs = config.loaded_app, ctx._jobs
+    if inspect.ismethod(app.__call__):
+        app = app.__call__  # a middleware is quicker to call this way
     row, untimed = jobs.row, ctx._settings.job_timeout is None
     jobs.requests = state.tasks
     failures: list[str] = []
@@ -121,7 +123,7 @@ async def _serve(ctx: "Context", config: uvicorn.Config) -> None:
 
     config.loaded_app = counted
     lifespan = config.lifespan_class(config)
-    loop = _LoopWithWheel(ctx.timers)
+    loop = _loop_with_wheel(ctx.timers)
     protocol = partial(config.http_protocol_class, config, state, lifespan.state, loop)  # type: ignore[call-arg]
     acceptor = Acceptor(ctx, protocol, ssl=config.ssl)
     await _quietly(lifespan.startup())
