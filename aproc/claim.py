@@ -32,6 +32,14 @@ class Claim:
             (old := PidFile(path)).acquire(fds)
             old.release()
 
+    def rehearse(self, successor: "Claim") -> None:
+        """Raise what taking its files would, for those that we do not hold."""
+        held = {file.path for file in self.files}
+        for file in successor.files:
+            if file.path not in held:
+                file.acquire()
+                file.release()
+
     def hand_over(self) -> dict[str, list[int]]:
         return {file.path: file.hand_over() for file in self.files}
 

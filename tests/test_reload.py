@@ -11,6 +11,9 @@ from pathlib import Path
 import pytest
 from lab import ROOT, Load, alive, fixed_port, kill, talk, until
 
+from aproc import PidFile
+from aproc.master.listeners import Listeners
+
 SERVER = """
 VERSION = {version!r}
 async def answer(reader, writer):
@@ -257,6 +260,45 @@ def test_restart_takes_a_new_name_and_a_new_host_but_not_a_port_in_use(lab):
     assert lab.aproc("restart").returncode == 0
     assert master.status()["name"] == "two" and talk(port) == "v1"
     assert master.stop() == 0 and not os.listdir(lab.run_dir)
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ('pidfile = "nowhere/m.pid"', "nowhere/m.pid"),
+        ('pidfile = "taken.pid"', "already running"),
+        ('log_file = "nowhere/m.log"', "cannot open the log file"),
+    ],
+)
+def test_restart_keeps_the_master_if_the_new_one_could_not_have_its_files(lab, setting, cause):
+    group = '[workers.w]\nrun = "app:worker"\nbind = "unix:s.sock"\ncount = 1'
+    deploy(lab, "v1")
+    lab.write("aproc.toml", group)
+    master = lab.run()
+    lab.write("aproc.toml", f"{setting}\n{group}")
+    with PidFile(lab.dir / "taken.pid"):
+        result = lab.aproc("restart")
+    assert result.returncode == 1 and "nothing was restarted" in result.stderr
+    assert cause in result.stderr and talk(lab.dir / "s.sock") == "v1"
+    lab.write("aproc.toml", f'pidfile = "new.pid"\nlog_file = "new.log"\n{group}')
+    assert lab.aproc("restart").returncode == 0
+    assert (lab.dir / "new.pid").exists() and "starting" in (lab.dir / "new.log").read_text()
+    assert master.stop() == 0
+
+
+def test_moving_an_ipv4_listener_keeps_the_queue_of_the_ipv6_one_on_its_port():
+    old, new, port = Listeners(), Listeners(), fixed_port()
+    for host in ("127.0.0.1", "[::1]"):
+        old.take("w", f"{host}:{port}", False)
+    with socket.create_connection(("::1", port)) as waiting:
+        new.take_over(old.hand_over())
+        taken = [new.take("w", f"{host}:{port}", False)[0] for host in ("localhost", "[::1]")]
+        try:
+            taken[1].socket(0).settimeout(5)
+            with taken[1].socket(0).accept()[0] as served:
+                assert served.getpeername() == waiting.getsockname()
+        finally:
+            new.release(taken)
 
 
 def test_after_an_upgrade_of_aproc_a_reload_is_refused_and_a_restart_works(lab):

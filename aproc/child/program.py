@@ -40,9 +40,8 @@ def main(plan: "Plan", given: "Inheritance", keep: list[int]) -> NoReturn:
     if sockets:
         os.environ.update(LISTEN_FDS=str(len(sockets)), LISTEN_PID=str(os.getpid()))
     os.environ["APROC_WORKER_INDEX"] = str(given.slot)
-    for number in (*protocol.HELD_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ):
-        if number != signal.SIGHUP or not protocol.under_nohup():
-            signal.signal(number, signal.SIG_DFL)
+    for number in protocol.heeded(*protocol.HELD_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     try:
         os.execvp(command[0], command)

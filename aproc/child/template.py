@@ -24,7 +24,7 @@ from aproc.child.spare import Spare
 from aproc.pidfile import TEMPLATES, join_family
 from aproc.wire import channel, protocol
 from aproc.wire.channel import Message
-from aproc.wire.protocol import Role, under_nohup
+from aproc.wire.protocol import Role
 
 _OWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _BATCH = 32
@@ -239,7 +239,7 @@ class Template:
 
 def _ignore(*numbers: int) -> None:
     # Not SIG_IGN, which programs that the app starts would inherit.
-    forks.handle(lambda *_: None, *(n for n in numbers if n != signal.SIGHUP or not under_nohup()))
+    forks.handle(lambda *_: None, *protocol.heeded(*numbers))
 
 
 def main(warm: bool) -> NoReturn:

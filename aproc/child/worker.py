@@ -192,8 +192,8 @@ class Worker:
         forks.handle(self._on_stacks, protocol.STACKS)
         faulthandler.unregister(protocol.RAW_STACKS)
         faulthandler.register(protocol.RAW_STACKS, self._sock.fileno())
-        if self._role is Role.ONCE and not protocol.under_nohup():
-            forks.handle(self._on_stop, signal.SIGHUP)
+        if self._role is Role.ONCE:
+            forks.handle(self._on_stop, *protocol.heeded(signal.SIGHUP))
 
     def _on_stop(self, number: int, frame: FrameType | None) -> None:
         if self._halted_by or (self._role is Role.POOL and not self._loopless):

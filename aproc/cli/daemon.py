@@ -14,13 +14,21 @@ Outcome = Callable[[AprocError | None], None]
 
 def open_log(path: str) -> None:
     """Make the file our stdout and stderr. dup2 is atomic, so reopening loses no line."""
-    try:
-        fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY, 0o640)
-    except OSError as error:
-        raise AprocError(f"cannot open the log file {path}: {error.strerror}") from None
+    fd = _open(path)
     os.dup2(fd, 1)
     os.dup2(fd, 2)
     os.close(fd)
+
+
+def try_log(path: str) -> None:
+    os.close(_open(path, os.O_NONBLOCK))  # it may be a FIFO that nobody reads
+
+
+def _open(path: str, flags: int = 0) -> int:
+    try:
+        return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY | flags, 0o640)
+    except OSError as error:
+        raise AprocError(f"cannot open the log file {path}: {error.strerror}") from None
 
 
 def report_to(fd: int, encode: Callable[[AprocError | None], str]) -> Outcome:

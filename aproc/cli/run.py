@@ -37,7 +37,7 @@ def run_command(words: list[str], given: Given) -> int:
     systemd = {key: os.environ.pop(key) for key in _SYSTEMD if key in os.environ}
     loaded = config.load(words, given, here)
     settings = loaded.master
-    instance = Instance(settings.name, settings.pidfile, loaded.directory, loaded.key, loaded.label)
+    instance = _instance(loaded)
     log_file = settings.log_file
     default_log = handover["log"] if handover else instance.socket.removesuffix(".sock") + ".log"
     on_outcome: daemon.Outcome = lambda _: None  # noqa: E731
@@ -62,8 +62,12 @@ def run_command(words: list[str], given: Given) -> int:
 
             from aproc.master.standalone import Launch, Standalone
 
-            def reread() -> tuple[MasterSettings, list[GroupSettings]]:
+            def reread(for_restart: bool) -> tuple[MasterSettings, list[GroupSettings]]:
                 fresh = config.load(words, given, here)
+                if for_restart:
+                    instance.claim.rehearse(_instance(fresh).claim)
+                    if fresh.master.log_file:
+                        daemon.try_log(fresh.master.log_file)
                 return fresh.master, fresh.groups
 
             launch = Launch(
@@ -99,6 +103,11 @@ def run_command(words: list[str], given: Given) -> int:
         on_outcome(error)
         return error.exit_code
     return code
+
+
+def _instance(loaded: config.Config) -> Instance:
+    settings = loaded.master
+    return Instance(settings.name, settings.pidfile, loaded.directory, loaded.key, loaded.label)
 
 
 def _acquire(instance: Instance, kept: dict[str, list[int]]) -> None:

@@ -193,7 +193,14 @@ class Listeners:
         return self._bind(address, reuse_port)
 
     def _on_port_of(self, address: str) -> list[Listener]:
-        return [each for each in self._open.values() if port_of(each.name) == port_of(address)]
+        found = [each for each in self._open.values() if port_of(each.name) == port_of(address)]
+        if not found or address.startswith("unix:"):
+            return found
+        try:
+            family = resolve(address)[0]  # IPv4 and IPv6 each have their own ports
+        except (OSError, UnicodeError):
+            return []
+        return [each for each in found if each.sockets[0].family == family]
 
     def rehearse(self, addresses: Iterable[str]) -> None:
         """Raise what a new master would, for the addresses that this one is not in the way of."""

@@ -16,7 +16,7 @@ from aproc.master.tree import Tree
 from aproc.master.worker import Worker
 from aproc.settings import MasterSettings
 from aproc.text import seconds
-from aproc.wire.protocol import ONCE_SIGNALS, under_nohup
+from aproc.wire.protocol import ONCE_SIGNALS, heeded
 
 TIMED_OUT = 124
 
@@ -34,7 +34,7 @@ class Once:
         """`claim` is already held. Without one the guard is in Redis."""
         tree, runtime = self._tree, self._tree.runtime
         self._task = asyncio.current_task()
-        for number in ONCE_SIGNALS - {signal.SIGHUP} if under_nohup() else ONCE_SIGNALS:
+        for number in heeded(*ONCE_SIGNALS):
             runtime.loop.add_signal_handler(number, self._on_signal, number)
         runtime.loop.add_signal_handler(signal.SIGCHLD, tree.reap)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, ONCE_SIGNALS)

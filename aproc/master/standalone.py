@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 
     settings: MasterSettings
     groups: list[GroupSettings]
-    reread: Callable[[], tuple[MasterSettings, list[GroupSettings]]]
+    reread: Callable[[bool], tuple[MasterSettings, list[GroupSettings]]]  # True for a restart
     directory: str
     instance: Instance
     early: dict[str, Spawned]
@@ -283,11 +283,11 @@ class Standalone:
             raise AprocError("\n  ".join(["stopped, but work was cut off:", *self._runtime.losses]))
 
     async def _reload(self) -> object:
-        await self._tree.reload(lambda: self._specs(self._launch.reread()[1]))
+        await self._tree.reload(lambda: self._specs(self._launch.reread(False)[1]))
         return {name: group.source.generation for name, group in self._tree.groups.items()}
 
     async def _restart(self, _: Message) -> object:
-        settings, groups = self._launch.reread()
+        settings, groups = self._launch.reread(True)
         load_extras(settings)
         await self._tree.rehearse(self._specs(groups))
         addresses = [address for group in groups for address in group.bind]

@@ -54,6 +54,7 @@ def label(group: str, role: Role, index: int) -> str:
     return f"{group}.probe" if role is Role.PROBE else f"{group}.{index}"
 
 
-def under_nohup() -> bool:
-    """Only `aproc once` passes this on to its children."""
-    return signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+def heeded(*numbers: int) -> list[int]:
+    """These signals, less SIGHUP under nohup. Only `aproc once` passes that on to its children."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in numbers if not (under_nohup and number == signal.SIGHUP)]
