@@ -2,6 +2,7 @@
 
 import signal
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -98,7 +99,8 @@ def test_a_stopped_tree_is_not_a_stalled_one(lab):
         process.suspend()
     time.sleep(4)
     for process in tree:
-        process.resume()
+        with suppress(psutil.NoSuchProcess):  # a template ends a spare that it finds stopped
+            process.resume()
     resumed = master.status()["uptime"]
     until(lambda: master.status()["uptime"] > resumed + 2.5)
     assert master.pids() == pids

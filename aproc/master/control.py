@@ -47,6 +47,12 @@ class Control:
             self._server.close()
         self._server = await asyncio.start_server(self._accept, sock=sock, limit=REQUEST_LIMIT)
 
+    async def mend(self) -> None:
+        """Put back the socket if something has removed it, unless that was `close`."""
+        if self._server and not os.path.exists(self._path):
+            with suppress(AprocError):
+                await self.open()
+
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.create_task(self._converse(reader, writer))
         self._clients.add(task)
@@ -85,6 +91,7 @@ class Control:
     async def close(self) -> None:
         if self._server:
             self._server.close()
+            self._server = None
             with suppress(OSError):
                 os.unlink(self._path)
         if self._answering:

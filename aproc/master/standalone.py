@@ -5,7 +5,7 @@ import math
 import os
 import signal
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import asdict
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -250,9 +250,7 @@ class Standalone:
         instance = self._launch.instance
         instance.mend()
         self._runtime.options.locks = instance.claim.descriptors
-        if not os.path.exists(instance.socket):
-            with suppress(AprocError):
-                await self._control.open()
+        await self._control.mend()
 
     def _note_reload(self, begun: bool) -> None:
         self._changed.set()
