@@ -14,6 +14,7 @@ from lab import APROC, alive, until
 
 import aproc
 from aproc import pidfile, system
+from aproc.master.control import Control
 
 HOLDER = """
 import aproc, setproctitle, sys, time
@@ -102,6 +103,18 @@ def test_deleting_every_file_admits_no_second_master_and_is_mended(lab):
     assert master.ask("reload").returncode == 0
     assert master.ask("stop").returncode == 0
     assert master.wait() == 0
+
+
+async def test_a_control_socket_is_mended_only_until_it_is_closed(lab):
+    path = lab.dir / "c.sock"
+    control = Control(str(path), {})
+    await control.open()
+    path.unlink()
+    await control.mend()
+    assert path.is_socket()
+    await control.close()
+    await control.mend()
+    assert not path.exists()
 
 
 @pytest.mark.parametrize("env", [{}, {"APROC_PORTABLE": "1"}], ids=["linux", "posix"])
