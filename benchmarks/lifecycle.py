@@ -89,7 +89,7 @@ def verdicts(eight, many):
 
     return goals(
         *(against(reloaders, key, 3) for key in ("start", "pss", "reload")),
-        *(against(rivals, key, 2) for key in ("respawn", "stop")),
+        against(rivals, "stop", 2),
         limit("start", 1.5),
         limit("pss", 1.3),
     )

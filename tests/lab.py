@@ -184,16 +184,6 @@ class Master:
                 found += [child.pid] * ("aproc: template" in " ".join(child.cmdline()))
         return found
 
-    def spare(self):
-        """The PID of the one spare, as soon as there is one."""
-
-        def look():
-            with suppress(psutil.Error):
-                return [p.pid for p in self.tree() if "aproc: spare" in " ".join(p.cmdline())]
-
-        (pid,) = until(look)
-        return pid
-
     def is_connected(self):
         """Whether this client has reached a control socket, and is waiting for the answer."""
         process = psutil.Process(self.pid)

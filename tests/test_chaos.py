@@ -137,7 +137,7 @@ class Service:
                 [worker["state"] for worker in workers]
                 == ["ready"] * sum(group["count"] for group in status["groups"])
                 and {worker["pid"] for worker in workers} == set(self.titled("worker"))
-                and len(self.titled("template")) == len(self.titled("spare")) == 3
+                and len(self.titled("template")) == 3
                 and {process.pid for process in tree} | {self.master.pid} == set(self.titled(""))
                 and all(process.status() != psutil.STATUS_ZOMBIE for process in tree)
             )

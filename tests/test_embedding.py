@@ -148,8 +148,7 @@ def test_the_host_keeps_its_handlers_logging_and_subprocesses(lab):
     lab.noted("start", 4)
     host.signal(signal.SIGTERM)
     lab.noted("cancelled")
-    host.spare()
-    assert len(host.tree()) == 4
+    assert len(host.tree()) == 3
     lab.flag("go")
     assert host.wait() == 0 and not host.log
 

@@ -200,8 +200,7 @@ def test_as_pid_1_it_reaps_quietly_and_drains(lab, pid_namespace):
         "for c in 1 3 4; do (sleep 0.1; exit $c) & done",
     ]
     lab.execute(enter)
-    outer.spare()
-    until(lambda: len(master.children(recursive=True)) == 3)
+    until(lambda: len(master.children(recursive=True)) == 2)
     master.terminate()
     assert outer.wait() == 0
     assert lab.notes("drained") and "ERROR" not in outer.log and "WARN" not in outer.log

@@ -28,11 +28,9 @@ def test_workers_run_under_titles_and_stop_cleanly(lab, env, loop):
     assert sorted(note.index for note in lab.notes("start")) == [0, 1, 2]
     assert {note.module.split(".")[0] for note in lab.notes("loop")} == {loop}
     assert len({note.id for note in lab.notes("loop")}) == 3
-    master.spare()
     titles = [" ".join(p.cmdline()).strip() for p in (psutil.Process(master.pid), *master.tree())]
     assert sorted(titles) == [
         "aproc: master app:worker",
-        "aproc: spare worker (generation 1)",
         "aproc: template worker (generation 1)",
         *(f"aproc: worker worker.{index}" for index in range(3)),
     ]
@@ -54,7 +52,7 @@ def test_sigterm_to_each_new_worker_takes_only_that_worker(lab):
     def newcomer():
         for child in template.children():
             with suppress(ProcessLookupError):
-                if child.pid not in seen and os.getpgid(child.pid) == child.pid:  # not the spare
+                if child.pid not in seen and os.getpgid(child.pid) == child.pid:
                     return child.pid
 
     seen = {bystander}
@@ -115,7 +113,6 @@ def test_mass_kills_are_each_logged_once_and_leak_nothing(lab):
     master = lab.run("app:idle", "-n", 16, "--max-backoff", 0)
     process = psutil.Process(master.pid)
     (template,) = map(psutil.Process, master.templates())
-    master.spare()
     before = process.num_fds(), template.num_fds()
     killed = []
     for _ in range(20):
@@ -127,8 +124,7 @@ def test_mass_kills_are_each_logged_once_and_leak_nothing(lab):
     logged = re.findall(r"\(PID (\d+)\) was killed by SIGKILL; restarting it", master.log)
     assert sorted(map(int, logged)) == sorted(killed)
     until(lambda: process.num_fds() <= before[0] and template.num_fds() <= before[1])
-    master.spare()
-    assert len(master.tree()) == 18
+    assert len(master.tree()) == 17
 
 
 @PORTABLE

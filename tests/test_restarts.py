@@ -101,10 +101,8 @@ def test_a_failed_fork_is_retried(lab):
         os.fork = limited
     """)
     master = lab.run("app:idle", "-n", 1, "--max-backoff", 0.2)
-    spare, full = master.spare(), lab.flag("full")
+    full = lab.flag("full")
     kill(master.pids()[0])
-    until(lambda: master.pids() == [spare])
-    kill(spare)
     until(lambda: master.log.count("could not be started: Resource temporarily") >= 3)
     full.unlink()
     until(master.pids)

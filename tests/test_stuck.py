@@ -2,7 +2,6 @@
 
 import signal
 import time
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -99,8 +98,7 @@ def test_a_stopped_tree_is_not_a_stalled_one(lab):
         process.suspend()
     time.sleep(4)
     for process in tree:
-        with suppress(psutil.NoSuchProcess):  # a template ends a spare that it finds stopped
-            process.resume()
+        process.resume()
     resumed = master.status()["uptime"]
     until(lambda: master.status()["uptime"] > resumed + 2.5)
     assert master.pids() == pids

@@ -75,11 +75,6 @@ class Plan:
     def is_program(self, role: Role) -> bool:
         return bool(self.settings.command) and role is not Role.PROBE
 
-    @property
-    def wants_spare(self) -> bool:
-        """Only where the fork is most of a start, and a start can come at any moment."""
-        return bool(self.app and self.app.loaded and not (self.settings.command or self.role.batch))
-
     def load(self) -> Message:
         """Get ready to fork, and say how that went."""
         try:

@@ -20,7 +20,6 @@ from aproc import system
 from aproc.child import exits, forks
 from aproc.child.plan import UPGRADED, Inheritance, Plan
 from aproc.child.relay import Relay
-from aproc.child.spare import Spare
 from aproc.pidfile import TEMPLATES, join_family
 from aproc.wire import channel, protocol
 from aproc.wire.channel import Message
@@ -28,8 +27,6 @@ from aproc.wire.protocol import Role
 
 _OWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _BATCH = 32
-_LULL = 0.02  # before a spare is forked, so that the workers that are starting have the CPUs
-_SPARE_PAUSE = 0.25  # after one has died, or if no worker is asked for
 
 
 class Template:
@@ -41,8 +38,7 @@ class Template:
         self._private = {protocol.SPARE_OUT_FD, protocol.SPARE_ERR_FD}  # not for every worker
         self._relay = Relay(self._poll, keep_waiting=self._enforce)
         self._alone = False  # the master has gone, or has let this template go
-        self._cancel_at = self._kill_at = self._spare_at = inf
-        self._spare = Spare(self._stand_by)
+        self._cancel_at = self._kill_at = inf
 
     def run(self) -> NoReturn:
         system.adopt_orphans()
@@ -76,9 +72,8 @@ class Template:
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
         self._poll.register(self._sock, select.POLLIN)
         self._poll.register(wake, select.POLLIN)
-        self._expect_spare(_SPARE_PAUSE)
         while self._children or not self._alone:
-            wait = min(self._cancel_at, self._kill_at, self._spare_at) - time.monotonic()
+            wait = min(self._cancel_at, self._kill_at) - time.monotonic()
             for fd, _ in self._poll.poll(None if wait == inf else min(max(wait, 0), 60) * 1000):
                 if fd == wake:
                     os.read(wake, 4096)
@@ -88,10 +83,6 @@ class Template:
                 else:
                     self._relay.pass_on(fd)
             self._enforce()
-            if time.monotonic() >= self._spare_at:
-                self._spare_at = inf
-                if given := self._spare.fork():
-                    self._become_worker(given, was_spare=True)
 
     def _receive(self) -> tuple[list[Message], list[int]]:
         data, fds = channel.receive(self._sock)
@@ -133,11 +124,6 @@ class Template:
             self._tell("forked", row=given.row, pid=outcome)
             self._children[outcome] = given
             self._close(given.for_worker)
-            self._expect_spare(_LULL)
-
-    def _expect_spare(self, delay: float) -> None:
-        if self._plan.wants_spare:
-            self._spare_at = time.monotonic() + delay
 
     def _tell(self, op: str, **fields: object) -> None:
         with suppress(OSError):
@@ -154,23 +140,18 @@ class Template:
         try:
             for fd in given.guards:
                 join_family(fd, TEMPLATES)
-            return self._spare.employ(given) or os.fork() or self._become_worker(given)
+            return os.fork() or self._become_worker(given)
         except OSError as error:
             return error
 
-    def _become_worker(self, given: Inheritance, was_spare: bool = False) -> NoReturn:
+    def _become_worker(self, given: Inheritance) -> NoReturn:
         try:
-            if not was_spare:
-                self._leave(keep=given.for_worker + given.guards)
+            self._leave(keep=given.for_worker + given.guards)
             self._plan.start(given)
         except BaseException:
             sys.excepthook(*sys.exc_info())
         finally:
             os._exit(1)
-
-    def _stand_by(self) -> None:
-        self._leave(keep=[])
-        self._plan.set_title("spare")
 
     def _leave(self, keep: list[int]) -> None:
         """In a fork, let go of what is the template's."""
@@ -185,11 +166,8 @@ class Template:
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 pid, status = found
-                if pid == self._spare.pid:
-                    self._spare.lost(is_stopped=os.WIFSTOPPED(status))
-                    self._expect_spare(_SPARE_PAUSE)
                 if not (child := self._children.get(pid)):
-                    continue  # the spare, or an orphan that we adopted
+                    continue  # an orphan that we adopted
                 if os.WIFSTOPPED(status):
                     self._tell("stopped", row=child.row, signal=os.WSTOPSIG(status))
                     continue
@@ -205,8 +183,6 @@ class Template:
     def _take_over(self) -> None:
         """The master is gone. Workers drain on their own; hold them to the same deadlines."""
         self._poll.unregister(self._sock)
-        self._spare_at = inf
-        self._spare.dismiss()
         os.dup2(protocol.SPARE_OUT_FD, 1)
         os.dup2(protocol.SPARE_ERR_FD, 2)
         settings = self._plan.settings
