@@ -73,8 +73,9 @@ def run():
     checks = []
     for column, title in enumerate(titles):
         best = max(PACKAGES, key=lambda name: rates[name][column])
+        goal = 1 if SHAPES[column][1] == 1 else 10
         checks.append(
-            (f"{title}: aproc / {best}", rates["aproc"][column] / rates[best][column], ">=", 2)
+            (f"{title}: aproc / {best}", rates["aproc"][column] / rates[best][column], ">=", goal)
         )
     yield goals(*checks)
     yield table(

@@ -250,8 +250,8 @@ async def test_items_whose_reply_was_lost_come_round_again(redis_server, kind, m
         fill(redis_server, kind, ["x"])
         real, lost, seen = queue._step, [], []
 
-        async def lossy(send, consumer, step, *args):
-            reply = await real(send, consumer, step, *args)
+        async def lossy(consumer, step, *args):
+            reply = await real(consumer, step, *args)
             if step == "take" and len(reply) > 1 and not lost:
                 lost.append(reply.pop())
                 reply[0] = b"0-0"

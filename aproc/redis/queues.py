@@ -3,7 +3,6 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from redis.asyncio import Redis
@@ -78,19 +77,19 @@ class Queue(ABC, Generic[Data]):
     async def backlog(self) -> int:
         """The items that this group has not finished: new, in hand, or waiting for a retry."""
         try:
-            return int(await self._step(partial(_command, self.client), "", "backlog"))
+            return int(await self._step("", "backlog"))
         except ResponseError as error:
             if "WRONGTYPE" not in str(error):
                 raise
             kind = type(self).__name__
             raise AprocError(f"the Redis key {self.name} does not hold a {kind}") from None
 
-    async def _step(self, send: Callable[..., Any], consumer: str, step: str, *args: object) -> Any:
+    async def _step(self, consumer: str, step: str, *args: object) -> Any:
         rest = (*self._preamble, consumer, *args)
         try:
-            return await send("EVALSHA", self._digests[step], *rest)
+            return await _command(self.client, "EVALSHA", self._digests[step], *rest)
         except NoScriptError:
-            return await send("EVAL", self._scripts[step], *rest)
+            return await _command(self.client, "EVAL", self._scripts[step], *rest)
 
     @abstractmethod
     async def _wait(self, position: bytes) -> None:

@@ -25,7 +25,6 @@ from redis.exceptions import RedisError
 
 from aproc.child.consuming import log_failure
 from aproc.errors import AprocError
-from aproc.redis.connection import OwnConnection
 from aproc.text import redact
 
 if TYPE_CHECKING:
@@ -62,8 +61,7 @@ class Session(Generic[Data]):
         self._handle = handle
         self._on_error = on_error
         self._me = f"{ctx.id}-{os.urandom(2).hex()}"
-        self._connection = OwnConnection(queue.client)
-        self._step = partial(queue._step, self._connection.command, self._me)
+        self._step = partial(queue._step, self._me)
         encoder = queue.client.get_encoder()  # type: ignore[no-untyped-call]
         self._decode = encoder.decode if encoder.decode_responses else None
         self._policy = queue.max_attempts, int(queue.retry_delay * 1000)
@@ -80,13 +78,6 @@ class Session(Generic[Data]):
 
     async def run(self, concurrency: int, timeout: float | str | None) -> None:
         try:
-            await self._consume(concurrency, timeout)
-        finally:
-            await self._connection.close()
-
-    async def _consume(self, concurrency: int, timeout: float | str | None) -> None:
-        try:
-            await self._connection.open()
             await self._tend()
         except _TROUBLE as error:
             raise AprocError(redact(f"cannot use the queue {self._queue.name}: {error}")) from None
