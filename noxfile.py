@@ -58,4 +58,4 @@ def chaos(session):
     """Random faults under load, and 10,000 respawns. Takes --seed, --faults and --respawns."""
     session.install("-e", ".[test]")
     long_run = ["--faults", "150", "--respawns", "10000", "--timeout", "3600"]
-    session.run("pytest", "tests/test_chaos.py", "-s", *long_run, *session.posargs)
+    session.run("pytest", "tests/chaos", "-s", *long_run, *session.posargs)

@@ -14,8 +14,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from aproc import redis as redis
     from aproc import testing as testing
-    from aproc.child.calls import setup_result as setup_result
-    from aproc.child.context import Context as Context
+    from aproc._host.pidfile import PidFile as PidFile
+    from aproc._master.front.embedded import Group as Group
+    from aproc._master.front.embedded import Supervisor as Supervisor
+    from aproc._pool.pool import Pool as Pool
+    from aproc.child.runners.pool import setup_result as setup_result
+    from aproc.child.worker.context import Context as Context
     from aproc.errors import AlreadyRunning as AlreadyRunning
     from aproc.errors import AprocError as AprocError
     from aproc.errors import CallTimeout as CallTimeout
@@ -23,10 +27,6 @@ if TYPE_CHECKING:
     from aproc.errors import SettingsError as SettingsError
     from aproc.errors import StartError as StartError
     from aproc.errors import WorkerDied as WorkerDied
-    from aproc.master.embed import Group as Group
-    from aproc.master.embed import Supervisor as Supervisor
-    from aproc.pidfile import PidFile as PidFile
-    from aproc.pool.pool import Pool as Pool
     from aproc.reports import Alert as Alert
     from aproc.reports import Event as Event
     from aproc.reports import GroupStatus as GroupStatus
@@ -38,13 +38,13 @@ if TYPE_CHECKING:
 _HOMES = {
     name: module
     for module, names in {
-        "child.calls": "setup_result",
-        "child.context": "Context",
+        "child.runners.pool": "setup_result",
+        "child.worker.context": "Context",
         "errors": "AlreadyRunning AprocError CallTimeout PoolFull SettingsError StartError"
         " WorkerDied",
-        "master.embed": "Group Supervisor",
-        "pidfile": "PidFile",
-        "pool.pool": "Pool",
+        "_master.front.embedded": "Group Supervisor",
+        "_host.pidfile": "PidFile",
+        "_pool.pool": "Pool",
         "reports": "Alert Event GroupStatus Status WorkerStatus",
         "timers": "Timer TimerWheel",
     }.items()

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from aproc.child.context import Context
-from aproc.master.listeners import Listener
-from aproc.settings import GroupSettings
-from aproc.wire.board import private_row
+from aproc._config.settings import GroupSettings
+from aproc._master.io.listeners import Listener
+from aproc._wire.board import private_row
+from aproc.child.worker.context import Context
 
 
 @asynccontextmanager

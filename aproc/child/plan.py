@@ -6,16 +6,16 @@ import sys
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
 
 import aproc
-from aproc import system
+from aproc._config.settings import GroupSettings
+from aproc._host import system
+from aproc._host.pidfile import TEMPLATES, WORKERS, join_family
+from aproc._wire.board import Board
+from aproc._wire.channel import Message
+from aproc._wire.protocol import Role, label
 from aproc.errors import AprocError
-from aproc.pidfile import TEMPLATES, WORKERS, join_family
-from aproc.settings import GroupSettings
-from aproc.wire.board import Board
-from aproc.wire.channel import Message
-from aproc.wire.protocol import Role, label
 
 if TYPE_CHECKING:
-    from aproc.child.app import App
+    from aproc.child.loading.app import App
 
 
 UPGRADED = "aproc itself has been upgraded; use `aproc restart`"
@@ -86,17 +86,17 @@ class Plan:
             self.set_title("template")
             return {"op": "loaded", "unsafe": self._prepare()}
         except BaseException as error:
-            from aproc.child.stacks import describe
+            from aproc.child.worker.stacks import describe
 
             return {"op": "failed", **describe(error)}
 
     def _prepare(self) -> str | None:
         settings = self.settings
         if settings.command:
-            from aproc.child import program
+            from aproc.child.runners import program
         if not settings.command or settings.backlog_probe:
-            from aproc.child import worker
-            from aproc.child.app import App
+            from aproc.child.loading.app import App
+            from aproc.child.worker import process as worker
 
             self._run_function = worker.main
             self.app = App(settings, self.role, self.request)
@@ -118,7 +118,7 @@ class Plan:
         return self.app.prepare(self.request["preload"]) if self.app else None
 
     def _drop_privileges(self, user: str) -> None:
-        from aproc import accounts
+        from aproc._host import accounts
 
         try:
             account = accounts.look_up(user)

@@ -16,14 +16,14 @@ from contextlib import suppress
 from math import inf
 from typing import NoReturn
 
-from aproc import system
-from aproc.child import exits, forks
+from aproc._host import system
+from aproc._host.pidfile import TEMPLATES, join_family
+from aproc._wire import channel, protocol
+from aproc._wire.channel import Message
+from aproc._wire.protocol import Role
 from aproc.child.plan import UPGRADED, Inheritance, Plan
 from aproc.child.relay import Relay
-from aproc.pidfile import TEMPLATES, join_family
-from aproc.wire import channel, protocol
-from aproc.wire.channel import Message
-from aproc.wire.protocol import Role
+from aproc.child.worker import exits, forks
 
 _OWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _BATCH = 32
@@ -228,5 +228,5 @@ def main(warm: bool) -> NoReturn:
     _ignore(*_OWN_SIGNALS)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     if warm:  # while the master is still busy with its own imports
-        import aproc.child.worker  # noqa: F401
+        import aproc.child.worker.process  # noqa: F401
     Template().run()

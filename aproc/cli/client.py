@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aproc import system
+from aproc._host import system
+from aproc._host.instance import Running, locate
+from aproc._wire import channel
+from aproc._wire.channel import Message
 from aproc.cli.commands import Given
 from aproc.errors import AprocError, NotRunning
-from aproc.instance import Running, locate
-from aproc.wire import channel
-from aproc.wire.channel import Message
 
 _PATIENCE = 5.0
 

@@ -1,11 +1,11 @@
 """The commands and their options, as data that both readers of a command line share."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from aproc.settings import GroupSettings, MasterSettings, Settings
-
-Given = dict[str, Any]  # the options on a command line, not yet parsed
+from aproc._config.settings import Given as Given
+from aproc._config.settings import GroupSettings, MasterSettings, Settings
+from aproc._config.settings import flag as flag
 
 
 class Option(NamedTuple):
@@ -25,10 +25,6 @@ class Command(NamedTuple):
     help: str
     options: list[Option]
     argument: tuple[str, str] | None = None  # how the words that are not options are shown
-
-
-def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
 
 
 def _settings(kind: type[Settings], panel: str, keys: Iterable[str]) -> list[Option]:

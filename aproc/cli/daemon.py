@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
-from aproc import system
+from aproc._host import system
 from aproc.errors import AprocError
 
 Outcome = Callable[[AprocError | None], None]

@@ -3,15 +3,15 @@
 import signal
 import time
 
-from aproc import system
-from aproc.claim import Claim, job_claim, pack_args
+from aproc._config.settings import GroupSettings, MasterSettings
+from aproc._config.sources import overrides
+from aproc._host import system
+from aproc._host.claim import Claim, job_claim, pack_args
+from aproc._host.rundir import current_directory
+from aproc._master.process.spawn import spawn_template
+from aproc._wire.protocol import ONCE_SIGNALS, Role
 from aproc.cli.commands import ONCE_SETTINGS, Given
-from aproc.cli.config import overrides
 from aproc.errors import AlreadyRunning, AprocError, SettingsError
-from aproc.master.spawn import spawn_template
-from aproc.rundir import current_directory
-from aproc.settings import GroupSettings, MasterSettings
-from aproc.wire.protocol import ONCE_SIGNALS, Role
 
 
 def _settings(words: list[str], given: Given) -> tuple[GroupSettings, MasterSettings]:
@@ -58,8 +58,8 @@ def once_command(words: list[str], given: Given) -> int:
 
         import asyncio
 
-        from aproc.master.once import Once
-        from aproc.master.runtime import Spec
+        from aproc._master.core.runtime import Spec
+        from aproc._master.front.once import Once
 
         async def supervise() -> int:
             spec = Spec(group, Role.ONCE, args, argv=words)

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from aproc import system
+from aproc._config.settings import GroupSettings
+from aproc._host import system
+from aproc._host.instance import Running, running
 from aproc.cli.client import NoSocket, ask, find
 from aproc.cli.commands import Given
 from aproc.errors import AprocError, NotRunning, SettingsError
-from aproc.instance import Running, running
-from aproc.settings import GroupSettings
 
 
 @contextmanager

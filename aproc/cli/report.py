@@ -3,12 +3,12 @@
 import json
 import time
 
+from aproc._host.instance import running
+from aproc._text import one_line
 from aproc.cli import table
 from aproc.cli.client import ask, find
 from aproc.cli.commands import Given
 from aproc.errors import AprocError
-from aproc.instance import running
-from aproc.text import one_line
 
 
 def status_command(words: list[str], given: Given) -> int:

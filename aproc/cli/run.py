@@ -13,15 +13,16 @@ import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from aproc import system
-from aproc.cli import config, daemon
+from aproc._config import sources as config
+from aproc._config.settings import GroupSettings, MasterSettings
+from aproc._host import system
+from aproc._host.instance import Instance
+from aproc._host.rundir import current_directory
+from aproc._master.process.spawn import Spawned, output_pipes, spawn_template
+from aproc._wire.protocol import MASTER_SIGNALS
+from aproc.cli import daemon
 from aproc.cli.commands import Given
 from aproc.errors import AlreadyRunning, AprocError, StartError
-from aproc.instance import Instance
-from aproc.master.spawn import Spawned, output_pipes, spawn_template
-from aproc.rundir import current_directory
-from aproc.settings import GroupSettings, MasterSettings
-from aproc.wire.protocol import MASTER_SIGNALS
 
 # From a master to the program that it becomes in a restart, which may be a later release.
 _HANDOVER = "_APROC_HANDOVER"
@@ -60,7 +61,7 @@ def run_command(words: list[str], given: Given) -> int:
 
             import asyncio
 
-            from aproc.master.standalone import Launch, Standalone
+            from aproc._master.front.standalone import Launch, Standalone
 
             def reread(for_restart: bool) -> tuple[MasterSettings, list[GroupSettings]]:
                 fresh = config.load(words, given, here)
@@ -149,10 +150,10 @@ def check_command(words: list[str], given: Given) -> int:
 
     import asyncio
 
-    from aproc.master.guards import open_guard
-    from aproc.master.runtime import Options, Spec
-    from aproc.master.standalone import load_extras
-    from aproc.master.tree import Tree
+    from aproc._master.core.runtime import Options, Spec
+    from aproc._master.core.supervisor import Tree
+    from aproc._master.front.standalone import load_extras
+    from aproc._master.guards.guard import open_guard
 
     load_extras(loaded.master)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from aproc import values
+from aproc._config import values
 from aproc.cli import table
 from aproc.cli.client import ask, find
 from aproc.cli.commands import Given

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import typer
 
 import aproc
+from aproc._config.settings import FOREIGN
+from aproc._config.values import nearest
 from aproc.cli.commands import COMMANDS, Option, flag
 from aproc.cli.main import Line
 from aproc.errors import SettingsError
-from aproc.settings import FOREIGN
-from aproc.values import nearest
 
 
 def _parameter(name: str, kind: Any, info: Any) -> Parameter:

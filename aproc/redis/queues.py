@@ -9,13 +9,13 @@ from redis.asyncio import Redis
 from redis.client import NEVER_DECODE
 from redis.exceptions import NoScriptError, ResponseError
 
-from aproc import values
+from aproc._config import values
 from aproc.errors import AprocError
 from aproc.redis import scripts
 from aproc.redis.session import Item, Session
 
 if TYPE_CHECKING:
-    from aproc.child.context import Context
+    from aproc.child.worker.context import Context
 
 Data = TypeVar("Data")
 

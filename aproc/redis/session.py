@@ -23,12 +23,12 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from redis.asyncio.client import PubSub
 from redis.exceptions import RedisError
 
-from aproc.child.consuming import log_failure
+from aproc._text import redact
+from aproc.child.worker.consuming import log_failure
 from aproc.errors import AprocError
-from aproc.text import redact
 
 if TYPE_CHECKING:
-    from aproc.child.context import Context
+    from aproc.child.worker.context import Context
     from aproc.redis.queues import Queue
 
 Data = TypeVar("Data")

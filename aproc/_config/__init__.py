@@ -1,0 +1,1 @@
+"""Settings: their one definition, the parsers of their values, and where they are read from."""

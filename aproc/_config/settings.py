@@ -1,0 +1,291 @@
+"""The one definition of each setting, which serves its flag, variable, TOML key and keyword.
+
+A Settings object is valid once built, and holds only JSON data, so it can be sent to a template.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+from aproc._config import values
+from aproc._config.values import (
+    boolean,
+    choice,
+    duration,
+    integer,
+    optional,
+    positive_duration,
+    text,
+)
+from aproc._host import system
+from aproc._text import redact
+from aproc.errors import SettingsError
+
+# What gunicorn and supervisor call some settings. Only for hints.
+FOREIGN = {
+    **dict.fromkeys(("w", "workers", "numprocs"), "count"),
+    **dict.fromkeys(("graceful_timeout", "stopwaitsecs"), "grace"),
+    "max_requests": "max_jobs",
+    "reload": "watch",
+    "directory": "chdir",
+}
+
+Given = dict[str, Any]  # the options on a command line, not yet parsed
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+class Setting(NamedTuple):
+    default: Any
+    parse: values.Parser
+    metavar: str  # empty for a switch; ends in "..." if the flag can be repeated
+    help: str
+
+
+def setting(default: Any, parse: values.Parser, metavar: str, help: str) -> Any:
+    return Setting(default, parse, metavar, help)
+
+
+class Settings:
+    fields: ClassVar[dict[str, Setting]]
+
+    def __init_subclass__(cls) -> None:
+        cls.fields = {key: item for key, item in vars(cls).items() if isinstance(item, Setting)}
+
+    def __init__(self, **given: Any) -> None:
+        vars(self).update({key: field.default for key, field in self.fields.items()})
+        parsed = self.parse(given, str)
+        vars(self).update(parsed)
+        self._settle(set(parsed))
+
+    def _settle(self, given: set[str]) -> None:
+        """Check settings against each other, and fill in the defaults that depend on others."""
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
+        """Parse each value. `spell` names a key as the user wrote it, for the error."""
+        parsed: dict[str, Any] = {}
+        for key, value in given.items():
+            if key not in cls.fields:
+                hint = values.nearest(FOREIGN.get(key, key), cls.fields)
+                raise SettingsError(f"unknown setting {spell(key)}{hint}")
+            try:
+                if value is not None:
+                    parsed[key] = cls.fields[key].parse(value)
+                elif key == "stall_timeout":  # the only limit that is on unless turned off
+                    parsed[key] = None
+            except ValueError as error:
+                value = value[0] if isinstance(value, list) and len(value) == 1 else value
+                shown = "the value" if key in ("lock", "env") else redact(repr(value)[:200])
+                raise SettingsError(f"{spell(key)}: {shown} {error}") from None
+        return parsed
+
+    @classmethod
+    def restore(cls, data: Mapping[str, Any]) -> Self:
+        """Rebuild from the `vars()` of a valid object."""
+        settings = cls.__new__(cls)
+        vars(settings).update(data)
+        return settings
+
+
+def _preload(value: Any) -> bool | str:
+    try:
+        return "auto" if str(value).strip().lower() == "auto" else boolean(value)
+    except ValueError:
+        raise ValueError('must be "auto", true or false') from None
+
+
+def _cron(value: Any) -> str:
+    from aproc._config.schedule import check_expression
+
+    return check_expression(text(value))
+
+
+def _timezone(value: Any) -> str:
+    from aproc._config.schedule import check_zone
+
+    return check_zone(text(value).strip())
+
+
+def _user(value: Any) -> str:
+    from aproc._host.accounts import look_up
+
+    look_up(text(str(value)))
+    return str(value)
+
+
+_limit = optional(positive_duration)
+_scale = values.table(
+    {"min": values.count, "max": values.count, "per_worker": integer(1), "down_after": duration},
+    {"min": 1, "down_after": 30.0},
+)
+_alert = values.table({"above": integer(0), "for": duration, "call": values.target}, {"for": 60.0})
+
+
+class GroupSettings(Settings):
+    name: str = setting("", values.name, "NAME", "The group's name.")
+    run: str | None = setting(None, values.target, "TARGET", "The worker, as module:function.")
+    command: list[str] | None = setting(
+        None, values.command, "PROGRAM", "A program to run instead of a Python function."
+    )
+    count: int = setting(
+        None, values.count, "N", "How many workers. Default: the usable CPUs, or 1 for a program."
+    )
+    asgi: bool = setting(False, boolean, "", "The target is an ASGI app; serve it with uvicorn.")
+    uvicorn: dict[str, Any] = setting(
+        {}, values.keywords, "KEY=VALUE...", "An option for uvicorn, such as access_log=false."
+    )
+    bind: list[str] = setting(
+        [],
+        values.several(values.address),
+        "ADDRESS...",
+        "Listen on PORT, HOST:PORT, unix:PATH or systemd.",
+    )
+    reuse_port: bool = setting(False, boolean, "", "Give each worker its own TCP queue.")
+    grace: float = setting(20.0, duration, "TIME", "How long a drain waits before it cancels.")
+    kill_after: float = setting(
+        5.0, positive_duration, "TIME", "How long cancelled work has before the kill."
+    )
+    start_timeout: float = setting(
+        60.0, positive_duration, "TIME", "How long an import, or becoming ready, may take."
+    )
+    ready: str = setting(
+        "auto", choice("auto", "explicit"), "MODE", "explicit: only ctx.ready() makes it ready."
+    )
+    surge: int | None = setting(
+        None, values.count, "N", "Extra workers during a reload. Default: count."
+    )
+    job_timeout: float | None = setting(None, _limit, "TIME", "The time limit of each job.")
+    stall_timeout: float | None = setting(
+        30.0, _limit, "TIME", "Replace a worker whose loop is blocked this long, or none."
+    )
+    max_jobs: int | None = setting(
+        None, optional(integer(1)), "N", "Recycle a worker after this many jobs."
+    )
+    max_memory: int | None = setting(
+        None, optional(values.size), "SIZE", "Recycle a worker above this resident size."
+    )
+    max_age: float | None = setting(None, _limit, "TIME", "Recycle a worker at this age.")
+    restart: str = setting(
+        "on-failure",
+        choice("on-failure", "always", "never"),
+        "POLICY",
+        "on-failure, always or never.",
+    )
+    max_restarts: int | None = setting(
+        None, optional(integer(0)), "N", "Give up after this many restarts in the window."
+    )
+    restart_window: float = setting(60.0, positive_duration, "TIME", "The window for that count.")
+    max_backoff: float = setting(30.0, duration, "TIME", "The longest wait before a restart.")
+    preload: bool | str = setting(
+        "auto", _preload, "MODE", "Import once and fork: auto, true or false."
+    )
+    loop: str = setting("uvloop", choice("uvloop", "asyncio"), "LOOP", "uvloop or asyncio.")
+    singleton: bool = setting(False, boolean, "", "Never run two at once, even in a reload.")
+    lock: str | None = setting(
+        None, optional(values.redis_url), "URL", "A Redis that makes it exclusive across hosts."
+    )
+    lock_name: str | None = setting(
+        None, values.name, "NAME", "The guard's name. Default: from the target."
+    )
+    lock_ttl: float = setting(15.0, positive_duration, "TIME", "The length of a Redis lease.")
+    cron: str | None = setting(None, _cron, "EXPRESSION", "Run as a batch on this schedule.")
+    timezone: str | None = setting(None, _timezone, "ZONE", "The schedule's zone. Default: local.")
+    backlog_probe: str | None = setting(
+        None, values.target, "TARGET", "A function that returns how much work is waiting."
+    )
+    scale: dict[str, Any] | None = setting(
+        None, _scale, "RULE", "Follow the backlog: min=2,max=16,per_worker=500."
+    )
+    alert: dict[str, Any] | None = setting(
+        None, _alert, "RULE", "Report a backlog: above=10000,for=1m,call=app:page."
+    )
+    env: dict[str, str] = setting({}, values.environment, "KEY=VALUE...", "Set a variable.")
+    chdir: str = setting("", text, "DIR", "The directory to import from and run in.")
+    user: str | None = setting(None, _user, "USER[:GROUP]", "Run as this user.")
+    after: list[str] = setting(
+        [], values.several(values.name), "GROUP...", "Start once these groups are ready."
+    )
+
+    def _settle(self, given: set[str]) -> None:
+        if bool(self.run) == bool(self.command):
+            raise SettingsError("give either run (module:function) or command (a program)")
+        self.name = self.name or (
+            os.path.basename(self.command[0]) if self.command else self.job.rpartition(":")[2]
+        )
+        on = {key for key in given if getattr(self, key)}
+        for key, needs in _NEEDS.items():
+            if key in on and not on & set(needs):
+                raise SettingsError(f"{key} needs {' or '.join(needs)}")
+        for key, others in _EXCLUDES.items():
+            if key in on and (clash := [other for other in others if other in on]):
+                raise SettingsError(f"{key} cannot be combined with {clash[0]}")
+        alone = self.singleton or self.cron
+        if alone and "count" in given and self.count != 1:
+            raise SettingsError(f"count must be 1 for a singleton or a cron job, not {self.count}")
+        if self.scale:
+            low, high = self.scale["min"], self.scale["max"]
+            if low > high:
+                raise SettingsError(f"scale has min {low} above max {high}")
+            self.count = min(max(self.count or low, low), high)
+        elif "count" not in given:
+            self.count = 1 if alone or self.command else system.usable_cpus()
+        if self.command or (self.cron and "stall_timeout" not in given):
+            self.stall_timeout = None
+        if self.lock_ttl < 1:
+            raise SettingsError(f"lock_ttl must be at least 1s, not {self.lock_ttl:g}s")
+
+    @property
+    def job(self) -> str:
+        """What this group runs, as the user would type it."""
+        if self.run:
+            return self.run
+        import shlex
+
+        return shlex.join(self.command or ())
+
+
+_NEEDS = {
+    "uvicorn": ["asgi"],
+    "timezone": ["cron"],
+    "scale": ["backlog_probe"],
+    "alert": ["backlog_probe"],
+    "lock": ["singleton", "cron"],
+    "lock_name": ["singleton", "cron"],
+}
+_EXCLUDES = {
+    "command": ["asgi", "max_jobs"],
+    "cron": ["asgi", "bind", "backlog_probe", "max_jobs", "max_memory", "max_age"],
+    "singleton": ["scale"],
+}
+
+
+def _tcp_address(value: Any) -> str:
+    address = values.address(value)
+    if address.startswith(("unix:", "systemd")):
+        raise ValueError("must be PORT or HOST:PORT")
+    return address
+
+
+class MasterSettings(Settings):
+    name: str | None = setting(None, values.name, "NAME", "The instance's name.")
+    pidfile: str | None = setting(None, text, "PATH", "The instance's PID file.")
+    daemon: bool = setting(False, boolean, "", "Go to the background once the workers are ready.")
+    watch: bool = setting(False, boolean, "", "Reload when a source file is saved.")
+    log_file: str | None = setting(None, text, "PATH", "Append all output here; USR1 reopens it.")
+    log_level: str = setting(
+        "info",
+        choice("debug", "info", "warning", "error"),
+        "LEVEL",
+        "debug, info, warning or error.",
+    )
+    log_format: str = setting("text", choice("text", "json"), "FORMAT", "text or json.")
+    metrics: str | None = setting(
+        None, optional(_tcp_address), "HOST:PORT", "Serve /metrics, /healthz and /readyz here."
+    )
+
+    def _settle(self, given: set[str]) -> None:
+        if self.pidfile and self.pidfile == self.log_file:
+            raise SettingsError("pidfile and log_file must be different files")

@@ -1,0 +1,123 @@
+"""How a master is found: its PID file, its control socket, and its entry in the run directory.
+
+An entry says only where to look. Whether the instance is running is always the lock's word.
+"""
+
+import json
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from aproc._host.claim import Claim, directory_names
+from aproc._host.pidfile import Holder, PidFile
+from aproc._host.rundir import current_directory, run_directory, run_file, write_file
+from aproc.errors import AprocError, NotRunning, SettingsError
+
+FORMAT = 1
+
+
+def named_pidfile(name: str) -> str:
+    return run_file(name, "instance", name, suffix=".pid")
+
+
+def _companion(pidfile: PidFile, suffix: str) -> str:
+    return run_file("master", pidfile.path, suffix=suffix)
+
+
+class Instance:
+    """The master's side."""
+
+    def __init__(
+        self, name: str | None, pidfile: str | None, directory: str, key: str, label: str
+    ) -> None:
+        """With no name and no PID file, `key` tells apart the instances of one directory."""
+        self.name = name or label
+        paths = [path for path in (pidfile, name and named_pidfile(name)) if path] or [
+            run_file(label, "instance", place, key, suffix=".pid")
+            for place in directory_names(directory)
+        ]
+        first = PidFile(paths[0])
+        self.socket = _companion(first, ".sock")
+        self.claim = Claim(paths, self.name, socket=self.socket)
+        self._entry_path = _companion(first, ".json")
+        self._entry = {
+            "format": FORMAT,
+            "name": self.name,
+            "pidfile": first.path,
+            "directory": directory,
+            "started_from": [*directory_names(current_directory()), *directory_names(directory)],
+        }
+
+    def acquire(self, kept: dict[str, list[int]]) -> None:
+        for path in kept.keys() - {self._entry["pidfile"]}:
+            with suppress(OSError):
+                os.unlink(_companion(PidFile(path), ".json"))
+        self.claim.acquire(kept)
+        try:
+            write_file(self._entry_path, json.dumps(self._entry) + "\n")
+        except OSError as error:
+            self.claim.release()
+            raise AprocError(f"cannot write {self._entry_path}: {error.strerror}") from None
+
+    def mend(self) -> None:
+        with suppress(OSError, AprocError):
+            if not os.path.exists(self._entry_path):
+                run_directory()
+                write_file(self._entry_path, json.dumps(self._entry) + "\n")
+        self.claim.mend()
+
+    def release(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._entry_path)
+        self.claim.release()
+
+
+class Running(NamedTuple):
+    """A client's side."""
+
+    name: str
+    directory: str
+    started_from: list[str]
+    pidfile: PidFile
+    holder: Holder
+
+    @property
+    def socket(self) -> str:
+        return str(self.holder.record.get("socket") or _companion(self.pidfile, ".sock"))
+
+
+def running() -> list[Running]:
+    folder, found = run_directory(), []
+    for file in sorted(name for name in os.listdir(folder) if name.endswith(".json")):
+        try:
+            with open(os.path.join(folder, file), "rb") as source:
+                entry = json.loads(source.read(1 << 16))
+            pidfile = PidFile(entry["pidfile"])
+            places = [str(place) for place in entry["started_from"]]
+            if holder := pidfile.holder():
+                found.append(Running(entry["name"], entry["directory"], places, pidfile, holder))
+        except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
+            continue  # its master puts it right, if it has one
+        except OSError as error:
+            raise AprocError(f"cannot read {error.filename}: {error.strerror}") from None
+    return found
+
+
+def locate(name: str | None, path: str | None) -> Running:
+    if not path:
+        if name:
+            found = [each for each in running() if each.name == name]
+        else:
+            here = os.path.realpath(current_directory())
+            found = [each for each in running() if here in map(os.path.realpath, each.started_from)]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            choices = "".join(f"\n  {each.name}  {each.pidfile.path}" for each in found)
+            raise SettingsError(f"choose one of these with --name or --pidfile:{choices}")
+        if not name:
+            raise NotRunning("not running: no instance was started from this directory")
+    pidfile = PidFile(path or named_pidfile(name or ""))
+    if holder := pidfile.holder():
+        return Running(name or pidfile.path, "", [], pidfile, holder)
+    raise NotRunning(f"{path or name} is not running")

@@ -1,0 +1,1 @@
+"""The master's decisions: which groups, generations and workers there should be."""

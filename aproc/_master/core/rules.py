@@ -1,0 +1,142 @@
+"""The master's decisions, as functions of values and of the time they are given. No I/O."""
+
+import math
+import signal
+from collections import deque
+from enum import Enum
+from typing import Any
+
+from aproc._text import seconds
+from aproc.reports import Alert
+
+HEALTHY_AFTER = 10.0  # a worker that lives this long clears its slot's failures
+IMPLICIT_READY = 1.0  # a worker that never announces itself is ready at this age
+PROBATION = 1.0  # a reload trusts a new worker at this age
+START_TRIES = 3
+
+
+class State(Enum):
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+    EXITED = "exited"
+
+
+_NEXT = {
+    State.STARTING: {State.READY, State.DRAINING, State.EXITED},
+    State.READY: {State.DRAINING, State.EXITED},
+    State.DRAINING: {State.EXITED},
+    State.EXITED: set(),
+}
+
+
+def may_move(old: State, new: State) -> bool:
+    return new in _NEXT[old]
+
+
+def restarts(policy: str, failed: bool) -> bool:
+    return policy == "always" or (policy == "on-failure" and failed)
+
+
+def backoff(failures: int, cap: float, jitter: float) -> float:
+    """The wait after this many failures in a row; `jitter` is a random number from 0 to 1."""
+    if failures <= 1:
+        return 0.0
+    return min(0.1 * 2.0 ** min(failures - 2, 64), cap) * (1 - jitter / 5)
+
+
+def recycling_width(count: int) -> int:
+    """How many workers of a group may be recycled at one time."""
+    return max(1, count // 4)
+
+
+def describe_code(code: int | None) -> str:
+    if code is None:
+        return "ended, and its status was lost with its template"
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+class RestartBudget:
+    def __init__(self) -> None:
+        self._times: deque[float] = deque()
+
+    def spend(self, now: float, limit: int | None, window: float) -> bool:
+        """False if one more restart would be too many."""
+        if limit is None:
+            return True
+        while self._times and self._times[0] <= now - window:
+            self._times.popleft()
+        self._times.append(now)
+        return len(self._times) <= limit
+
+
+class Lateness:
+    """How long a deadline has been missed, counting only the time that the master witnessed.
+
+    So nobody is blamed for time in which the whole tree was stopped, or the host was asleep.
+    """
+
+    __slots__ = ("_deadline", "_late")
+
+    def __init__(self) -> None:
+        self._deadline = self._late = 0.0
+
+    def measure(self, deadline: float, now: float, witnessed: float) -> float:
+        if deadline != self._deadline:
+            self._deadline, self._late = deadline, 0.0
+        if 0 < deadline < now:
+            self._late += min(witnessed, now - deadline)
+        return self._late
+
+
+class Scaler:
+    """Up at once; down by half the excess, each time it has lasted `down_after`."""
+
+    def __init__(self) -> None:
+        self._low_since: float | None = None
+        self._peak = 0
+
+    def count(self, rule: dict[str, Any], current: int, backlog: int, now: float) -> int:
+        wanted: int = min(max(-(-backlog // rule["per_worker"]), rule["min"]), rule["max"])
+        if wanted >= current:
+            self._low_since = None
+            return wanted
+        if self._low_since is None:
+            self._low_since, self._peak = now, wanted
+        self._peak = max(self._peak, wanted)
+        if now - self._low_since < rule["down_after"]:
+            return current
+        self._low_since = None
+        return current - math.ceil((current - self._peak) / 2)
+
+
+class Alarm:
+    """One alert when trouble has lasted, and one when it is over."""
+
+    def __init__(self, group: str) -> None:
+        self._group = group
+        self._since: float | None = None
+        self._firing = False
+
+    def observe(self, rule: dict[str, Any], reading: int | str, now: float) -> Alert | None:
+        """`reading` is the backlog, or why the probe failed."""
+        backlog = reading if isinstance(reading, int) else None
+        if backlog is not None and backlog <= rule["above"]:
+            self._since = None
+            if not self._firing:
+                return None
+            text = f"recovered; the backlog is {backlog}"
+        else:
+            self._since = now if self._since is None else self._since
+            if self._firing or now - self._since < rule["for"]:
+                return None
+            text = f"the backlog is {backlog}, above {rule['above']} for {seconds(rule['for'])}"
+            if backlog is None:
+                text = f"the backlog probe is failing: {reading}"
+        self._firing = not self._firing
+        return Alert(self._group, self._firing, backlog, f"{self._group}: {text}")

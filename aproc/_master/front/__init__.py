@@ -1,0 +1,1 @@
+"""The ways in: the command's master, the embedded one, and what each serves."""

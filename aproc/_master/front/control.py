@@ -1,0 +1,100 @@
+"""The control socket: one bounded JSON request per connection, from the owner only.
+
+A request is acknowledged at once and answered when its outcome is known. It is carried out
+whether or not the client waits.
+"""
+
+import asyncio
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from aproc._host import system
+from aproc._master.core.runtime import log
+from aproc._wire import channel
+from aproc._wire.channel import Message
+from aproc.errors import AprocError
+
+REQUEST_LIMIT = 4096
+_PATIENCE = 5.0
+
+Command = Callable[[Message], Awaitable[Any]]
+
+
+class Control:
+    def __init__(self, path: str, commands: dict[str, Command]) -> None:
+        self._path = path
+        self._commands = commands
+        self._server: asyncio.Server | None = None
+        self._clients: set[asyncio.Task[Any]] = set()
+        self._answering: set[asyncio.Task[Any]] = set()
+
+    async def open(self) -> None:
+        """The caller holds the instance's lock, so a socket that is there is a leftover."""
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            with suppress(FileNotFoundError):
+                os.unlink(self._path)
+            with system.socket_address(self._path) as address:
+                sock.bind(address)
+            os.chmod(self._path, 0o600)  # before listen(), so nobody gets in earlier
+        except OSError as error:
+            sock.close()
+            raise AprocError(f"cannot make the control socket {self._path}: {error}") from None
+        if self._server:
+            self._server.close()
+        self._server = await asyncio.start_server(self._accept, sock=sock, limit=REQUEST_LIMIT)
+
+    async def mend(self) -> None:
+        """Put back the socket if something has removed it, unless that was `close`."""
+        if self._server and not os.path.exists(self._path):
+            with suppress(AprocError):
+                await self.open()
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(self._converse(reader, writer))
+        self._clients.add(task)
+        task.add_done_callback(self._clients.discard)
+        task.add_done_callback(self._answering.discard)
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            peer = system.peer(writer.get_extra_info("socket"))
+            if peer and peer[1] not in (0, os.geteuid()):
+                return
+            async with asyncio.timeout(_PATIENCE):
+                (request,) = channel.Decoder().feed(await reader.readuntil())
+            self._answering |= {task for task in [asyncio.current_task()] if task}
+            writer.write(channel.encode("accepted"))
+            writer.write(await self._answer(request))
+            writer.close()
+            async with asyncio.timeout(_PATIENCE):
+                await writer.wait_closed()
+        except (OSError, EOFError, asyncio.LimitOverrunError):
+            pass
+        finally:
+            writer.transport.abort()
+
+    async def _answer(self, request: Message) -> bytes:
+        try:
+            if request["op"] not in self._commands:
+                raise AprocError("the master does not know that request")
+            return channel.encode("done", result=await self._commands[request["op"]](request))
+        except AprocError as error:
+            return channel.encode("error", message=str(error), code=error.exit_code)
+        except Exception as error:
+            log.exception("a control request failed")
+            return channel.encode("error", message=f"the request failed: {error!r}", code=1)
+
+    async def close(self) -> None:
+        if self._server:
+            self._server.close()
+            self._server = None
+            with suppress(OSError):
+                os.unlink(self._path)
+        if self._answering:
+            await asyncio.wait(self._answering, timeout=1)
+        for task in self._clients:
+            task.cancel()

@@ -1,0 +1,175 @@
+"""The supervisor as a library, for a host that has its own loop, signals and logging."""
+
+import asyncio
+import os
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from typing import Any, Self
+
+from aproc._config import values
+from aproc._config.settings import GroupSettings
+from aproc._host.claim import pack_args
+from aproc._master.core import group as groups
+from aproc._master.core.runtime import Options, Spec
+from aproc._master.core.supervisor import Tree
+from aproc._wire.protocol import MAIN_ALIAS
+from aproc.errors import AprocError, SettingsError
+from aproc.reports import Event, GroupStatus, Status
+
+
+class Group:
+    """A running group, as `Supervisor.start` returns it."""
+
+    def __init__(self, tree: Tree, group: groups.Group) -> None:
+        self._tree = tree
+        self._group = group
+        self.name = group.name
+
+    def _check_running(self) -> None:
+        if self._group.stopped:
+            raise AprocError(f"the group {self.name!r} has stopped")
+
+    async def scale(self, count: int) -> None:
+        """Return once the new workers are ready, or the surplus ones have drained."""
+        count = GroupSettings.parse({"count": count}, str)["count"]
+        self._check_running()
+        await self._tree.scale(self.name, lambda _: count)
+
+    async def reload(self) -> None:
+        """Move to the code that is on disk now. On StartError the old workers go on."""
+
+        def read() -> list[Spec]:
+            self._check_running()  # again, since it may have waited for its turn
+            return [self._group.source.spec]
+
+        self._check_running()
+        await self._tree.reload(read, only=self.name)
+        self._group = self._tree.groups.get(self.name, self._group)
+
+    async def stop(self) -> None:
+        """Drain this group alone."""
+        await asyncio.shield(self._tree.remove(self._group))
+
+    async def wait(self) -> None:
+        """Return when every worker is done or the group is stopped; raise if it has failed."""
+        await self._group.finished.wait()
+        if error := self._group.outcome():
+            raise error
+
+    def status(self) -> GroupStatus:
+        return self._group.status()
+
+
+class Supervisor:
+    """Supervised worker processes for the life of an `async with` block."""
+
+    def __init__(self) -> None:
+        self._open: Tree | None = None
+
+    @property
+    def _tree(self) -> Tree:
+        if not self._open:
+            raise AprocError("use the Supervisor inside `async with aproc.Supervisor() as ...:`")
+        return self._open
+
+    async def __aenter__(self) -> Self:
+        if getattr(sys.modules.get(MAIN_ALIAS), "__aproc_importing__", False):
+            raise AprocError(
+                "the script starts aproc as soon as it is imported, and workers have to import it;"
+                " put that under `if __name__ == '__main__':`"
+            )
+        if self._open and not self._open.runtime.stopping:
+            raise AprocError("this Supervisor is already running")
+        self._open = Tree(Options())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Drain. If this is itself cancelled, kill; either way no process is left."""
+        tree = self._tree
+        stopping = asyncio.ensure_future(tree.stop())
+        interruption = None
+        while not stopping.done() or stopping.cancelled():
+            if stopping.cancelled():  # asyncio.run() cancels every task on its way out
+                stopping = asyncio.ensure_future(tree.stop())
+            try:
+                await asyncio.wait([stopping])
+            except asyncio.CancelledError as error:
+                interruption = error
+                tree.kill("the supervisor was cancelled while it drained")
+        try:
+            if interruption:
+                raise interruption
+            stopping.result()
+            await tree.runtime.output.flush()
+        finally:
+            tree.runtime.output.close()
+
+    async def start(
+        self,
+        target: Callable[..., Coroutine[Any, Any, object]]
+        | Callable[..., object]
+        | str
+        | None = None,
+        /,
+        *,
+        args: Sequence[object] = (),
+        **settings: Any,
+    ) -> Group:
+        """Run `target(ctx, *args)` in each worker, and return once they are ready.
+
+        `target` is a top-level function or "module:function". The keywords are a group's settings.
+        """
+        return await self._start(describe(target, args, settings))
+
+    async def _start(self, spec: Spec) -> Group:
+        tree = self._tree
+        if tree.runtime.stopping:
+            raise AprocError("this Supervisor has stopped")
+        await tree.start([spec])
+        return Group(tree, tree.groups[spec.settings.name])
+
+    def status(self) -> Status:
+        return self._tree.status()
+
+    def events(self) -> AsyncIterator[Event]:
+        """What happens from this call on, until the supervisor has stopped."""
+        return self._tree.runtime.events.subscribe()
+
+
+def describe(target: object, args: Sequence[object], given: dict[str, Any]) -> Spec:
+    if target is not None:
+        given = {"run": target if isinstance(target, str) else import_name(target), **given}
+    directory = os.path.abspath(given.get("chdir") or ".")
+    settings = GroupSettings(**given | {"chdir": directory})
+    settings.bind = [values.anchor(address, os.getcwd()) for address in settings.bind]
+    if isinstance(args, str | bytes):
+        raise SettingsError(f"args must be a tuple, such as ({args!r},)")
+    try:
+        packed = pack_args(args)
+    except Exception as error:
+        raise SettingsError(f"args cannot be pickled for the workers: {error}") from None
+    path = [os.path.abspath(entry) for entry in sys.path]
+    return Spec.of(settings, args=packed, path=path, main=_script(), argv=list(sys.argv))
+
+
+def import_name(function: object) -> str:
+    """The name by which another process can find a function."""
+    module, name = getattr(function, "__module__", None), getattr(function, "__qualname__", "")
+    found: object = sys.modules.get(module or "")
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if found != function or (module == "__main__" and not _script()):
+        raise SettingsError(
+            f"{name or function!r} cannot be imported by another process; pass a function that is"
+            " defined at the top level of a file, not a lambda, a partial or a nested function"
+        )
+    return f"{'__main__' if module == MAIN_ALIAS else module}:{name}"
+
+
+def _script() -> dict[str, str] | None:
+    main = sys.modules.get(MAIN_ALIAS) or sys.modules["__main__"]
+    file = getattr(main, "__file__", None)
+    if not file or not os.path.isfile(file):
+        return None
+    sys.modules.setdefault(MAIN_ALIAS, main)  # the module that a worker's results will name
+    return {"file": os.path.abspath(file), "package": main.__package__ or ""}

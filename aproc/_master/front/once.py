@@ -1,0 +1,113 @@
+"""The master of `aproc once`: one run of one batch, and an exit code."""
+
+import asyncio
+import logging
+import signal
+from contextlib import suppress
+
+from aproc._config.settings import MasterSettings
+from aproc._host.claim import Claim
+from aproc._master.core.batch import Batch, Run
+from aproc._master.core.runtime import Options, Spec, log
+from aproc._master.core.supervisor import Tree
+from aproc._master.front.terminal import Terminal
+from aproc._master.guards.guard import Guard, HostGuard, open_guard
+from aproc._master.process.spawn import Spawned
+from aproc._master.process.worker import Worker
+from aproc._text import seconds
+from aproc._wire.protocol import ONCE_SIGNALS, heeded
+from aproc.errors import AlreadyRunning
+
+TIMED_OUT = 124
+
+
+class Once:
+    def __init__(self, spec: Spec, settings: MasterSettings) -> None:
+        self._spec = spec
+        self._name = spec.settings.run or spec.settings.name
+        self._tree = Tree(Options(False, settings.log_format, settings.log_level))
+        self._tree.log_to_stderr(settings, "aproc")
+        self._worker: Worker | None = None
+        self._halted_by: list[int] = []
+
+    async def run(self, claim: Claim | None, early: Spawned, wait: bool) -> int:
+        """`claim` is already held. Without one the guard is in Redis."""
+        tree, runtime = self._tree, self._tree.runtime
+        self._task = asyncio.current_task()
+        for number in heeded(*ONCE_SIGNALS):
+            runtime.loop.add_signal_handler(number, self._on_signal, number)
+        runtime.loop.add_signal_handler(signal.SIGCHLD, tree.reap)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, ONCE_SIGNALS)
+        guard: Guard | None = HostGuard(claim, held=True) if claim else None
+        if claim:
+            runtime.wheel.every(1, claim.mend)
+        try:
+            await tree.start([self._spec], {self._spec.settings.name: early})
+            if not guard:
+                guard = await open_guard(runtime, self._spec)
+                await _acquire(guard, wait)
+            return self._conclude(await self._execute(guard))
+        except asyncio.CancelledError:
+            return 128 + self._halted_by[0]
+        finally:
+            self._task = None
+            await tree.stop()
+            if guard:
+                await guard.release()
+            await runtime.output.flush()
+            signal.pthread_sigmask(signal.SIG_BLOCK, ONCE_SIGNALS)
+
+    async def _execute(self, guard: Guard) -> Run:
+        (group,) = self._tree.groups.values()
+        assert isinstance(group, Batch)
+        log.info("%s started", self._name)
+        await self._tree.runtime.output.flush(1)  # so that it comes before the job's own output
+        self._worker, outcome = group.launch(guard)
+        terminal = None
+        with suppress(OSError):
+            terminal = Terminal(self._worker)
+        try:
+            return await outcome
+        finally:
+            if terminal:
+                terminal.close()
+
+    def _on_signal(self, number: int) -> None:
+        self._halted_by.append(number)
+        name = signal.Signals(number).name
+        if not self._worker:
+            if self._task:
+                self._task.cancel()
+        elif number == signal.SIGQUIT or self._halted_by.count(signal.SIGINT) > 1:
+            self._worker.kill(f"the stop was forced by {name}")
+        else:
+            self._worker.drain(f"it received {name}", number=number)
+
+    def _conclude(self, run: Run) -> int:
+        assert self._worker
+        code = run.exit.code
+        if run.timed_out:
+            code, outcome = TIMED_OUT, f"timed out: it {run.exit.reason}"
+        elif self._worker.drained:
+            outcome = f"was halted: {self._worker.drained}"
+            outcome += f"; it {run.exit.reason}" if run.exit.forced or run.exit.trace else ""
+            code = code or (128 + signal.SIGTERM if run.exit.forced else code)
+        else:
+            outcome = run.exit.reason
+        code = 1 if code is None else 128 - code if code < 0 else code
+        level = logging.ERROR if code else logging.INFO
+        log.log(
+            level, "%s %s (took %s)\n%s", self._name, outcome, seconds(run.took), run.exit.trace
+        )
+        return code
+
+
+async def _acquire(guard: Guard, wait: bool) -> None:
+    while True:
+        try:
+            await guard.acquire()
+            return
+        except AlreadyRunning:
+            if not wait:
+                raise
+        await asyncio.sleep(0.25)

@@ -1,0 +1,311 @@
+"""A master that has its process to itself: signals, the control socket, and a reason to end."""
+
+import asyncio
+import math
+import os
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from dataclasses import asdict
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from aproc._config import values
+from aproc._config.settings import GroupSettings, MasterSettings
+from aproc._host import system
+from aproc._host.instance import Instance
+from aproc._master.core.runtime import Options, Spec, log
+from aproc._master.core.supervisor import Tree
+from aproc._master.front.control import Control
+from aproc._master.front.systemd import Notifier, activated_sockets
+from aproc._master.io.listeners import port_of
+from aproc._master.io.output import PATIENCE
+from aproc._master.process.spawn import Spawned
+from aproc._wire.channel import Message
+from aproc._wire.protocol import MASTER_SIGNALS
+from aproc.errors import AprocError
+
+
+class Launch(NamedTuple):
+    """What the command has prepared."""
+
+    settings: MasterSettings
+    groups: list[GroupSettings]
+    reread: Callable[[bool], tuple[MasterSettings, list[GroupSettings]]]  # True for a restart
+    directory: str
+    instance: Instance
+    early: dict[str, Spawned]
+    descriptor_limit: int
+    systemd: dict[str, str]  # its variables, which children must not see
+    sockets: dict[str, Any] | None  # from the master before a restart
+    reopen_log: Callable[[], None]
+    on_outcome: Callable[[AprocError | None], None]  # of the start
+
+
+def load_extras(settings: MasterSettings) -> None:
+    """Raises if a setting needs an extra that is not installed."""
+    for extra in ("metrics", "watch"):
+        if getattr(settings, extra):
+            import_module(f"aproc._master.front.{extra}")
+
+
+class Standalone:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        settings = launch.settings
+        locks = launch.instance.claim.descriptors
+        self._tree = Tree(
+            Options(True, settings.log_format, settings.log_level, launch.descriptor_limit, locks)
+        )
+        self._runtime = self._tree.runtime
+        self._notifier = Notifier(launch.systemd, self._summary)
+        self._control = Control(
+            launch.instance.socket,
+            {
+                "status": self._status,
+                "health": self._health,
+                "stop": self._stop,
+                "reload": lambda _: self._reload(),
+                "restart": self._restart,
+                "scale": self._scale,
+                "dump": self._dump,
+            },
+        )
+        self._token = os.urandom(8).hex()  # a restart keeps the PID, and changes this
+        self._ending = asyncio.Event()
+        self._stopped = asyncio.Event()
+        self._changed = asyncio.Event()
+        self._interrupts = 0
+        self._patience = math.inf
+        self._code = 0
+        self._up = False
+        self._metrics_port = ""
+        self.restarting = False
+
+    async def run(self) -> int:
+        launch, runtime = self._launch, self._runtime
+        self._tree.log_to_stderr(launch.settings, "master")
+        self._tree.on_reload = self._note_reload
+        inherited = frozenset(system.children() - {each.pid for each in launch.early.values()})
+        self._handle_signals()
+        async with AsyncExitStack() as services:
+            try:
+                await self._open(services)
+            except AprocError as error:
+                self._fail(error)
+            else:
+                runtime.launch(self._supervise())
+            await self._ending.wait()
+            await self._tree.stop()
+            system.end_children(spare=inherited)
+            if self._up:
+                log.info("stopped, with work cut off" if runtime.losses else "stopped")
+            self._stopped.set()
+        flush = asyncio.ensure_future(runtime.output.flush(self._patience))
+        self._ending.clear()
+        await asyncio.wait(
+            [flush, asyncio.ensure_future(self._ending.wait())], return_when="FIRST_COMPLETED"
+        )
+        await runtime.output.flush(0 if flush.done() else PATIENCE)
+        # Closing the loop restores the defaults.
+        signal.pthread_sigmask(signal.SIG_BLOCK, MASTER_SIGNALS)
+        return self._code or int(bool(runtime.losses))
+
+    def hand_over(self) -> dict[str, Any]:
+        return self._runtime.listeners.hand_over()
+
+    async def _open(self, services: AsyncExitStack) -> None:
+        launch, runtime = self._launch, self._runtime
+        if launch.sockets:
+            runtime.listeners.take_over(launch.sockets)
+        else:
+            runtime.listeners.activated = activated_sockets(launch.systemd)
+        await self._control.open()
+        services.push_async_callback(self._control.close)
+        runtime.wheel.every(1, self._mend)
+        self._notifier.keep_up(runtime.wheel)
+        if launch.settings.metrics:
+            from aproc._master.front.metrics import Metrics
+
+            metrics = Metrics(self._tree, launch.settings.metrics)
+            await metrics.open()
+            services.callback(metrics.close)
+            self._metrics_port = port_of(metrics.address)
+            log.info("metrics are at http://%s/metrics", metrics.address)
+        if launch.settings.watch:
+            from aproc._master.front.watch import watch
+
+            places = {launch.directory, *(group.chdir for group in launch.groups)}
+            watcher = asyncio.create_task(watch(places, self._on_save, self._stopped))
+            services.push_async_callback(asyncio.wait, [watcher])
+
+    def _specs(self, groups: list[GroupSettings]) -> list[Spec]:
+        if self._runtime.listeners.activated and len(groups) == 1 and not groups[0].bind:
+            groups[0].bind = ["systemd"]
+        return [Spec.of(group) for group in groups]
+
+    async def _supervise(self) -> None:
+        launch, tree = self._launch, self._tree
+        log.info("starting %s as PID %d", launch.instance.name, os.getpid())
+        try:
+            await tree.start(self._specs(launch.groups), launch.early)
+        except AprocError as error:
+            if self._runtime.stopping:
+                return
+            if not launch.settings.watch:
+                self._fail(error)
+                return
+            self._report(error)
+            log.info("waiting for a file to change")
+        self._up = True
+        self._runtime.listeners.close_unused()
+        launch.on_outcome(None)
+        self._notifier.ready()
+        while not launch.settings.watch:
+            groups = list(tree.groups.values())
+            ended = [group for group in groups if group.finished.is_set()]
+            gave_up = any(group.failure for group in ended)
+            if gave_up or (len(ended) == len(groups) and tree.state == "running"):
+                for failure in filter(None, (group.outcome() for group in ended)):
+                    self._fail(failure)
+                self._end("every worker is done")
+                return
+            self._changed.clear()
+            events = [self._changed, *(group.finished for group in groups if group not in ended)]
+            waits = [asyncio.ensure_future(event.wait()) for event in events]
+            try:
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for wait in waits:
+                    wait.cancel()
+
+    def _report(self, error: AprocError) -> None:
+        log.error("%s%s", error.message, self._runtime.unseen(error.trace))
+
+    def _fail(self, error: AprocError) -> None:
+        self._report(error)
+        self._code = error.exit_code if error.exit_code == 2 else 1
+        self._launch.on_outcome(error)
+        self._end("that failure")
+
+    def _end(self, why: str, restart: bool = False) -> None:
+        self.restarting = restart
+        if not self._runtime.stopping:
+            if not self._code:
+                log.info("%s: %s", "restarting" if restart else "stopping", why)
+            self._tree.begin_stop()
+            self._notifier.reloading() if restart else self._notifier.stopping()
+        self._ending.set()
+
+    def _handle_signals(self) -> None:
+        actions: dict[int, Callable[[], object]] = {
+            signal.SIGTERM: lambda: self._on_stop("received SIGTERM"),
+            signal.SIGINT: self._on_interrupt,
+            signal.SIGQUIT: lambda: self._force("SIGQUIT"),
+            signal.SIGHUP: lambda: self._in_background(self._reload()),
+            signal.SIGTTIN: lambda: self._in_background(self._step(+1)),
+            signal.SIGTTOU: lambda: self._in_background(self._step(-1)),
+            signal.SIGUSR1: self._reopen_log,
+            signal.SIGCHLD: self._tree.reap,
+        }
+        for number, action in actions.items():
+            self._runtime.loop.add_signal_handler(number, action)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, MASTER_SIGNALS)
+
+    def _on_stop(self, why: str) -> None:
+        self._patience = PATIENCE
+        self._end(why)
+
+    def _on_interrupt(self) -> None:
+        self._interrupts += 1
+        if self._interrupts > 1:
+            self._force("a second SIGINT")
+        else:
+            self._on_stop("received SIGINT; another one forces")
+
+    def _force(self, why: str) -> None:
+        self._on_stop(f"received {why}")
+        self._tree.kill(f"the stop was forced by {why}")
+
+    def _on_save(self) -> None:
+        self._in_background(self._reload())
+
+    def _in_background(self, work: Coroutine[Any, Any, object]) -> None:
+        # A failure has been logged, and there is nobody else to tell.
+        task = self._runtime.launch(work)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+
+    async def _step(self, change: int) -> None:
+        try:
+            await self._tree.scale(None, lambda now: min(max(now + change, 1), values.MAX_WORKERS))
+        except AprocError as error:
+            log.warning("cannot scale: %s", error.message)
+
+    def _reopen_log(self) -> None:
+        try:
+            self._launch.reopen_log()
+        except AprocError as error:
+            self._report(error)
+
+    async def _mend(self) -> None:
+        instance = self._launch.instance
+        instance.mend()
+        self._runtime.options.locks = instance.claim.descriptors
+        await self._control.mend()
+
+    def _note_reload(self, begun: bool) -> None:
+        self._changed.set()
+        if not self._runtime.stopping:
+            self._notifier.reloading() if begun else self._notifier.ready()
+
+    def _summary(self) -> str:
+        workers = self._runtime.workers
+        ready = sum(worker.state.value == "ready" for worker in workers)
+        return f"{self._tree.state}: {ready} of {len(workers)} workers ready"
+
+    # The control socket's commands.
+
+    async def _status(self, _: Message) -> object:
+        return {"name": self._launch.instance.name, **asdict(self._tree.status())}
+
+    async def _health(self, _: Message) -> object:
+        tree = self._tree
+        down = [name for name, group in tree.groups.items() if not group.ready]
+        return {"ready": tree.ready, "state": tree.state, "down": down, "token": self._token}
+
+    async def _stop(self, request: Message) -> None:
+        if request.get("force"):
+            self._force("`aproc stop --force`")
+        self._on_stop("received `aproc stop`")
+        await self._stopped.wait()
+        if self._runtime.losses:
+            raise AprocError("\n  ".join(["stopped, but work was cut off:", *self._runtime.losses]))
+
+    async def _reload(self) -> object:
+        await self._tree.reload(lambda: self._specs(self._launch.reread(False)[1]))
+        return {name: group.source.generation for name, group in self._tree.groups.items()}
+
+    async def _restart(self, _: Message) -> object:
+        settings, groups = self._launch.reread(True)
+        load_extras(settings)
+        await self._tree.rehearse(self._specs(groups))
+        addresses = [address for group in groups for address in group.bind]
+        if settings.metrics and port_of(settings.metrics) != self._metrics_port:
+            addresses.append(settings.metrics)
+        self._runtime.listeners.rehearse(addresses)
+        self._runtime.listeners.hold()  # clients queue meanwhile, and none is refused
+        self._patience = PATIENCE
+        self._end("received `aproc restart`", restart=True)
+        await self._stopped.wait()
+        return {"token": self._token, "losses": self._runtime.losses}
+
+    async def _scale(self, request: Message) -> object:
+        count = GroupSettings.parse({"count": str(request.get("count"))}, str)["count"]
+        name = request.get("group")
+        group = await self._tree.scale(None if name is None else str(name), lambda _: count)
+        return group.name
+
+    async def _dump(self, _: Message) -> object:
+        workers = sorted(self._runtime.workers, key=lambda each: (each.settings.name, each.index))
+        stacks = await asyncio.gather(*(worker.stacks() for worker in workers))
+        return [(str(worker), text) for worker, text in zip(workers, stacks, strict=True)]

@@ -1,0 +1,28 @@
+"""`--watch`: noticing that a source file or the config has been saved."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+
+from aproc._master.core.runtime import log
+from aproc.errors import missing_extra
+
+try:
+    from watchfiles import PythonFilter, awatch
+except ImportError:
+    raise missing_extra("watch", "watch") from None
+
+
+async def watch(
+    directories: set[str], on_change: Callable[[], object], stop: asyncio.Event
+) -> None:
+    logging.getLogger("watchfiles").setLevel(logging.WARNING)
+    sources = PythonFilter(extra_extensions=(".toml",))
+    found = filter(os.path.isdir, directories)
+    try:
+        async for changes in awatch(*found, watch_filter=sources, stop_event=stop, debounce=500):
+            log.info("%s has changed", min(path for _, path in changes))
+            on_change()
+    except OSError as error:
+        log.error("cannot watch for changes: %s", error)

@@ -1,0 +1,1 @@
+"""What keeps a job from running twice, on this host or across hosts."""

@@ -1,0 +1,200 @@
+"""A guard that spans hosts: a Redis key that expires unless the master renews it.
+
+Time is counted from before each request was sent, so the holder's idea of the expiry is never
+later than Redis's. A holder that has not renewed drains its job at half of `lock_ttl`, cancels it
+at seven tenths and kills it at nine tenths. The template keeps the last two deadlines as well, for
+when the master is dead or stopped.
+"""
+
+import asyncio
+import json
+import os
+import socket
+import time
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from aproc._host.claim import job_key
+from aproc._host.rundir import digest
+from aproc._master.core.runtime import Runtime, Spec, log
+from aproc._master.process.worker import Change, Worker
+from aproc._text import redact
+from aproc.errors import AlreadyRunning, AprocError, SettingsError
+
+_DRAIN, _CANCEL, _KILL = 0.5, 0.7, 0.9
+_RETRY = 0.2
+_FRESH_REDIS = 3  # seconds for which a restarted Redis is left to the holder that it forgot
+
+# KEYS: the lease, the last cron tick, the last holder to let go. ARGV: us, ttl, tick, token.
+_ACQUIRE = """
+if ARGV[3] ~= '' and tonumber(redis.call('GET', KEYS[2]) or 0) >= tonumber(ARGV[3]) then
+  return {'taken'}
+end
+local holder = redis.call('GET', KEYS[1])
+if holder and holder ~= ARGV[1] then return {'held', holder, redis.call('PTTL', KEYS[1])} end
+if ARGV[4] ~= '' and redis.call('EXISTS', KEYS[3]) == 0 then return {'held', ARGV[4], 0} end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+if ARGV[3] ~= '' then redis.call('SET', KEYS[2], ARGV[3], 'EX', 86400) end
+return {'ours'}
+"""
+_RENEW = """
+if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+return 1
+"""
+_RELEASE = """
+if redis.call('GET', KEYS[1]) ~= ARGV[1] then return end
+redis.call('DEL', KEYS[1])
+redis.call('SET', KEYS[3], ARGV[1], 'PX', ARGV[2])
+"""
+
+
+class Lease:
+    def __init__(self, runtime: Runtime, spec: Spec) -> None:
+        settings = spec.settings
+        key = job_key(settings)
+        what = settings.run or os.path.basename((settings.command or [""])[0])
+        # Not the directory, which may differ between hosts. A program's arguments may be secret.
+        name = settings.lock_name or (
+            key if settings.run and not spec.args else f"{what}:{digest(key, spec.args or '')}"
+        )
+        self._keys = [f"aproc:{{{name}}}:{part}" for part in ("lease", "tick", "released")]
+        self._what = settings.lock_name or what
+        self._url = settings.lock or ""
+        self._ttl = settings.lock_ttl
+        self._runtime = runtime
+        self._client: Redis | None = None
+        self._value = ""
+        self._renewed_at: float | None = None
+        self._renewing: asyncio.Task[None] | None = None
+        self._worker: Worker | None = None
+        self._seen = ("", 0.0)  # another holder, and when its lease would run out
+        self._timers = [
+            (share, runtime.wheel.call_later(0, self._expire, share))
+            for share in (_DRAIN, _CANCEL, _KILL)
+        ]
+        self._disarm()
+
+    @property
+    def descriptors(self) -> list[int]:
+        return []
+
+    @property
+    def held(self) -> bool:
+        renewed_at = self._renewed_at
+        return renewed_at is not None and monotonic() < renewed_at + _DRAIN * self._ttl
+
+    async def _ask(self, *command: object) -> Any:
+        try:
+            if not self._client:
+                self._client = Redis.from_url(self._url, retry=Retry(NoBackoff(), 1))
+                self._client.connection_pool.connection_kwargs["decode_responses"] = False
+            async with asyncio.timeout(min(self._ttl / 5, 3)):
+                return await self._client.execute_command(*command)  # type: ignore[no-untyped-call]
+        except (ValueError, TypeError):
+            raise SettingsError("lock: the value is not a valid Redis URL") from None
+        except (RedisError, OSError) as error:
+            reason = str(error) or "no answer in time"
+            text = f"cannot reach the lock of {self._what} at {self._url}: {reason}"
+            raise AprocError(redact(text)) from None
+
+    async def _run(self, script: str, *args: object) -> Any:
+        ttl = int(self._ttl * 1000)
+        return await self._ask("EVAL", script, 3, *self._keys, self._value, ttl, *args)
+
+    async def acquire(self, tick: float | None = None) -> bool:
+        await self._let_holder_return()
+        holder = {"host": socket.gethostname(), "pid": os.getpid(), "since": time.time()}
+        self._value = json.dumps({"format": 1, **holder, "token": os.urandom(8).hex()})
+        asked_at = monotonic()
+        # A key that has gone before its time, with no release, was lost by Redis.
+        remembered = self._seen[0] if asked_at < self._seen[1] else ""
+        answer, *more = await self._run(_ACQUIRE, "" if tick is None else int(tick), remembered)
+        if answer == b"held":
+            if more[1] > 0:
+                self._seen = more[0], monotonic() + more[1] / 1000
+            raise self._refusal(more[0])
+        if answer == b"ours":
+            self._extend(asked_at)
+            self._renewing = self._runtime.loop.create_task(self._renew())
+        return bool(answer == b"ours")
+
+    async def _let_holder_return(self) -> None:
+        await self._ask("PING")
+        with suppress(AprocError):  # an ACL may forbid INFO
+            uptime = (await self._ask("INFO", "server"))["uptime_in_seconds"]
+            await asyncio.sleep(min(_FRESH_REDIS - uptime, self._ttl))
+
+    def _refusal(self, value: bytes) -> AlreadyRunning:
+        try:
+            holder = json.loads(value)
+            return AlreadyRunning.of(self._what, holder["pid"], holder["since"], holder["host"])
+        except (ValueError, LookupError, TypeError):
+            return AlreadyRunning.of(self._what, 0, None)
+
+    async def _renew(self) -> None:
+        pause, warned = min(self._ttl / 10, 1), False
+        while True:
+            await asyncio.sleep(_RETRY if warned else pause)
+            if not self.held or self._renewing is not asyncio.current_task():
+                return
+            asked_at = monotonic()
+            try:
+                ours = await self._run(_RENEW)
+            except AprocError as error:
+                if not warned:
+                    log.warning("%s", error)
+                warned = True
+                continue
+            warned = False
+            if not ours:
+                self._renewed_at = None
+                if self._worker:
+                    self._worker.cut("another host has taken its lease")
+            elif self.held:
+                self._extend(asked_at)
+
+    def _extend(self, asked_at: float) -> None:
+        self._renewed_at = asked_at
+        for share, timer in self._timers:
+            timer.reset(asked_at + share * self._ttl - monotonic())
+        if self._worker:
+            cancel_at, kill_at = (asked_at + share * self._ttl for share in (_CANCEL, _KILL))
+            self._worker.template.link.send("lease", cancel_at=cancel_at, kill_at=kill_at)
+
+    def protect(self, worker: Worker) -> None:
+        def forget(_: Worker, change: Change) -> None:
+            if change is Change.EXITED:
+                worker.template.link.send("lease", cancel_at=None, kill_at=None)
+                self._worker = None
+
+        self._worker = worker
+        worker.observers.insert(0, forget)  # before a slot starts the next
+        self._extend(self._renewed_at or 0)
+
+    def _expire(self, share: float) -> None:
+        if worker := self._worker:
+            act = {_DRAIN: worker.drain, _CANCEL: worker.cut, _KILL: worker.kill}[share]
+            act("its lease could not be renewed")
+
+    def _disarm(self) -> None:
+        for _, timer in self._timers:
+            timer.cancel()
+
+    async def release(self) -> None:
+        renewing, self._renewing, self._renewed_at = self._renewing, None, None
+        self._disarm()
+        if renewing:
+            renewing.cancel()
+            await asyncio.wait([renewing])
+            with suppress(AprocError):  # then it expires
+                await self._run(_RELEASE)
+        client, self._client = self._client, None
+        if client:
+            await client.aclose()

@@ -1,0 +1,238 @@
+"""Children's output on its way to the master's stdout and stderr, in whole lines.
+
+A thread does the writing, because the streams may be shared with other programs and so cannot be
+made non-blocking. When the reader falls behind, the master stops reading from children: they wait,
+nothing is lost, and supervision goes on.
+
+A child that prints line after line is read once a millisecond, from a larger pipe. Reading each
+line as it came would take the master a whole core, and slow the child with the wake-ups.
+"""
+
+import asyncio
+import logging
+import os
+import select
+import threading
+import zlib
+from collections import deque
+from contextlib import suppress
+from time import monotonic
+
+from aproc._host import system
+from aproc._master.process.spawn import output_pipes
+
+LONGEST_LINE = 1 << 20  # a longer one is passed on in pieces
+PATIENCE = 2.0  # for a reader that takes nothing, at the end
+_PAUSE_AT = 4 << 20
+_PAUSE_AT_WHEN_STOPPING = 64 << 20  # so that a stuck reader does not hold up a drain
+_DROP_AT = 96 << 20  # for the master's own records, which cannot wait
+_CHUNK = 1 << 16
+_PACE = 0.001
+_WIDE_PIPE = 1 << 18
+_WIDE_PIPES = 32  # Linux gives each user 64 MiB for pipes, and tiny ones after that
+_COLOURS = (36, 33, 32, 35, 34, 96, 93, 92, 95, 94)
+
+
+class Sink:
+    def __init__(self, fd: int, output: "Output") -> None:
+        self.fd = fd
+        self.is_terminal = os.isatty(fd)
+        self.paused: set[Stream] = set()
+        self.taken = self.written = 0  # each is changed by one thread only
+        self._output = output
+        self._queue: deque[bytes] = deque()
+        self._wake = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._open_line: object = None
+        self._closed = False
+
+    @property
+    def waiting(self) -> int:
+        return self.taken - self.written
+
+    def write(self, data: bytes, source: object) -> None:
+        with self._wake:
+            if self._open_line not in (None, source):
+                data = b"\n" + data
+            self._open_line = None if data.endswith(b"\n") else source
+            self.taken += len(data)
+            self._queue.append(data)
+            self._wake.notify()
+            if not self._thread:
+                thread = threading.Thread(target=self._run, name="aproc-output", daemon=True)
+                with suppress(RuntimeError):  # out of threads; the next write tries again
+                    thread.start()
+                    self._thread = thread
+
+    def _run(self) -> None:
+        while True:
+            with self._wake:
+                self._wake.wait_for(lambda: self._queue or self._closed)
+                if not self._queue:
+                    return
+                pieces, size = [], 0
+                while self._queue and size < _CHUNK:  # a large one alone needs no copy
+                    pieces.append(self._queue.popleft())
+                    size += len(pieces[-1])
+            data = memoryview(b"".join(pieces))
+            while data:
+                count = self._write_some(data[:_CHUNK])
+                self.written += count
+                data = data[count:]
+            with suppress(RuntimeError):  # the loop has closed
+                if self.paused and self.waiting < self._output.pause_at / 2:
+                    self._output.loop.call_soon_threadsafe(self.resume)
+
+    def _write_some(self, data: memoryview) -> int:
+        try:
+            return os.write(self.fd, data)
+        except BlockingIOError:
+            select.select([], [self.fd], [])
+            return 0
+        except OSError:  # the reader has gone, or the disk is full; work matters more than its log
+            return len(data)
+
+    def resume(self) -> None:
+        while self.paused and self.waiting < self._output.pause_at:
+            self.paused.pop().listen()
+
+    def close(self) -> None:
+        with self._wake:
+            self._closed = True
+            self._wake.notify()
+        if self._thread and not self.waiting:
+            self._thread.join()
+
+
+class Stream:
+    """One pipe from one child."""
+
+    def __init__(self, fd: int, sink: Sink, label: str, output: "Output") -> None:
+        self._fd = fd
+        self._sink = sink
+        self._output = output
+        self._partial = bytearray()
+        self._read_at = 0.0
+        self._prefix = _prefix(label) if sink.is_terminal else b""
+        os.set_blocking(fd, False)
+        self.listen()
+
+    def listen(self) -> None:
+        if self._fd >= 0:
+            self._output.loop.add_reader(self._fd, self._on_readable)
+
+    def _on_readable(self) -> None:
+        count, output = self._read(), self._output
+        if self._fd < 0:
+            return
+        last, self._read_at = self._read_at, monotonic()
+        busy = count >= _CHUNK or self._read_at - last < 3 * _PACE
+        if busy and self not in output.wide and len(output.wide) < _WIDE_PIPES:
+            output.wide.add(self)
+            system.widen_pipe(self._fd, _WIDE_PIPE)
+        if self._sink.waiting >= output.pause_at:
+            output.loop.remove_reader(self._fd)
+            self._sink.paused.add(self)
+            self._sink.resume()  # the thread may have caught up before it could see us
+        elif busy and count < _CHUNK:
+            output.loop.remove_reader(self._fd)
+            output.loop.call_later(_PACE, self.listen)
+
+    def _read(self) -> int:
+        try:
+            data = os.read(self._fd, _WIDE_PIPE if self in self._output.wide else _CHUNK)
+        except BlockingIOError:
+            return 0
+        if not data:
+            self._end()
+            return 0
+        if end := data.rfind(b"\n") + 1:
+            self._emit(b"".join((self._partial, memoryview(data)[:end])))
+            self._partial = bytearray(data[end:])
+        else:
+            self._partial += data
+            if len(self._partial) >= LONGEST_LINE:
+                self._flush()
+        return len(data)
+
+    def _flush(self) -> None:
+        if self._partial:
+            self._emit(bytes(self._partial))
+            self._partial.clear()
+
+    def _emit(self, lines: bytes) -> None:
+        if self._prefix:
+            lines = self._prefix + lines[:-1].replace(b"\n", b"\n" + self._prefix) + lines[-1:]
+        self._sink.write(lines, self)
+
+    def _end(self) -> None:
+        self._flush()
+        self._sink.paused.discard(self)
+        self._output.wide.discard(self)
+        self._output.loop.remove_reader(self._fd)
+        os.close(self._fd)
+        self._fd = -1
+
+    def close(self) -> None:
+        """Pass on what the child left in the pipe."""
+        for _ in range(32):  # bounded: a process that escaped its group may still be writing
+            if self._fd < 0 or not self._read():
+                break
+        if self._fd >= 0:
+            self._end()
+
+
+def _prefix(label: str) -> bytes:
+    text = f"{label:<10} | "
+    if not os.environ.get("NO_COLOR"):
+        group, _, index = label.rpartition(".")
+        shade = zlib.crc32(os.fsencode(group)) + (int(index) if index.isdecimal() else 0)
+        text = f"\x1b[{_COLOURS[shade % len(_COLOURS)]}m{text}\x1b[0m"
+    return os.fsencode(text)
+
+
+class Output:
+    def __init__(self, capture: bool = True) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.pause_at = _PAUSE_AT
+        self.wide: set[Stream] = set()
+        self._sinks = [Sink(fd, self) for fd in (1, 2)[-output_pipes() :]]
+        self.pipes = len(self._sinks) if capture else 0
+        self.errors = self._sinks[-1]
+
+    @property
+    def blocked(self) -> bool:
+        """Whether children may be waiting for the reader, through no fault of theirs."""
+        return any(sink.paused for sink in self._sinks)
+
+    def relay(self, fds: list[int], label: str) -> list[Stream]:
+        return [Stream(fd, sink, label, self) for fd, sink in zip(fds, self._sinks, strict=False)]
+
+    def make_room(self) -> None:
+        self.pause_at = _PAUSE_AT_WHEN_STOPPING
+        for sink in self._sinks:
+            sink.resume()
+
+    async def flush(self, patience: float = PATIENCE) -> None:
+        """Wait for the reader, for as long as it takes something every `patience` seconds."""
+        for sink in self._sinks:
+            seen, since, pause = sink.written, monotonic(), 0.0
+            while sink.waiting and monotonic() - since < patience:
+                await asyncio.sleep(pause)
+                pause = min(pause + 0.0005, 0.05)
+                if sink.written != seen:
+                    seen, since = sink.written, monotonic()
+
+    def close(self) -> None:
+        for sink in self._sinks:
+            sink.close()
+
+
+class SinkHandler(logging.Handler):
+    def __init__(self, sink: Sink) -> None:
+        super().__init__()
+        self._sink = sink
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._sink.waiting < _DROP_AT:
+            self._sink.write(f"{self.format(record)}\n".encode(errors="backslashreplace"), self)

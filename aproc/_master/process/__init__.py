@@ -1,0 +1,1 @@
+"""The master's end of each child process. It carries out what the core decides."""

@@ -1,0 +1,43 @@
+"""Getting a worker's stacks, even when it is blocked."""
+
+import asyncio
+from collections.abc import Callable
+
+from aproc._wire import protocol
+from aproc._wire.channel import Message
+
+_PATIENCE = 0.4
+
+
+class StackReader:
+    def __init__(self, send_signal: Callable[[int], None]) -> None:
+        self._send_signal = send_signal
+        self._lines: list[str] = []
+        self._heard = asyncio.Event()
+        self._turn = asyncio.Lock()
+
+    def hear(self, message: Message) -> None:
+        if self._turn.locked() and len(self._lines) < 2000:
+            self._lines.append(str(message["text"])[:100_000].rstrip())
+            self._heard.set()
+
+    async def read(self) -> str:
+        async with self._turn:
+            self._lines = []
+            # Python's own handler knows the tasks and the source lines, but cannot run while C
+            # code holds the GIL. faulthandler can, and writes line by line with no end mark.
+            self._send_signal(protocol.STACKS)
+            if not await self._more(_PATIENCE):
+                self._send_signal(protocol.RAW_STACKS)
+                if await self._more(_PATIENCE):
+                    while await self._more(0.05):
+                        pass
+            return "\n".join(self._lines) or "(it did not answer)"
+
+    async def _more(self, wait: float) -> bool:
+        self._heard.clear()
+        try:
+            async with asyncio.timeout(wait):
+                return await self._heard.wait()
+        except TimeoutError:
+            return False

@@ -1,0 +1,74 @@
+"""What the master reads of one worker, from shared memory and from the kernel."""
+
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from aproc._host import system
+from aproc._master.core.rules import Lateness, State
+from aproc._text import seconds
+from aproc._wire import board
+
+if TYPE_CHECKING:
+    from aproc._master.process.worker import Worker
+
+
+class Health:
+    def __init__(self, worker: "Worker") -> None:
+        self._worker = worker
+        self._loop_late = Lateness()
+        self._job_late = Lateness()
+        self._sample = (worker.born, 0.0)  # a time, and the CPU seconds used by then
+        self._cpu = 0.0
+
+    def count(self, cell: int) -> int:
+        return int(board.read(self._worker.row, cell))
+
+    @property
+    def running(self) -> int:
+        return board.running(self._worker.row)
+
+    def check(self, now: float, witnessed: float) -> None:
+        worker = self._worker
+        settings, row = worker.settings, worker.row
+        limit = settings.stall_timeout
+        deadline = row[board.OVERDUE] or row[board.DEADLINE]
+        if self._job_late.measure(deadline, now, witnessed) >= settings.kill_after:
+            worker.condemn("a job ran past its timeout and could not be cancelled")
+        elif worker.state is State.STARTING:
+            return  # start_timeout covers it
+        elif limit and self._loop_late.measure(row[board.BEAT], now, witnessed) >= limit:
+            worker.condemn(f"its loop was blocked for {seconds(limit)} (stall_timeout)")
+        if worker.state is not State.READY or worker.retiring or not worker.pid:
+            return
+        if settings.max_age and now - worker.born >= settings.max_age:
+            worker.retire(f"it reached max_age ({seconds(settings.max_age)})")
+        elif settings.max_memory:
+            process = system.process(worker.pid)
+            if process and process.memory > settings.max_memory:
+                worker.retire(f"it uses {process.memory >> 20} MiB, above max_memory")
+
+    def figures(self) -> dict[str, Any]:
+        """The measured fields of a WorkerStatus."""
+        worker, now = self._worker, monotonic()
+        process = system.process(worker.pid) if worker.pid else None
+        if process and now - self._sample[0] >= 0.5:
+            self._cpu = 100 * (process.cpu - self._sample[1]) / (now - self._sample[0])
+            self._sample = now, process.cpu
+        counts = {
+            "jobs": self.count(board.DONE),
+            "running": self.running,
+            "failed": self.count(board.FAILED),
+            "timed_out": self.count(board.TIMED_OUT),
+        }
+        beat = board.read(worker.row, board.BEAT)
+        kind = "jobs" if any(counts.values()) else "plain"
+        if worker.is_program or self.count(board.COOPERATIVE):
+            kind = "program" if worker.is_program else "cooperative"
+        return counts | {
+            "kind": kind,
+            "uptime": round(now - worker.born, 3),
+            "cpu": round(self._cpu, 1),
+            "cpu_seconds": process.cpu if process else 0.0,
+            "memory": process.memory if process else 0,
+            "lag": round(max(board.read(worker.row, board.LAG), now - beat if beat else 0), 4),
+        }

@@ -1,0 +1,149 @@
+"""The master's end of a child: its channel, and word of its exit. Neither ever blocks."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from aproc._host import system
+from aproc._wire import channel
+from aproc._wire.channel import Message
+
+log = logging.getLogger("aproc")
+
+
+class Link:
+    """A child may run as a less trusted user, so nothing that it sends can raise here."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        on_message: Callable[[Message], None],
+        on_close: Callable[[], None] = lambda: None,
+    ) -> None:
+        sock.setblocking(False)
+        self._sock = sock
+        self._fd = sock.fileno()
+        self._loop = asyncio.get_running_loop()
+        self._on_message = on_message
+        self._on_close = on_close
+        self._decoder = channel.Decoder()
+        self._outbox: deque[tuple[bytes, list[int]]] = deque()
+        self.closed = False
+
+    def listen(self) -> None:
+        if not self.closed:
+            self._loop.add_reader(self._fd, self._read)
+
+    def send(self, op: str, fds: Sequence[int] = (), /, **fields: object) -> None:
+        """The caller keeps its descriptors. Raises OSError only if there are none left to copy."""
+        if self.closed:
+            return
+        data = channel.encode(op, **fields)
+        sent = 0 if self._outbox else self._try(data, fds)
+        if sent < len(data):
+            self._outbox.append((data[sent:], [] if sent else copies(fds)))
+            self._loop.add_writer(self._fd, self._write)
+
+    def _try(self, data: bytes, fds: Sequence[int]) -> int:
+        try:
+            return channel.send(self._sock, data, fds)
+        except ConnectionError:
+            return len(data)  # the child's exit is reported by other means
+        except OSError:  # no room, or too many descriptors in flight
+            return 0
+
+    def _write(self) -> None:
+        while self._outbox:
+            data, fds = self._outbox[0]
+            if not (sent := self._try(data, fds)):
+                return
+            close_all(fds)
+            self._outbox.popleft()
+            if sent < len(data):
+                self._outbox.appendleft((data[sent:], []))
+        self._loop.remove_writer(self._fd)
+
+    def _read(self) -> bool:
+        try:
+            data = self._sock.recv(65536)
+            messages = self._decoder.feed(data)
+        except BlockingIOError:
+            return False
+        except (OSError, ValueError):
+            data, messages = b"", []
+        for message in messages:
+            try:
+                self._on_message(message)
+            except (LookupError, TypeError, ValueError, OverflowError):
+                log.debug("ignored a malformed message from a child", exc_info=True)
+        if not data:
+            self.close()
+            self._on_close()
+        return bool(data)
+
+    def catch_up(self) -> None:
+        """Take in what the child sent before it ended."""
+        for _ in range(32):  # bounded: one of its own children may still be writing
+            if self.closed or not self._read():
+                break
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._loop.remove_reader(self._fd)
+            if self._outbox:
+                self._loop.remove_writer(self._fd)
+            while self._outbox:
+                close_all(self._outbox.pop()[1])
+            self._sock.close()
+
+
+class ExitWatch:
+    """Calls back once when a process has ended. Where there is no pidfd it has to poll."""
+
+    def __init__(self, pid: int, callback: Callable[[], None], ended: Callable[[], bool]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._callback = callback
+        self._ended = ended
+        self._timer: asyncio.Handle | None = None
+        self._pidfd = system.open_pidfd(pid)
+        if self._pidfd is None:
+            self._timer = self._loop.call_soon(self._poll)
+        else:
+            self._loop.add_reader(self._pidfd, self._fire)
+
+    def _poll(self) -> None:
+        if self._ended():
+            self._fire()
+        else:
+            self._timer = self._loop.call_later(0.05, self._poll)
+
+    def _fire(self) -> None:
+        self.close()
+        self._callback()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._pidfd is not None:
+            self._loop.remove_reader(self._pidfd)
+            os.close(self._pidfd)
+            self._pidfd = None
+
+
+def copies(fds: Sequence[int]) -> list[int]:
+    made: list[int] = []
+    try:
+        made.extend(map(os.dup, fds))
+    except OSError:
+        close_all(made)
+        raise
+    return made
+
+
+def close_all(fds: Sequence[int]) -> None:
+    for fd in fds:
+        os.close(fd)

@@ -1,0 +1,82 @@
+"""Starting a template's interpreter.
+
+This module does without asyncio, so that the command can start its templates first and do its own
+imports while they do theirs.
+"""
+
+import fcntl
+import os
+import signal
+import socket
+import sys
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import aproc
+from aproc._config.settings import GroupSettings
+from aproc._wire import protocol
+
+# The path is for a host that found aproc by editing its own sys.path. The spaces make room for
+# the longest process title.
+_BOOT = (
+    "import sys; sys.path.append({home!r}); from aproc.child.template import main;"
+    " sys.path.pop(); main({warm})" + " " * 40
+)
+
+
+class Spawned(NamedTuple):
+    pid: int
+    sock: socket.socket
+    lifeline: int
+    output: list[int]
+
+
+def output_pipes() -> int:
+    """One pipe keeps the order of stdout and stderr, and is enough if they end in one place."""
+    return 1 if os.path.sameopenfile(1, 2) else 2
+
+
+def spawn_template(settings: GroupSettings, pipes: int) -> Spawned:
+    """With no pipes, the template and its workers use the caller's own three streams."""
+    with ExitStack() as theirs, ExitStack() as ours:
+
+        def pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
+            read, write = os.pipe()
+            reader.callback(os.close, read)
+            writer.callback(os.close, write)
+            return read, write
+
+        sock, far_end = socket.socketpair()
+        ours.enter_context(sock)
+        theirs.enter_context(far_end)
+        lifeline, hold = pipe(theirs, ours)
+        output = [pipe(ours, theirs) for _ in range(pipes)]
+        places = {
+            protocol.CHANNEL_FD: far_end.fileno(),
+            protocol.LIFELINE_FD: lifeline,
+            protocol.SPARE_OUT_FD: 1,
+            protocol.SPARE_ERR_FD: 2,
+        }
+        actions: list[tuple[int | str, ...]] = []
+        if output:
+            places |= {1: output[0][1], 2: output[-1][1]}
+            actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
+        for place, fd in places.items():
+            # Out of the way first, or one move could overwrite the source of another.
+            high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, protocol.SPARE_ERR_FD + 1)
+            theirs.callback(os.close, high)
+            actions.append((os.POSIX_SPAWN_DUP2, high, place))
+        home = os.path.dirname(os.path.dirname(aproc.__file__))
+        boot = _BOOT.format(home=home, warm=not settings.command)
+        hangup = [signal.SIGHUP] if pipes else []  # a batch under nohup keeps ignoring it
+        pid = os.posix_spawn(
+            sys.executable,
+            [sys.executable, *["-O"] * sys.flags.optimize, "-P", "-c", boot],
+            {**os.environ, **settings.env},
+            file_actions=actions,
+            setpgroup=0,  # Ctrl+C is for the master alone
+            setsigmask=protocol.HELD_SIGNALS,
+            setsigdef=(signal.SIGCHLD, signal.SIGTTIN, signal.SIGTTOU, *hangup),
+        )
+        ours.pop_all()
+        return Spawned(pid, sock, hold, [read for read, _ in output])

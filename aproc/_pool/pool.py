@@ -1,0 +1,201 @@
+"""`Pool`: calls in supervised processes, with a timeout that really stops them."""
+
+import asyncio
+import sys
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple, overload
+
+from aproc._config import values
+from aproc._master.front import embedded as embed
+from aproc._pool import mapping
+from aproc._pool.chunks import run_each
+from aproc._pool.dispatch import Dispatcher
+from aproc._pool.line import Call
+from aproc._wire.protocol import Role
+from aproc.errors import AprocError, PoolFull, SettingsError
+from aproc.reports import GroupStatus
+
+T = TypeVar("T")
+R = TypeVar("R")
+Args = TypeVarTuple("Args")
+P = ParamSpec("P")
+
+_SETTINGS = (
+    *("name", "max_jobs", "max_memory", "max_age", "grace", "kill_after", "start_timeout"),
+    *("preload", "loop", "env", "chdir", "user"),
+)
+
+
+def _vet(function: object, timeout: object) -> float | None:
+    """The timeout in seconds, if the two make a call."""
+    if not callable(function):
+        raise TypeError(f"give the function itself, not {function!r:.80}")
+    return None if timeout is None else values.timeout(timeout)
+
+
+def _checked(key: str, value: Any, parse: values.Parser) -> Any:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise SettingsError(f"{key}: {value!r} {error}") from None
+
+
+class Pool:
+    """`size` workers, by default one for each usable CPU, for the life of an `async with` block.
+
+    `setup()` runs once in each worker, and calls get what it returned from `setup_result()`.
+    `concurrency` is how many async calls one worker runs at a time. With `max_queue` calls
+    waiting, the next raises PoolFull.
+    """
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        setup: Callable[[], object] | None = None,
+        concurrency: int = 1,
+        max_queue: int | None = None,
+        **settings: Any,
+    ) -> None:
+        for key in settings.keys() - _SETTINGS:
+            raise SettingsError(f"a Pool has no setting {key}{values.nearest(key, _SETTINGS)}")
+        self._concurrency = _checked("concurrency", concurrency, values.integer(1, 4096))
+        self._max_queue = _checked("max_queue", max_queue, values.optional(values.integer(0)))
+        if setup and not isinstance(setup, partial):
+            embed.import_name(setup)
+        given = {"name": "pool", "ready": "explicit", "stall_timeout": None, "restart": "always"}
+        self._spec = embed.describe(
+            "aproc.child.runners.pool:serve_calls",
+            (setup, self._concurrency),
+            {**given, **settings, "count": size},
+        )
+        self._places: int = self._spec.settings.count * self._concurrency
+        self._limit = sys.maxsize if max_queue is None else self._places + self._max_queue
+        self._supervisor = embed.Supervisor()
+        self._dispatcher: Dispatcher | None = None
+
+    async def __aenter__(self) -> Self:
+        await self._supervisor.__aenter__()
+        dispatcher = Dispatcher(self._concurrency)
+        try:
+            spec = replace(self._spec, role=Role.POOL, attach=dispatcher.attach)
+            self._group = await self._supervisor._start(spec)
+        except BaseException:
+            await self._supervisor.__aexit__()
+            raise
+        self._dispatcher = dispatcher
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Finish the calls that have been made. If cancelled, only those that have started."""
+        dispatcher, self._dispatcher = self._dispatcher, None
+        assert dispatcher
+        try:
+            while dispatcher.unfinished and (kind is None or issubclass(kind, Exception)):
+                dispatcher.idle.clear()
+                await dispatcher.idle.wait()
+        except asyncio.CancelledError:
+            self._supervisor._tree.kill("the pool was cancelled while it drained")
+            raise
+        finally:
+            closed = AprocError("the pool was closed before this call started")
+            dispatcher.fail_waiting(closed)
+            try:
+                await self._supervisor.__aexit__()
+            finally:
+                dispatcher.fail_waiting(closed)
+                dispatcher.close()
+
+    def status(self) -> GroupStatus:
+        return self._group.status()
+
+    def _open(self) -> Dispatcher:
+        if not self._dispatcher:
+            raise AprocError(
+                "the pool is not open; use it inside `async with aproc.Pool() as ...:`"
+            )
+        return self._dispatcher
+
+    @overload
+    async def call(
+        self,
+        function: Callable[[*Args], Coroutine[Any, Any, R]],
+        /,
+        *args: *Args,
+        timeout: float | str | None = None,
+    ) -> R: ...
+    @overload
+    async def call(
+        self, function: Callable[[*Args], R], /, *args: *Args, timeout: float | str | None = None
+    ) -> R: ...
+    @overload
+    async def call(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+    @overload
+    async def call(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    async def call(  # type: ignore[misc]  # mypy cannot match *Args against Any here
+        self, function: Any, /, *args: Any, timeout: Any = None, **kwargs: Any
+    ) -> Any:
+        """`function(*args, **kwargs)` in a worker. The timeout counts from when it starts there."""
+        dispatcher = self._open()
+        timeout = _vet(function, timeout)
+        if dispatcher.unfinished >= self._limit:
+            raise PoolFull(f"{self._max_queue} calls are already waiting (max_queue)")
+        call = dispatcher.submit(function, args, kwargs, timeout)
+        try:
+            return await call.future
+        except asyncio.CancelledError:
+            dispatcher.cancel(call)
+            raise
+
+    @overload
+    def map(
+        self,
+        function: Callable[[T], Coroutine[Any, Any, R]],
+        items: Iterable[T] | AsyncIterable[T],
+        *,
+        ordered: bool = True,
+        timeout: float | str | None = None,
+        chunksize: int = 1,
+    ) -> AsyncGenerator[R, None]: ...
+    @overload
+    def map(
+        self,
+        function: Callable[[T], R],
+        items: Iterable[T] | AsyncIterable[T],
+        *,
+        ordered: bool = True,
+        timeout: float | str | None = None,
+        chunksize: int = 1,
+    ) -> AsyncGenerator[R, None]: ...
+    def map(
+        self,
+        function: Any,
+        items: Any,
+        *,
+        ordered: bool = True,
+        timeout: Any = None,
+        chunksize: int = 1,
+    ) -> AsyncGenerator[Any, None]:
+        """`function(item)` for each item, taking items only as results are read.
+
+        Each `chunksize` items are one call, with one timeout and one fate.
+        """
+        dispatcher = self._open()
+        timeout = _vet(function, timeout)
+        chunked = _checked("chunksize", chunksize, values.integer(1)) > 1
+
+        def submit(item: Any) -> Call:
+            if chunked:
+                call = self._open().submit(run_each, (function, item), {}, timeout)
+                call.function = function  # which decides how it is stopped
+                return call
+            return self._open().submit(function, (item,), {}, timeout)
+
+        source = mapping.Items(items, chunksize)
+        return mapping.results(
+            submit, dispatcher.cancel, source, ordered, chunked, 2 * self._places, self._limit
+        )

@@ -1,0 +1,1 @@
+"""What crosses between processes: messages, kinds of worker, signals and shared memory."""

@@ -1,0 +1,1 @@
+"""Getting the user's code, and the libraries that it uses, into a process."""

@@ -1,0 +1,136 @@
+"""Finding the user's code, as it is on disk now."""
+
+import importlib
+import importlib.machinery as machinery
+import importlib.util
+import os
+import sys
+import types
+from contextlib import suppress
+from typing import Any
+
+from aproc._wire.protocol import MAIN_ALIAS
+from aproc.errors import AprocError
+
+
+class _FreshLoader(machinery.SourceFileLoader):
+    """Python trusts bytecode if the source has the same size and the same second of change."""
+
+    def get_data(self, path: str) -> bytes:
+        if path != self.path and path.endswith(".pyc"):
+            with suppress(FileNotFoundError):
+                if os.stat(self.path).st_ctime_ns >= os.stat(path).st_mtime_ns:
+                    raise OSError("the source has changed since this was compiled")
+        return super().get_data(path)
+
+
+def _find_fresh(folder: str) -> machinery.FileFinder:
+    if "site-packages" in folder or folder.startswith(os.path.dirname(os.__file__)):
+        raise ImportError  # installers rewrite the bytecode along with the source
+    hook = machinery.FileFinder.path_hook(
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (_FreshLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
+    return hook(folder)  # type: ignore[return-value]
+
+
+def set_path(host_path: list[str] | None, main: dict[str, str] | None) -> None:
+    """Make the current directory importable, and a host's modules and script."""
+    # The real directory: a lazy import must not follow a link that a deploy has since repointed.
+    here = os.getcwd()
+    sys.path[:] = [*host_path, here] if host_path else [here, *sys.path]
+    sys.path_hooks.insert(0, _find_fresh)
+    sys.path_importer_cache.clear()
+    if main:
+        sys.modules["__main__"] = _HostScript(main)
+
+
+class _HostScript(types.ModuleType):
+    """Stands for the host's `__main__`, which is imported only if something in it is wanted."""
+
+    def __init__(self, origin: dict[str, str]) -> None:
+        super().__init__("__main__")
+        self.__origin = origin
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if MAIN_ALIAS not in sys.modules or sys.modules[MAIN_ALIAS] is self:
+            self.__load()
+        try:
+            return getattr(sys.modules[MAIN_ALIAS], name)
+        except AttributeError:
+            raise AttributeError(
+                f"{name!r} is not defined when {self.__origin['file']} is imported;"
+                " define it at the top level, outside `if __name__ == '__main__':`"
+            ) from None
+
+    def __load(self) -> None:
+        file = self.__origin["file"]
+        module = sys.modules[MAIN_ALIAS] = types.ModuleType(MAIN_ALIAS)
+        module.__file__ = file
+        module.__package__ = self.__origin["package"]
+        module.__aproc_importing__ = True  # type: ignore[attr-defined]
+        try:
+            with open(file, "rb") as source:
+                exec(compile(source.read(), file, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[MAIN_ALIAS]
+            raise
+        del module.__aproc_importing__
+
+
+def resolve(target: str) -> Any:
+    """The object that `module:attribute` or `path.py:attribute` names."""
+    source, _, attribute = target.rpartition(":")
+    is_file = source.endswith(".py") or os.sep in source
+    found: Any = _import_file(source) if is_file else _import_module(source)
+    for part in attribute.split("."):
+        try:
+            found = getattr(found, part)
+        except AttributeError as error:
+            from aproc._config.values import nearest
+
+            if isinstance(found, _HostScript):
+                raise AprocError(str(error)) from None
+            names = [name for name in dir(found) if not name.startswith("_")]
+            hint = nearest(part, names[:30]) if names else ""
+            place = getattr(found, "__file__", None) or source
+            raise AprocError(f"{place} has no attribute {part!r}{hint}") from None
+    return found
+
+
+def _import_module(name: str) -> types.ModuleType:
+    if not all(name.split(".")):
+        raise AprocError(f"{name!r} is not a module's name")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name and f"{name}.".startswith(f"{error.name}."):
+            raise AprocError(f"no module named {name!r} in {os.getcwd()} or installed") from None
+        raise
+
+
+def _import_file(path: str) -> types.ModuleType:
+    file = os.path.abspath(path if os.path.isfile(path) else path.removesuffix(".py") + ".py")
+    if not os.path.isfile(file):
+        raise AprocError(f"no file {file}")
+    folder, name = os.path.split(file.removesuffix(".py"))
+    parts = [name]
+    while os.path.exists(os.path.join(folder, "__init__.py")):  # so that relative imports work
+        folder, package = os.path.split(folder)
+        parts.insert(0, package)
+    sys.path.insert(0, os.path.realpath(folder))
+    module = None if "." in name else importlib.import_module(".".join(parts))
+    if module and os.path.samefile(module.__file__ or os.devnull, file):
+        return module
+    # The file's name is taken, as queue.py's is, or cannot be a module's.
+    name = f"_aproc_{name.replace('.', '_')}"
+    if name not in sys.modules:
+        loader = _FreshLoader(name, file)
+        spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+        assert spec
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(sys.modules[name])
+    return sys.modules[name]

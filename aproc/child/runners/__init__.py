@@ -1,0 +1,1 @@
+"""What a worker does with its life. The table of kinds names one of these for each."""

@@ -1,0 +1,1 @@
+"""The inside of a Python worker: its context, its jobs, its drain and its end."""

@@ -1,0 +1,232 @@
+"""Jobs: units of work that are counted, timed, and waited for by a drain.
+
+Entering and leaving one makes no system call and touches no timer in the usual case. The row in
+shared memory always holds the earliest deadline of an open job, which lets the master end a
+worker that cannot cancel it.
+"""
+
+import asyncio
+import logging
+import sys
+from asyncio import CancelledError, current_task
+from collections.abc import Callable
+from heapq import heappop, heappush
+from math import inf, nextafter
+from time import monotonic
+from types import TracebackType
+from typing import Any
+
+from aproc._config import values
+from aproc._text import seconds
+from aproc._wire.board import DEADLINE, DONE, FAILED, OVERDUE, STARTED, TIMED_OUT, Row
+from aproc.child.worker import stacks
+from aproc.timers import TimerWheel
+
+LONG_JOB = 300.0  # seconds after which a job with no timeout is logged
+_RECANCEL = 1.0  # libraries swallow cancellations, so one is not enough
+
+
+class Job:
+    __slots__ = ("_cancelling", "_cancels", "_deadline", "_jobs", "_place", "_task", "_timeout")
+
+    _jobs: "Jobs"
+    _timeout: float | None
+    _task: asyncio.Task[Any]
+    _deadline: float
+    _cancelling: int  # the task's count of cancellations when the job began
+    _cancels: int  # how many of them are ours
+    _place: str | None
+
+    async def __aenter__(self) -> None:
+        jobs = self._jobs
+        task: Any = current_task(jobs.loop)
+        self._task = task
+        row = jobs.row
+        timeout = self._timeout
+        if timeout is None:
+            jobs.untimed.add(self)
+        else:
+            self._cancelling = task.cancelling()
+            try:
+                deadline = monotonic() + timeout
+            except TypeError:
+                self._timeout = values.timeout(timeout)
+                deadline = monotonic() + self._timeout
+            while jobs.timed.setdefault(deadline, self) is not self:
+                deadline = nextafter(deadline, -inf)  # plain floats make the heap quick
+            self._deadline = deadline
+            if deadline < jobs.earliest:
+                jobs.stack.append(deadline)
+                row[DEADLINE] = jobs.earliest = deadline
+                if deadline < jobs.alarm_at:
+                    jobs.set_alarm(deadline)
+            elif deadline == deadline:
+                heappush(jobs.heap, deadline)
+            else:
+                del jobs.timed[deadline]
+                raise ValueError("the timeout is not a number")
+        row[STARTED] += 1.0
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        jobs = self._jobs
+        if self._timeout is None:
+            jobs.untimed.remove(self)
+        else:
+            jobs.timed.pop(self._deadline, None)
+            # A closed job's deadline goes when it comes up, or when they outnumber the open ones.
+            if self._deadline == jobs.earliest:
+                jobs.advance()
+            elif len(jobs.heap) + len(jobs.stack) > 4 * len(jobs.timed) + 64:
+                jobs.stack, jobs.heap = [], sorted(jobs.timed)
+        jobs.allowance -= 1
+        if kind is None and jobs.calm and jobs.allowance:
+            jobs.row[DONE] += 1.0
+        else:
+            await jobs.close(self, error)
+
+
+class _Endless(Job):
+    __slots__ = ()
+
+
+class Jobs:
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        row: Row,
+        *,
+        timeout: float | None,
+        limit: int | None,
+        on_limit: Callable[[], None],
+    ) -> None:
+        self.loop = loop
+        self.row = row
+        self.untimed: set[Job] = set()
+        self.requests: set[asyncio.Task[Any]] = set()  # a server's, which it counts by itself
+        self.timed: dict[float, Job] = {}  # by deadline, until they close or expire
+        self.earliest = inf
+        self.stack: list[float] = []  # deadlines that began as the earliest, so need no sorting
+        self.heap: list[float] = []  # the others
+        self.alarm_at = inf
+        self.allowance = limit or -1  # counts down; passes zero once, or never
+        self.calm = True  # no job is overdue and no drain is watching
+        self.on_overdue: Callable[[float], None] = lambda _: None
+        self._timeout = timeout
+        self.on_limit = on_limit
+        self._on_close: Callable[[Job], Any] | None = None
+        self._overdue: dict[Job, None] = {}
+        self._seen: dict[object, float] = {}  # when a patrol first saw each
+        self._wheel = TimerWheel(loop=loop)
+        self._alarm: Any = None
+
+    def job(self, timeout: Any = None) -> Job:
+        job = Job()
+        job._jobs = self
+        job._timeout = self._timeout if timeout is None else timeout
+        return job
+
+    def endless(self) -> Job:
+        """A job that is meant to stay open, whatever the default timeout."""
+        job = _Endless()
+        job._jobs, job._timeout = self, None
+        return job
+
+    @property
+    def used(self) -> bool:
+        return bool(self.row[STARTED])
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.untimed or self.timed or self._overdue)
+
+    def tasks(self) -> set[asyncio.Task[Any]]:
+        return {job._task for job in (*self.untimed, *self.timed.values(), *self._overdue)}
+
+    def watch_closes(self, on_close: Callable[[Job], Any]) -> None:
+        """Await `on_close(job)` inside each `async with` that ends without an error."""
+        self._on_close = on_close
+        self.calm = False
+
+    def advance(self) -> None:
+        """The job with the earliest deadline has gone."""
+        timed, stack, heap = self.timed, self.stack, self.heap
+        while stack and stack[-1] not in timed:
+            stack.pop()
+        while heap and heap[0] not in timed:
+            heappop(heap)
+        earliest = heap[0] if heap else inf
+        if stack and stack[-1] < earliest:
+            earliest = stack[-1]
+        self.row[DEADLINE] = self.earliest = earliest
+
+    def set_alarm(self, deadline: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self.alarm_at = deadline
+        self._alarm = self._wheel.call_later(deadline - monotonic(), self._expire)
+
+    def _expire(self) -> None:
+        self.alarm_at = inf
+        now = monotonic()
+        while self.earliest <= now:
+            job = self.timed.pop(self.earliest)
+            job._cancels, job._place = 0, stacks.place(job._task)
+            self._overdue[job] = None
+            self._publish_overdue()
+            self.advance()
+            self._cancel(job)
+        if self.earliest < inf:
+            self.set_alarm(self.earliest)
+
+    def _cancel(self, job: Job) -> None:
+        if job in self._overdue:
+            job._cancels += 1
+            job._task.cancel()
+            self._wheel.call_later(_RECANCEL, self._cancel, job)
+            self.on_overdue(monotonic() - job._deadline)
+
+    def _publish_overdue(self) -> None:
+        self.row[OVERDUE] = next(iter(self._overdue))._deadline if self._overdue else 0.0
+        self.calm = not self._overdue and not self._on_close
+
+    async def close(self, job: Job, error: BaseException | None) -> None:
+        """The rare ways for a job to end."""
+        if not self.allowance:
+            self.on_limit()
+        if job in self._overdue:
+            del self._overdue[job]
+            self._publish_overdue()
+            self.row[TIMED_OUT] += 1
+            for _ in range(job._cancels):
+                job._task.uncancel()
+            if isinstance(error, CancelledError) and job._task.cancelling() <= job._cancelling:
+                where = f" at {job._place}" if job._place else ""
+                limit = seconds(job._timeout or 0)
+                raise TimeoutError(f"the job timed out after {limit}{where}") from error
+        else:
+            self.row[DONE if error is None else FAILED] += 1
+        # A job in a `finally` is part of the clean-up that a cancellation has already begun.
+        if self._on_close and error is None and not isinstance(sys.exception(), CancelledError):
+            await self._on_close(job)
+
+    def patrol(self, log: logging.Logger) -> None:
+        """Log, once each, the jobs that have no timeout and have been open for too long."""
+        now = monotonic()
+        untimed: dict[object, asyncio.Task[Any]] = {
+            **{task: task for task in self.requests - self.tasks()},
+            **{job: job._task for job in self.untimed},
+        }
+        self._seen = {job: self._seen.get(job, now) for job in untimed}
+        for job, seen in self._seen.items():
+            if now - seen >= LONG_JOB and not isinstance(job, _Endless):
+                self._seen[job] = inf
+                log.warning(
+                    "a job with no timeout has been open for %s:\n%s",
+                    seconds(now - seen),
+                    stacks.of_task(untimed[job]),
+                )

@@ -1,1 +1,0 @@
-"""What runs in the master. Nothing here imports user code, or the child's side."""

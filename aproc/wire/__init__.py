@@ -1,1 +1,0 @@
-"""What crosses between processes: messages, signals, shared counters and pool frames."""
