@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 State = Literal["starting", "ready", "draining", "backoff", "done"]
+GroupState = Literal["starting", "running", "stopping", "stopped", "done", "failed"]
 EventKind = Literal[
     "spawned", "ready", "draining", "exited", "scaled", "reloaded", "failed", "alert", "dropped"
 ]
@@ -50,6 +51,7 @@ class GroupStatus:
     next_run: float | None = None  # this and the rest are for cron groups
     last_outcome: str | None = None
     skipped: int = 0
+    state: GroupState = "running"
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,6 +39,7 @@ class Timer:
 
     @property
     def active(self) -> bool:
+        """Whether it is still to fire."""
         return self._bucket is not None
 
     def reset(self, delay: float) -> None:
@@ -52,6 +53,7 @@ class Timer:
             self._wheel._place(self, deadline, delay)
 
     def cancel(self) -> None:
+        """Do not fire. This does nothing to a timer that is not active."""
         bucket = self._bucket
         if bucket is not None:
             bucket.remove(self)
@@ -129,6 +131,7 @@ class TimerWheel:
 
     @property
     def now(self) -> float:
+        """The monotonic time; with a `resolution`, as of the last tick."""
         return self._now if self.resolution and len(self) else self._clock()
 
     def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> Timer:
@@ -160,10 +163,15 @@ class TimerWheel:
         return periodic
 
     @asynccontextmanager
-    async def timeout(self, delay: float) -> AsyncIterator[Timer]:
-        """Raise TimeoutError in the block after `delay` seconds. Reset the timer to extend it."""
+    async def timeout(self, delay: float | None) -> AsyncIterator[Timer]:
+        """Raise TimeoutError in the block after `delay` seconds, or never if that is None.
+
+        `async with wheel.timeout(5) as timer:` gives the timer. Reset it to move the limit.
+        """
         async with asyncio.timeout(None) as limit:
-            timer = self.call_later(delay, limit.reschedule, 0)
+            timer = self.call_later(delay or 0, limit.reschedule, 0)
+            if delay is None:
+                timer.cancel()
             try:
                 yield timer
             finally:

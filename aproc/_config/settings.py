@@ -38,6 +38,8 @@ def flag(key: str) -> str:
 
 
 class Setting(NamedTuple):
+    """The definition of one setting."""
+
     default: Any
     parse: values.Parser
     metavar: str  # empty for a switch; ends in "..." if the flag can be repeated
@@ -49,6 +51,8 @@ def setting(default: Any, parse: values.Parser, metavar: str, help: str) -> Any:
 
 
 class Settings:
+    """A set of settings. Each class attribute that is a `Setting` defines one."""
+
     fields: ClassVar[dict[str, Setting]]
 
     def __init_subclass__(cls) -> None:
@@ -58,9 +62,9 @@ class Settings:
         vars(self).update({key: field.default for key, field in self.fields.items()})
         parsed = self.parse(given, str)
         vars(self).update(parsed)
-        self._settle(set(parsed))
+        self._reconcile(set(parsed))
 
-    def _settle(self, given: set[str]) -> None:
+    def _reconcile(self, given: set[str]) -> None:
         """Check settings against each other, and fill in the defaults that depend on others."""
 
     @classmethod
@@ -84,9 +88,9 @@ class Settings:
 
     @classmethod
     def restore(cls, data: Mapping[str, Any]) -> Self:
-        """Rebuild from the `vars()` of a valid object."""
+        """Rebuild from the `vars()` of a valid object, which an older release may have made."""
         settings = cls.__new__(cls)
-        vars(settings).update(data)
+        vars(settings).update({key: field.default for key, field in cls.fields.items()}, **data)
         return settings
 
 
@@ -125,6 +129,8 @@ _alert = values.table({"above": integer(0), "for": duration, "call": values.targ
 
 
 class GroupSettings(Settings):
+    """What a group runs, and how."""
+
     name: str = setting("", values.name, "NAME", "The group's name.")
     run: str | None = setting(None, values.target, "TARGET", "The worker, as module:function.")
     command: list[str] | None = setting(
@@ -209,7 +215,7 @@ class GroupSettings(Settings):
         [], values.several(values.name), "GROUP...", "Start once these groups are ready."
     )
 
-    def _settle(self, given: set[str]) -> None:
+    def _reconcile(self, given: set[str]) -> None:
         if bool(self.run) == bool(self.command):
             raise SettingsError("give either run (module:function) or command (a program)")
         self.name = self.name or (
@@ -270,6 +276,8 @@ def _tcp_address(value: Any) -> str:
 
 
 class MasterSettings(Settings):
+    """What belongs to the instance as a whole."""
+
     name: str | None = setting(None, values.name, "NAME", "The instance's name.")
     pidfile: str | None = setting(None, text, "PATH", "The instance's PID file.")
     daemon: bool = setting(False, boolean, "", "Go to the background once the workers are ready.")
@@ -286,6 +294,6 @@ class MasterSettings(Settings):
         None, optional(_tcp_address), "HOST:PORT", "Serve /metrics, /healthz and /readyz here."
     )
 
-    def _settle(self, given: set[str]) -> None:
+    def _reconcile(self, given: set[str]) -> None:
         if self.pidfile and self.pidfile == self.log_file:
             raise SettingsError("pidfile and log_file must be different files")

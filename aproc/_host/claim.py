@@ -32,7 +32,7 @@ class Claim:
             (old := PidFile(path)).acquire(fds)
             old.release()
 
-    def rehearse(self, successor: "Claim") -> None:
+    def try_out(self, successor: "Claim") -> None:
         """Raise what taking its files would, for those that we do not hold."""
         held = {file.path for file in self.files}
         for file in successor.files:

@@ -16,19 +16,42 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import NamedTuple
 
+from aproc._host.rundir import run_directory
+
 LINUX = sys.platform == "linux" and not os.environ.get("APROC_PORTABLE")
 
-# These two without their conversions to and from enums, which cost each fork some 40 pages.
-set_handler = __import__("_signal").signal
-set_mask = __import__("_signal").pthread_sigmask
+# Three signals that no library wants. Go preempts with SIGURG, RLIMIT_CPU sends SIGXCPU, and
+# profilers take the timers'. Runtimes that use real-time signals take those at the two ends.
+UNCLAIMED_SIGNALS: list[int] = (
+    [signal.SIGRTMAX - offset for offset in (8, 7, 6)]
+    if hasattr(signal, "SIGRTMAX")
+    else [signal.Signals[name] for name in ("SIGEMT", "SIGINFO", "SIGVTALRM")]
+)
+
+# A Python that was built against an old C library, as conda-forge's is, lacks the wrappers and the
+# names for these, though the kernel that it runs on has them. They are the same on every CPU.
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _SEAL_SIZE, _SEAL_CONTENT = 1033, 6, 8
 
 
 class Process(NamedTuple):
+    """What the kernel says of a process."""
+
     parent: int
     zombie: bool
     start: str  # opaque; equal only for the same process within one boot
     cpu: float  # seconds
     memory: int  # resident bytes
+
+
+def _libc(function: str, *args: object) -> int:
+    import ctypes
+
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*args)
+    if result < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return result
 
 
 def _read(path: str) -> str:
@@ -102,9 +125,11 @@ def alive(pid: int) -> bool:
 
 def open_pidfd(pid: int) -> int | None:
     """A descriptor that stays with this very process, or None where there is none to be had."""
-    with suppress(OSError, AttributeError):
-        if LINUX:
+    with suppress(OSError):
+        if LINUX and hasattr(os, "pidfd_open"):
             return os.pidfd_open(pid)
+        if LINUX:
+            return _libc("syscall", _PIDFD_OPEN, pid, 0)
     return None
 
 
@@ -119,7 +144,7 @@ def send_signal(pid: int, pidfd: int | None, number: int) -> None:
         if pidfd is None:
             os.kill(pid, number)
         else:
-            signal.pidfd_send_signal(pidfd, number)
+            _libc("syscall", _PIDFD_SEND_SIGNAL, pidfd, number, None, 0)
 
 
 def signal_group(leader: int, number: int) -> None:
@@ -156,16 +181,14 @@ def on_lifeline(fd: int) -> Iterator[None]:
         yield
     finally:
         fcntl.fcntl(fd, fcntl.F_SETFL, 0)
-        os.close(fd)
 
 
 def adopt_orphans() -> None:
     """Become the parent of descendants whose own parent dies, so that none gets away."""
-    if LINUX:
-        import ctypes
-
-        set_child_subreaper = 36
-        ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
+    with suppress(OSError):
+        if LINUX:
+            set_child_subreaper = 36
+            _libc("prctl", set_child_subreaper, 1, 0, 0, 0)
 
 
 def children() -> set[int]:
@@ -175,15 +198,15 @@ def children() -> set[int]:
     return set()
 
 
-def end_children(spare: frozenset[int] = frozenset()) -> None:
+def end_children(kept: frozenset[int] = frozenset()) -> None:
     """Kill and reap every child, and the children that their deaths hand to us."""
-    while found := children() - spare:
+    while found := children() - kept:
         for pid in found:
             try:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
             except OSError:
-                spare |= {pid}
+                kept |= {pid}
 
 
 def thread_count() -> int:
@@ -204,18 +227,24 @@ def descriptor_name(fd: int) -> str:
     return os.readlink(f"/proc/self/fd/{fd}") if LINUX else f"descriptor {fd}"
 
 
-def shared_file(size: int) -> int:
-    """A nameless file to map. Sealed, so that a worker cannot shrink it under the master."""
-    if LINUX:
-        fd = os.memfd_create("aproc", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        return fd
+def nameless_file() -> int:
+    """A file to share with children, in memory where that can be had."""
+    with suppress(AttributeError, PermissionError):  # an old C library, or a seccomp filter
+        if LINUX and hasattr(os, "memfd_create"):
+            return os.memfd_create("aproc", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+        if LINUX:
+            return _libc("memfd_create", b"aproc", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     import tempfile
 
-    with tempfile.TemporaryFile() as file:
-        file.truncate(size)
+    with tempfile.TemporaryFile(dir=run_directory()) as file:  # the root may be read-only
         return os.dup(file.fileno())
+
+
+def seal(fd: int, content: bool) -> None:
+    """Fix a nameless file's size, and its content if asked, so that no child can spoil it."""
+    with suppress(OSError):  # it is not in memory
+        if LINUX:
+            fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE | _SEAL_CONTENT * content)
 
 
 def lock_holder(fd: int, byte: int) -> int | None:

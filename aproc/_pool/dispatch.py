@@ -7,11 +7,12 @@ When it slows down they are taken back, so no call waits behind a long one.
 import asyncio
 import pickle
 from collections import deque
-from inspect import iscoroutinefunction
 from typing import Any
 
+from aproc._functions import is_async
+from aproc._master.core.lifecycle import Change
 from aproc._master.core.rules import START_TRIES
-from aproc._master.process.worker import Change, Worker
+from aproc._master.process.worker import Worker
 from aproc._pool.line import Call, Line, rebuild_error
 from aproc._text import seconds
 from aproc._wire import frames
@@ -25,6 +26,8 @@ _TO_FINISH = 0.1  # for a plain call that nobody wants any more, before its proc
 
 
 class Dispatcher:
+    """The calls that a pool has not answered yet, and the lines to its workers."""
+
     def __init__(self, concurrency: int) -> None:
         self.unfinished = 0
         self.idle = asyncio.Event()
@@ -33,6 +36,7 @@ class Dispatcher:
         self._wheel = TimerWheel()
         self._packer = frames.Packer()
         self._queue: deque[Call] = deque()
+        self._lines: dict[Worker, Line] = {}
         self._open: list[Line] = []  # the lines that take calls
         self._scheduled = False
         self._looking: asyncio.TimerHandle | None = None
@@ -109,24 +113,24 @@ class Dispatcher:
             call = sent.pop(number)
             line.answered += 1
             if kind == frames.ERROR:
-                self._settle(call, None, rebuild_error(body))
+                self._conclude(call, None, rebuild_error(body))
                 continue
             try:
                 result = pickle.loads(body)
             except Exception as error:
                 problem = pickle.UnpicklingError(f"the result cannot be unpickled: {error!r}")
-                self._settle(call, None, problem)
+                self._conclude(call, None, problem)
             else:
                 call.size += len(body)
-                self._settle(call, result, None)
+                self._conclude(call, result, None)
         if line.depth == self._concurrency and line.answered:
             line.depth += 1  # so that there is something to look at again
-        if line.worker.drained and not sent:
+        if line.worker.life.drained and not sent:
             line.hang_up()
         if self._queue and not self._scheduled:
             self._dispatch()
 
-    def _settle(self, call: Call, result: object, error: Exception | None) -> None:
+    def _conclude(self, call: Call, result: object, error: Exception | None) -> None:
         if call.timer:
             call.timer.cancel()
         call.pieces, call.line = [], None
@@ -152,7 +156,7 @@ class Dispatcher:
         if call.line:
             self._stop(call, _TO_FINISH, "a call was cancelled")
         elif call.pieces:
-            self._settle(call, None, None)
+            self._conclude(call, None, None)
             self._abandoned += 1
             if self._abandoned > 2 * self.unfinished + 64:
                 self._queue = deque(each for each in self._queue if each.pieces)
@@ -173,7 +177,7 @@ class Dispatcher:
         call.line.cancel(call)
         if call.timer:
             call.timer.cancel()
-        if iscoroutinefunction(call.function):
+        if is_async(call.function):
             patience = _TO_CANCEL
         call.timer = self._wheel.call_later(patience, self._kill, call, reason)
 
@@ -198,12 +202,12 @@ class Dispatcher:
 
     def attach(self, worker: Worker) -> list[int]:
         """Make a line for a worker that is about to be forked."""
-        line = Line(worker, self._on_frames, self._concurrency + 1)
-        worker.observers.append(lambda _, change: self._on_change(line, change))
+        line = self._lines[worker] = Line(worker, self._on_frames, self._concurrency + 1)
         return line.far_ends
 
-    def _on_change(self, line: Line, change: Change) -> None:
-        worker = line.worker
+    def on_change(self, worker: Worker, change: Change) -> None:
+        if not (line := self._lines.get(worker)):  # there were no descriptors to make it of
+            return
         if change is Change.READY:
             self._failed_starts = 0
             self._open.append(line)
@@ -211,14 +215,15 @@ class Dispatcher:
             self._shut(line)
             if not line.sent:
                 line.hang_up()
-        elif worker.exit:
+        elif change is Change.EXITED and worker.exit:
+            del self._lines[worker]
             self._shut(line)
             line.catch_up()
             line.close()
             text = f"{worker} {worker.exit.reason}"
             for call in line.sent.values():
-                self._settle(call, None, WorkerDied(text))
-            self._failed_starts += not worker.announced
+                self._conclude(call, None, WorkerDied(text))
+            self._failed_starts += not worker.life.was_ready
             if self._failed_starts >= START_TRIES and not any(each.quota for each in self._open):
                 self.fail_waiting(WorkerDied(f"no worker can start: {text}", worker.exit.trace))
         self._dispatch()
@@ -227,7 +232,7 @@ class Dispatcher:
         for line in self._open:
             self._take_back(line)
         for call in self._take(len(self._queue), False):
-            self._settle(call, None, error)
+            self._conclude(call, None, error)
 
     def close(self) -> None:
         self._wheel.close()

@@ -5,15 +5,16 @@ import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple, overload
+from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple, Unpack, overload
 
 from aproc._config import values
-from aproc._master.front import embedded as embed
+from aproc._config.keywords import PoolKeywords
+from aproc._master.front import embedded
 from aproc._pool import mapping
 from aproc._pool.chunks import run_each
 from aproc._pool.dispatch import Dispatcher
 from aproc._pool.line import Call
-from aproc._wire.protocol import Role
+from aproc._wire import kinds
 from aproc.errors import AprocError, PoolFull, SettingsError
 from aproc.reports import GroupStatus
 
@@ -22,10 +23,7 @@ R = TypeVar("R")
 Args = TypeVarTuple("Args")
 P = ParamSpec("P")
 
-_SETTINGS = (
-    *("name", "max_jobs", "max_memory", "max_age", "grace", "kill_after", "start_timeout"),
-    *("preload", "loop", "env", "chdir", "user"),
-)
+_SETTINGS = list(PoolKeywords.__annotations__)
 
 
 def _vet(function: object, timeout: object) -> float | None:
@@ -57,30 +55,30 @@ class Pool:
         setup: Callable[[], object] | None = None,
         concurrency: int = 1,
         max_queue: int | None = None,
-        **settings: Any,
+        **settings: Unpack[PoolKeywords],
     ) -> None:
         for key in settings.keys() - _SETTINGS:
             raise SettingsError(f"a Pool has no setting {key}{values.nearest(key, _SETTINGS)}")
         self._concurrency = _checked("concurrency", concurrency, values.integer(1, 4096))
         self._max_queue = _checked("max_queue", max_queue, values.optional(values.integer(0)))
         if setup and not isinstance(setup, partial):
-            embed.import_name(setup)
-        given = {"name": "pool", "ready": "explicit", "stall_timeout": None, "restart": "always"}
-        self._spec = embed.describe(
-            "aproc.child.runners.pool:serve_calls",
+            embedded.import_name(setup)
+        given = {"name": "pool", "stall_timeout": None, "restart": "always"}
+        self._spec = embedded.make_spec(
+            "aproc:Pool",
             (setup, self._concurrency),
             {**given, **settings, "count": size},
         )
         self._places: int = self._spec.settings.count * self._concurrency
         self._limit = sys.maxsize if max_queue is None else self._places + self._max_queue
-        self._supervisor = embed.Supervisor()
+        self._supervisor = embedded.Supervisor()
         self._dispatcher: Dispatcher | None = None
 
     async def __aenter__(self) -> Self:
         await self._supervisor.__aenter__()
         dispatcher = Dispatcher(self._concurrency)
         try:
-            spec = replace(self._spec, role=Role.POOL, attach=dispatcher.attach)
+            spec = replace(self._spec, kind=kinds.POOL, attendant=dispatcher)
             self._group = await self._supervisor._start(spec)
         except BaseException:
             await self._supervisor.__aexit__()

@@ -28,6 +28,8 @@ SIZE = ROWS * WIDTH * 8
 
 
 class Board:
+    """The rows of one template's workers."""
+
     def __init__(self, fd: int) -> None:
         self._cells = memoryview(mmap.mmap(fd, SIZE)).cast("d")
 

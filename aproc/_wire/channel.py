@@ -1,19 +1,81 @@
-"""Messages over a stream socket: one JSON object a line, never a pickle, and bounded in size."""
+"""Typed messages over a stream socket: one JSON object a line, never a pickle, bounded in size.
+
+A message is a NamedTuple, sent under the lower-case name of its class. Its annotations are its
+schema, so whoever gets one from a `Decoder` can trust the type of every field. A field that the
+sender left out takes its default and an unknown one is ignored, which is what lets two releases
+talk. Anything else that does not fit comes out as `Malformed`; nothing later is called that.
+"""
 
 import array
 import json
 import os
 import socket
-from collections.abc import Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
+from types import NoneType, UnionType
+from typing import Annotated, Any, NamedTuple, TypeAlias, Union, get_args, get_origin
 
-Message = dict[str, Any]
+Message: TypeAlias = tuple[Any, ...]
+
+Fd: TypeAlias = Annotated[int, "descriptor"]
+"""A field that travels as an open descriptor. It is -1 if the receiver had no room for it."""
 
 LIMIT = 1 << 20
 
 
-def encode(op: str, **fields: object) -> bytes:
-    return json.dumps({"op": op, **fields}).encode() + b"\n"
+class Malformed(NamedTuple):
+    """A line that is no message of the expected types."""
+
+    text: str
+
+
+def _convert(schema: Any, value: Any, swap: Callable[[int], int], outward: bool) -> Any:
+    """`value` as JSON data, or back. Raises TypeError or ValueError if it is not of that type."""
+    if schema in (str, int, bool, NoneType):
+        if type(value) is not schema:
+            raise TypeError(f"{value!r:.40} is not {schema.__name__}")
+        return value
+    if schema is Any or (schema is float and type(value) in (int, float)):
+        return value
+    if schema is Fd:
+        return swap(_convert(int, value, swap, outward))
+    origin, inner = get_origin(schema), get_args(schema)
+    if origin in (Union, UnionType):  # only ever `X | None`
+        return None if value is None else _convert(inner[0], value, swap, outward)
+    if origin is list and isinstance(value, list):
+        return [_convert(inner[0], item, swap, outward) for item in value]
+    if origin is dict and isinstance(value, dict):
+        return {key: _convert(inner[1], item, swap, outward) for key, item in value.items()}
+    if origin is None and issubclass(schema, Enum):
+        return value.value if outward else schema(value)
+    if hasattr(schema, "_fields") and (outward or isinstance(value, dict)):
+        given = value._asdict() if outward else value
+        fields = {
+            key: _convert(part, given[key], swap, outward)
+            for key, part in schema.__annotations__.items()
+            if key in given
+        }
+        return fields if outward else schema(**fields)
+    raise TypeError(f"{value!r:.40} is not {schema}")
+
+
+def encode(message: Message) -> tuple[bytes, list[int]]:
+    """The line to send, and the descriptors that must go with its first byte."""
+    fds: list[int] = []
+
+    def enclose(fd: int) -> int:
+        fds.append(fd)
+        return len(fds) - 1
+
+    fields = _convert(type(message), message, enclose, True)
+    head = {"op": type(message).__name__.lower()} | ({"fds": len(fds)} if fds else {})
+    return json.dumps(head | fields).encode() + b"\n", fds
+
+
+def line(message: Message) -> bytes:
+    """The same for a message that has no descriptors."""
+    return encode(message)[0]
 
 
 def send(sock: socket.socket, data: bytes, fds: Sequence[int]) -> int:
@@ -21,23 +83,27 @@ def send(sock: socket.socket, data: bytes, fds: Sequence[int]) -> int:
     return sock.sendmsg([data], rights)
 
 
-def receive(sock: socket.socket) -> tuple[bytes, list[int]]:
-    """A read ends with the first message that carries descriptors. No bytes mean the end."""
-    try:
-        data, fds, _, _ = socket.recv_fds(sock, 16384, 253)
-    except ConnectionError:
-        return b"", []
-    for fd in fds:
-        os.set_inheritable(fd, False)
-    return data, fds
-
-
 class Decoder:
-    """Turns received bytes into messages. A line that is not one comes out with the op "text"."""
+    """Turns received bytes into messages of the given types."""
 
-    def __init__(self, limit: int = LIMIT) -> None:
+    def __init__(self, types: Iterable[type], limit: int = LIMIT) -> None:
+        self._types = {each.__name__.lower(): each for each in types}
         self._limit = limit
         self._pending = bytearray()
+        self._enclosures: deque[list[int]] = deque()
+
+    def receive(self, sock: socket.socket) -> list[Message] | None:
+        """The messages that one read completes, with their descriptors; None at the end."""
+        try:
+            data, fds, flags, _ = socket.recv_fds(sock, 65536, 253)
+        except ConnectionError:
+            return None
+        # The kernel ends a read where descriptors were sent, so these are all of one message.
+        if fds or flags & socket.MSG_CTRUNC:
+            self._enclosures.append(fds)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return self.feed(data) if data else None
 
     def feed(self, data: bytes) -> list[Message]:
         """Raises ValueError when a line passes the limit."""
@@ -49,14 +115,15 @@ class Decoder:
         self._pending += tail
         if max(map(len, [self._pending, *lines])) > self._limit:
             raise ValueError(f"a message is longer than {self._limit} bytes")
-        return [_decode(line.decode(errors="replace")) for line in lines]
+        return [self._decode(each.decode(errors="replace")) for each in lines]
 
-
-def _decode(line: str) -> Message:
-    try:
-        message = json.loads(line)
-        if isinstance(message, dict) and isinstance(message.get("op"), str):
-            return message
-    except (ValueError, RecursionError):
-        pass
-    return {"op": "text", "text": line}
+    def _decode(self, text: str) -> Message:
+        try:
+            fields = json.loads(text)
+            schema = self._types[fields["op"]]
+            fds = self._enclosures.popleft() if "fds" in fields and self._enclosures else []
+            found = dict(enumerate(fds))
+            message: Message = _convert(schema, fields, lambda at: found.get(at, -1), False)
+        except (ValueError, TypeError, LookupError, RecursionError):
+            return Malformed(text)
+        return message

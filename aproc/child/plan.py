@@ -1,148 +1,84 @@
-"""What a template was asked to run: setting the process up for it, and starting each worker."""
+"""What a template knows of one generation, and how a fresh fork becomes its worker."""
 
 import os
-import resource
 import sys
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-import aproc
 from aproc._config.settings import GroupSettings
 from aproc._host import system
-from aproc._host.pidfile import TEMPLATES, WORKERS, join_family
+from aproc._host.pidfile import WORKERS, join_family
 from aproc._wire.board import Board
-from aproc._wire.channel import Message
-from aproc._wire.protocol import Role, label
-from aproc.errors import AprocError
+from aproc._wire.kinds import KINDS, PROBE, Kind
+from aproc._wire.messages import Define, Fork
 
 if TYPE_CHECKING:
-    from aproc.child.loading.app import App
+    from aproc.child.worker.internals import Internals
 
-
-UPGRADED = "aproc itself has been upgraded; use `aproc restart`"
+Entry = Callable[["Internals"], Any]
+"""What a runner's `load(plan)` returns. A worker calls it once, and awaits what it returns."""
 
 
 class Inheritance(NamedTuple):
-    """What comes with a fork request."""
+    """What every worker of a template gets from it."""
 
-    request: Message
-    all: list[int]
-    row: int
-    slot: int
-    role: Role
-    channel: int
-    lifeline: int
-    lifeline_hold: int
-    output: list[int]  # none, one for both streams, or one each
-    output_read: list[int]
-    guards: list[int]
-    sockets: list[int]
+    board: Board
+    locks: list[int]
 
-    @property
-    def for_worker(self) -> list[int]:
-        return [self.channel, self.lifeline, *self.output, *self.sockets]
 
-    @classmethod
-    def sort(cls, request: Message, fds: list[int]) -> Self:
-        pipes = 3 + 2 * request["pipes"]
-        guards = pipes + request["guards"]
-        return cls(
-            request,
-            fds,
-            request["row"],
-            request["index"],
-            Role(request["role"]),
-            fds[0],
-            fds[1],
-            fds[2],
-            fds[4:pipes:2],
-            fds[3:pipes:2],
-            fds[pipes:guards],
-            fds[guards:],
-        )
+def runner_of(kind: Kind) -> Any:
+    return import_module(f"aproc.child.runners.{kind.runner}")
 
 
 class Plan:
-    def __init__(self, request: Message, fds: list[int]) -> None:
-        self.request = request
-        self.settings = GroupSettings.restore(request["settings"])
-        self.role = Role(request["role"])
-        self.board = Board(fds[0])
-        os.close(fds[0])
-        self._locks = fds[1:]
-        self.app: App | None = None
-        self.is_upgrade = request["version"] != aproc.__version__
+    """The settings and the code of one generation."""
 
-    def is_program(self, role: Role) -> bool:
-        return bool(self.settings.command) and role is not Role.PROBE
+    def __init__(self, definition: Define) -> None:
+        self.definition = definition
+        self.settings = GroupSettings.restore(definition.settings)
+        self.kind = KINDS[definition.kind]
+        self.caller = definition.caller
+        self.entries: dict[Kind, Entry] = {}  # filled in the template, or else in each worker
 
-    def load(self) -> Message:
-        """Get ready to fork, and say how that went."""
-        try:
-            # A restart tries the import first, as generation 1, and asks for no worker.
-            if self.is_upgrade and self.request["number"] > 1:
-                raise AprocError(UPGRADED)
-            for fd in self._locks:
-                join_family(fd, TEMPLATES)
-            self.set_title("template")
-            return {"op": "loaded", "unsafe": self._prepare()}
-        except BaseException as error:
-            from aproc.child.worker.stacks import describe
+    @property
+    def python_kinds(self) -> list[Kind]:
+        """The kinds of its workers that run the user's Python code."""
+        return [self.kind] * (not self.kind.program) + [PROBE] * bool(self.settings.backlog_probe)
 
-            return {"op": "failed", **describe(error)}
+    def enter(self) -> None:
+        """Make this process look as `python` would to the app, before any of it is imported."""
+        from aproc.child.loading import importing
 
-    def _prepare(self) -> str | None:
-        settings = self.settings
-        if settings.command:
-            from aproc.child.runners import program
-        if not settings.command or settings.backlog_probe:
-            from aproc.child.loading.app import App
-            from aproc.child.worker import process as worker
+        sys.argv[:] = self.caller.argv or [self.settings.run or self.settings.name]
+        importing.set_path(self.caller.path, self.caller.main)
 
-            self._run_function = worker.main
-            self.app = App(settings, self.role, self.request)
-        if limit := self.request["descriptor_limit"]:
-            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-        if settings.user:
-            self._drop_privileges(settings.user)
-        try:
-            os.chdir(settings.chdir)
-        except OSError as error:
-            raise AprocError(f"cannot enter {settings.chdir}: {error.strerror}") from None
-        os.environ["PWD"] = settings.chdir
-        sys.argv[:] = self.request["argv"] or [settings.run or settings.name]
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        if settings.command:
-            program.check(settings.command[0])
-            self._run_program = program.main
-        return self.app.prepare(self.request["preload"]) if self.app else None
+    def load(self, kind: Kind) -> Entry:
+        """Import what a worker of this kind runs, unless the template has."""
+        if kind not in self.entries:
+            self.entries[kind] = runner_of(kind).load(self)
+        return self.entries[kind]
 
-    def _drop_privileges(self, user: str) -> None:
-        from aproc._host import accounts
+    def label(self, fork: Fork) -> str:
+        return KINDS[fork.kind].label.format(group=self.settings.name, index=fork.slot)
 
-        try:
-            account = accounts.look_up(user)
-            accounts.become(account)
-        except (OSError, ValueError) as error:
-            reason = "only root can do that" if isinstance(error, OSError) else f"it {error}"
-            raise AprocError(f"cannot run as user {user!r}: {reason}") from None
-        os.environ.update(account.variables | self.settings.env)
-
-    def set_title(self, kind: str) -> None:
-        system.set_title(f"{kind} {self.settings.name} (generation {self.request['number']})")
-
-    def start(self, given: Inheritance) -> NoReturn:
+    def start(self, fork: Fork, inherited: Inheritance) -> NoReturn:
         """Turn a fresh fork into a worker."""
         os.setpgid(0, 0)
-        system.arm_lifeline(given.lifeline)
-        for fd in self._locks + given.guards:
+        system.arm_lifeline(fork.lifeline)
+        for fd in inherited.locks + fork.guards:
             join_family(fd, WORKERS)
-        if given.output:
-            os.dup2(given.output[0], 1)
-            os.dup2(given.output[-1], 2)
-            for fd in given.output:
+        if fork.output:
+            os.dup2(fork.output[0], 1)
+            os.dup2(fork.output[-1], 2)
+            for fd in fork.output:
                 os.close(fd)
-        if self.is_program(given.role):
-            self._run_program(self, given, keep=[given.lifeline, *self._locks, *given.guards])
-        system.set_title(f"worker {label(self.settings.name, given.role, given.slot)}")
-        self._run_function(self, given)
+        os.environ["APROC_WORKER_INDEX"] = str(fork.slot)
+        if KINDS[fork.kind].program:
+            from aproc.child.runners import program
+
+            program.become(self, fork, keep=[fork.lifeline, *inherited.locks, *fork.guards])
+        from aproc.child.worker import process
+
+        system.set_title(f"worker {self.label(fork)}")
+        process.main(self, fork, inherited.board.row(fork.row))

@@ -9,6 +9,8 @@ _LONGEST = 1 << 20
 
 
 class Relay:
+    """Copies from workers' pipes to our own streams, within the template's poll loop."""
+
     def __init__(self, poll: "select.poll", keep_waiting: Callable[[], bool]) -> None:
         """`keep_waiting` is asked ten times a second while the reader is stuck."""
         self._poll = poll

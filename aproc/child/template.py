@@ -1,8 +1,10 @@
-"""The template: a fresh interpreter that imports the app once and forks workers on request.
+"""The template: a fresh interpreter that imports ahead of time, and forks workers on request.
 
 It never runs an event loop, so a fork inherits none. It is the parent of its workers: it kills
 what each leaves in its process group, reaps it, and reports the status. If the master dies it
 takes over their output and their deadlines, and it is the last of them to go.
+
+A 0.1 master that is restarting imports `main` from here, so this module cannot move.
 """
 
 import os
@@ -12,16 +14,21 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from math import inf
 from typing import NoReturn
 
+import aproc
 from aproc._host import system
 from aproc._host.pidfile import TEMPLATES, join_family
-from aproc._wire import channel, protocol
+from aproc._wire import channel, messages, signals
 from aproc._wire.channel import Message
-from aproc._wire.protocol import Role
-from aproc.child.plan import UPGRADED, Inheritance, Plan
+from aproc._wire.messages import Fork
+from aproc.child import setup
+from aproc.child.children import Child, Children
+from aproc.child.plan import Inheritance, Plan, runner_of
 from aproc.child.relay import Relay
 from aproc.child.worker import exits, forks
 
@@ -29,204 +36,213 @@ _OWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _BATCH = 32
 
 
-class Template:
+class TemplateProcess:
+    """The template's own loop: it obeys the master, and looks after its children."""
+
     def __init__(self) -> None:
-        self._sock = socket.socket(fileno=protocol.CHANNEL_FD)
-        self._decoder = channel.Decoder(limit=sys.maxsize)
+        self._sock = socket.socket(fileno=messages.CHANNEL_FD)
+        self._decoder = channel.Decoder(messages.TO_TEMPLATE, limit=sys.maxsize)
         self._poll = select.poll()
-        self._children: dict[int, Inheritance] = {}
-        self._private = {protocol.SPARE_OUT_FD, protocol.SPARE_ERR_FD}  # not for every worker
-        self._relay = Relay(self._poll, keep_waiting=self._enforce)
+        self._plans: dict[int, Plan] = {}
+        self._children = Children(self._tell, self._tidy_after)
+        self._relay = Relay(self._poll, keep_waiting=lambda: self._children.enforce() < inf)
+        self._wake, self._wake_write = os.pipe()
+        # What no worker may inherit, apart from the worker that it is meant for.
+        self._private = {messages.LIFELINE_FD, messages.LAST_OUT_FD, messages.LAST_ERR_FD}
+        self._private |= {self._wake, self._wake_write}
+        self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)  # for the workers
+        self._inherited: Inheritance | None = None
         self._alone = False  # the master has gone, or has let this template go
-        self._cancel_at = self._kill_at = inf
+        self._keeps_daemons = False
 
     def run(self) -> NoReturn:
         system.adopt_orphans()
-        messages, fds = self._receive()
-        while not messages:
-            if self._alone:
-                os._exit(0)
-            messages, _ = self._receive()
-        self._plan = plan = Plan(messages[0], fds)
-        with system.on_lifeline(protocol.LIFELINE_FD):  # an import can hang
-            report = plan.load()
-        self._tell(**report)
-        if report["op"] == "loaded":
-            self._serve()
-        exits.run_hooks()
-        if plan.role is not Role.ONCE:  # a batch may start a daemon on purpose
-            system.end_children()
-        os._exit(0)
-
-    def _serve(self) -> None:
-        wake, wake_write = os.pipe()
-        os.set_blocking(wake_write, False)
-        self._private |= {wake, wake_write}
-        signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
-        _ignore(signal.SIGCHLD, *_OWN_SIGNALS)  # again, since the app may have set its own
-        forks.handlers.clear()  # from here on every fork is a worker
-        signal.pthread_sigmask(signal.SIG_BLOCK, protocol.HELD_SIGNALS)
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)  # for the workers
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
+        os.set_blocking(self._wake_write, False)
         self._poll.register(self._sock, select.POLLIN)
-        self._poll.register(wake, select.POLLIN)
-        while self._children or not self._alone:
-            wait = min(self._cancel_at, self._kill_at) - time.monotonic()
+        self._poll.register(self._wake, select.POLLIN)
+        while self._children.by_pid or not self._alone:
+            wait = self._children.enforce() - time.monotonic()
             for fd, _ in self._poll.poll(None if wait == inf else min(max(wait, 0), 60) * 1000):
-                if fd == wake:
-                    os.read(wake, 4096)
-                    self._reap()
-                elif fd == protocol.CHANNEL_FD:
+                if fd == self._wake:
+                    os.read(fd, 4096)
+                    self._children.reap()
+                elif fd == messages.CHANNEL_FD:
                     self._obey()
                 else:
                     self._relay.pass_on(fd)
-            self._enforce()
-
-    def _receive(self) -> tuple[list[Message], list[int]]:
-        data, fds = channel.receive(self._sock)
-        self._alone = not data
-        return self._decoder.feed(data), fds
+        exits.run_hooks()
+        if not self._keeps_daemons:
+            system.end_children()
+        os._exit(0)
 
     def _obey(self) -> None:
-        wanted: list[Inheritance] = []
-        while True:
-            messages, fds = self._receive()  # one fork at most
-            for message in messages:
-                if message["op"] == "lease":
-                    self._cancel_at = message["cancel_at"] or inf
-                    self._kill_at = message["kill_at"] or inf
-                elif len(fds) == message["fds"]:
-                    self._private.update(fds)
-                    wanted.append(Inheritance.sort(message, fds))
+        wanted: list[Fork] = []
+        while len(wanted) < _BATCH and select.select([self._sock], [], [], 0)[0]:
+            if (received := self._decoder.receive(self._sock)) is None:
+                self._take_over()
+                return
+            for message in received:
+                if isinstance(message, Fork):
+                    self._private.update({*message.for_worker, *message.for_template} - {-1})
+                    wanted.append(message)
                 else:
-                    self._close(fds)
-                    self._tell("fork-failed", row=message["row"], reason="Too many open files")
-            if (
-                self._alone
-                or len(wanted) == _BATCH
-                or not select.select([self._sock], [], [], 0)[0]
+                    self._fork_all(wanted)
+                    self._handle(message)
+        self._fork_all(wanted)
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case messages.Setup() if message.version == aproc.__version__:
+                self._answer(partial(self._set_up, message))
+            case messages.Define() if self._inherited:
+                self._answer(partial(self._define, message))
+            case messages.Forget(plan):
+                self._plans.pop(plan, None)
+            case messages.Deadlines():
+                self._children.set_deadlines(message)
+            case messages.Load():
+                from aproc.child.upgrade import try_app
+
+                self._answer(partial(try_app, message))
+            case _:
+                self._tell(messages.Failed(messages.UPGRADED))
+
+    def _answer(self, carry_out: Callable[[], Message]) -> None:
+        try:
+            with self._as_plain_process():
+                answer = carry_out()
+        except BaseException as error:
+            from aproc.child.worker.stacks import failure_of
+
+            answer = failure_of(error)
+        self._tell(answer)
+
+    @contextmanager
+    def _as_plain_process(self) -> Iterator[None]:
+        """For code that is not ours: the workers' limits, no blocked signal, and a lifeline."""
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._limit)
+        signal.set_wakeup_fd(-1)
+        _ignore(*_OWN_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        try:
+            # An import can hang. But workers that are draining still need their template.
+            with (
+                nullcontext() if self._children.by_pid else system.on_lifeline(messages.LIFELINE_FD)
             ):
-                break
-        if self._alone:
-            self._take_over()
-            return
+                yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signals.HELD_SIGNALS)
+            _ignore(signal.SIGCHLD, *_OWN_SIGNALS)  # again, since the app may have set its own
+            forks.handlers.clear()  # from here on every fork is a worker
+            signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
+            signal.raise_signal(signal.SIGCHLD)  # for any child that ended meanwhile
+            self._limit = _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
+
+    def _set_up(self, request: messages.Setup) -> Message:
+        system.set_title("template")  # it loads a library, which another user may not read
+        self._inherited = setup.set_up(request)
+        return messages.Done()
+
+    def _define(self, definition: messages.Define) -> Message:
+        plan = Plan(definition)
+        system.set_title(f"template {plan.settings.name} (generation {definition.generation})")
+        self._keeps_daemons = plan.kind.foreground  # a command may start one on purpose
+        if plan.kind.program:
+            runner_of(plan.kind).check(plan)
+        leftover = None
+        if plan.python_kinds:
+            from aproc.child.loading import whole
+
+            leftover = whole.prepare(plan)
+        self._plans[definition.plan] = plan
+        return messages.Done(leftover)
+
+    def _fork_all(self, wanted: list[Fork]) -> None:
         # Nothing else happens between these forks: each page that we wrote to in the meantime
         # would become one more that the earlier workers no longer share.
-        for given, outcome in [(given, self._fork(given)) for given in wanted]:
-            if isinstance(outcome, OSError):
-                self._close(given.all)
-                self._tell("fork-failed", row=given.row, reason=outcome.strerror)
+        for fork, outcome in [(fork, self._fork(fork)) for fork in wanted]:
+            if isinstance(outcome, str):
+                self._close(fork.for_worker + fork.for_template)
+                self._tell(messages.ForkFailed(fork.worker, outcome))
                 continue
             with suppress(OSError):  # the worker does the same; whoever is first wins
                 os.setpgid(outcome, outcome)
-            self._tell("forked", row=given.row, pid=outcome)
-            self._children[outcome] = given
-            self._close(given.for_worker)
+            self._tell(messages.Forked(fork.worker, outcome))
+            self._children.by_pid[outcome] = Child(outcome, fork, self._plans[fork.plan])
+            self._close(fork.for_worker)
+        wanted.clear()
 
-    def _tell(self, op: str, **fields: object) -> None:
-        with suppress(OSError):
-            self._sock.sendall(channel.encode(op, **fields))
-
-    def _close(self, fds: list[int]) -> None:
-        self._private.difference_update(fds)
-        for fd in fds:
-            os.close(fd)
-
-    def _fork(self, given: Inheritance) -> int | OSError:
-        if self._plan.is_upgrade:
-            return OSError(0, UPGRADED)
+    def _fork(self, fork: Fork) -> int | str:
+        """The new worker's PID, or why there is none."""
+        if -1 in fork.for_worker or -1 in fork.for_template:
+            return "Too many open files"
         try:
-            for fd in given.guards:
+            for fd in fork.guards:
                 join_family(fd, TEMPLATES)
-            return os.fork() or self._become_worker(given)
+            return os.fork() or self._become_worker(fork)
         except OSError as error:
-            return error
+            return str(error.strerror)
 
-    def _become_worker(self, given: Inheritance) -> NoReturn:
+    def _become_worker(self, fork: Fork) -> NoReturn:
         try:
-            self._leave(keep=given.for_worker + given.guards)
-            self._plan.start(given)
+            assert self._inherited
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._sock.close()
+            for fd in self._private.difference(fork.for_worker, fork.guards):
+                os.close(fd)
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._limit)
+            self._plans[fork.plan].start(fork, self._inherited)
         except BaseException:
             sys.excepthook(*sys.exc_info())
         finally:
             os._exit(1)
 
-    def _leave(self, keep: list[int]) -> None:
-        """In a fork, let go of what is the template's."""
-        signal.set_wakeup_fd(-1)
-        system.set_handler(signal.SIGCHLD, 0)  # SIG_DFL
-        self._sock.close()
-        for fd in self._private.difference(keep):
-            os.close(fd)
-        resource.setrlimit(resource.RLIMIT_NOFILE, self._limit)
+    def _tidy_after(self, child: Child) -> None:
+        for fd in child.fork.output_read:
+            self._relay.finish(fd)
+        self._close(child.fork.for_template)
 
-    def _reap(self) -> None:
-        with suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
-                pid, status = found
-                if not (child := self._children.get(pid)):
-                    continue  # an orphan that we adopted
-                if os.WIFSTOPPED(status):
-                    self._tell("stopped", row=child.row, signal=os.WSTOPSIG(status))
-                    continue
-                # The group's id cannot be reused while any member lives.
-                system.signal_group(pid, signal.SIGKILL)
-                del self._children[pid]
-                self._close(child.guards)
-                self._tell("exited", row=child.row, code=os.waitstatus_to_exitcode(status))
-                for fd in child.output_read:
-                    self._relay.finish(fd)
-                self._close([child.lifeline_hold, *child.output_read])
+    def _tell(self, message: Message) -> None:
+        with suppress(OSError):
+            self._sock.sendall(channel.line(message))
+
+    def _close(self, fds: list[int]) -> None:
+        for fd in self._private.intersection(fds):
+            self._private.remove(fd)
+            os.close(fd)
 
     def _take_over(self) -> None:
-        """The master is gone. Workers drain on their own; hold them to the same deadlines."""
+        """The master is gone. Drain the workers, and hold them to the same deadlines."""
+        self._alone = True
         self._poll.unregister(self._sock)
-        os.dup2(protocol.SPARE_OUT_FD, 1)
-        os.dup2(protocol.SPARE_ERR_FD, 2)
-        settings = self._plan.settings
-        self._cancel_at = min(self._cancel_at, time.monotonic() + settings.grace)
-        self._kill_at = min(self._kill_at, self._cancel_at + settings.kill_after)
-        for pid, child in self._children.items():
-            if self._plan.is_program(child.role) and not child.role.batch:
-                system.signal_group(pid, signal.SIGTERM)
-            elif not child.role.batch:
-                system.send_signal(pid, None, signal.SIGTERM)
-            for fd, target in zip(child.output_read, (1, 2), strict=False):
+        os.dup2(messages.LAST_OUT_FD, 1)
+        os.dup2(messages.LAST_ERR_FD, 2)
+        self._children.drain_all()
+        for child in self._children.by_pid.values():
+            for fd, target in zip(child.fork.output_read, (1, 2), strict=False):
                 self._relay.add(fd, target)
-
-    def _enforce(self) -> bool:
-        """Act on the deadlines that have passed. True while the workers still have time."""
-        now = time.monotonic()
-        if now >= self._kill_at:
-            self._cancel_at = self._kill_at = inf
-            for pid in self._children:
-                system.signal_group(pid, signal.SIGKILL)
-        elif now >= self._cancel_at:
-            self._cancel_at = inf
-            for pid, child in self._children.items():
-                if self._plan.is_program(child.role):
-                    system.signal_group(pid, signal.SIGTERM)
-                else:
-                    system.send_signal(pid, None, protocol.CANCEL)
-        return self._kill_at < inf
 
 
 def _ignore(*numbers: int) -> None:
     # Not SIG_IGN, which programs that the app starts would inherit.
-    forks.handle(lambda *_: None, *protocol.heeded(*numbers))
+    forks.handle(lambda *_: None, *signals.heeded(*numbers))
 
 
 def main(warm: bool) -> NoReturn:
     for fd in system.open_descriptors():
-        if fd > protocol.SPARE_ERR_FD:
+        if fd > messages.LAST_ERR_FD:
             os.close(fd)
-        elif fd >= protocol.CHANNEL_FD:
+        elif fd >= messages.CHANNEL_FD:
             os.set_inheritable(fd, False)
     # Stopping is the master's business, even when a signal reaches the whole cgroup.
     _ignore(*_OWN_SIGNALS)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     if warm:  # while the master is still busy with its own imports
+        import uvloop  # noqa: F401
+
+        import aproc.child.loading.whole
+        import aproc.child.runners.probe
         import aproc.child.worker.process  # noqa: F401
-    Template().run()
+    TemplateProcess().run()

@@ -9,7 +9,7 @@ from typing import Any
 
 from aproc._host import system
 from aproc._host.instance import Running, locate
-from aproc._wire import channel
+from aproc._wire import channel, requests
 from aproc._wire.channel import Message
 from aproc.cli.commands import Given
 from aproc.errors import AprocError, NotRunning
@@ -52,7 +52,7 @@ def _connect(instance: Running) -> socket.socket:
 
 
 def _replies(sock: socket.socket, waiting: Callable[[], None]) -> Iterator[Message]:
-    decoder = channel.Decoder(limit=sys.maxsize)
+    decoder = channel.Decoder(requests.REPLIES, limit=sys.maxsize)
     while True:
         try:
             data = sock.recv(1 << 16)
@@ -64,9 +64,7 @@ def _replies(sock: socket.socket, waiting: Callable[[], None]) -> Iterator[Messa
         yield from decoder.feed(data)
 
 
-def ask(
-    instance: Running, op: str, waiting: Callable[[], None] = lambda: None, **fields: object
-) -> Any:
+def ask(instance: Running, request: Message, waiting: Callable[[], None] = lambda: None) -> Any:
     """The outcome of a request, however long it takes. Calls `waiting` now and then meanwhile."""
     accepted = False
 
@@ -77,13 +75,13 @@ def ask(
 
     with _connect(instance) as sock:
         try:
-            sock.sendall(channel.encode(op, **fields))
+            sock.sendall(channel.line(request))
             for reply in _replies(sock, on_silence):
-                if reply["op"] == "done":
-                    return reply["result"]
-                if reply["op"] == "error":
-                    error = AprocError(reply["message"])
-                    error.exit_code = reply["code"]
+                if isinstance(reply, requests.Done):
+                    return reply.result
+                if isinstance(reply, requests.Error):
+                    error = AprocError(reply.message)
+                    error.exit_code = reply.code
                     raise error
                 accepted = True
                 sock.settimeout(0.25)

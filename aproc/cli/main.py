@@ -15,17 +15,17 @@ from aproc.cli.commands import COMMANDS, Given
 from aproc.errors import AprocError, SettingsError
 
 
-class Line(NamedTuple):
+class CommandLine(NamedTuple):
     command: str
     words: list[str]
     given: Given
 
 
-def read_plain(arguments: list[str]) -> Line | None:
+def read_plain(arguments: list[str]) -> CommandLine | None:
     if not arguments or not (command := COMMANDS.get(arguments[0])):
         return None
     flags = {flag: each for each in command.options for flag in (each.flag, each.short) if flag}
-    line = Line(arguments[0], [], {})
+    line = CommandLine(arguments[0], [], {})
     rest = iter(arguments[1:])
     for word in rest:
         flag, equals, value = word.partition("=") if word.startswith("--") else (word, "", "")

@@ -8,8 +8,8 @@ from aproc._config.sources import overrides
 from aproc._host import system
 from aproc._host.claim import Claim, job_claim, pack_args
 from aproc._host.rundir import current_directory
-from aproc._master.process.spawn import spawn_template
-from aproc._wire.protocol import ONCE_SIGNALS, Role
+from aproc._master.process.spawn import Boot, spawn_template
+from aproc._wire.signals import ONCE_SIGNALS
 from aproc.cli.commands import ONCE_SETTINGS, Given
 from aproc.errors import AlreadyRunning, AprocError, SettingsError
 
@@ -52,7 +52,7 @@ def once_command(words: list[str], given: Given) -> int:
     _acquire(claim, wait)
     try:
         try:
-            early = spawn_template(group, pipes=0)
+            early = spawn_template(Boot.of(group), pipes=0)
         except OSError as error:
             raise AprocError(f"cannot start a process: {error.strerror}") from None
 
@@ -60,10 +60,13 @@ def once_command(words: list[str], given: Given) -> int:
 
         from aproc._master.core.runtime import Spec
         from aproc._master.front.once import Once
+        from aproc._wire import kinds
+        from aproc._wire.messages import Caller
 
         async def supervise() -> int:
-            spec = Spec(group, Role.ONCE, args, argv=words)
-            return await Once(spec, master).run(claim, early, wait)
+            kind = kinds.ONCE_PROGRAM if group.command else kinds.ONCE
+            spec = Spec(group, kind, Caller(args, argv=words))
+            return await Once(spec, master, early).run(claim, wait)
 
         (claim.retitle if claim else system.set_title)(f"once {group.run or group.name}")
         return asyncio.new_event_loop().run_until_complete(supervise())

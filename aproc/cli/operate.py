@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from aproc._config.settings import GroupSettings
 from aproc._host import system
 from aproc._host.instance import Running, running
+from aproc._wire import requests
 from aproc.cli.client import NoSocket, ask, find
 from aproc.cli.commands import Given
 from aproc.errors import AprocError, NotRunning, SettingsError
@@ -19,7 +20,9 @@ from aproc.errors import AprocError, NotRunning, SettingsError
 def _progress(instance: Running, doing: str) -> Iterator[Callable[[], None]]:
     def show() -> None:
         with suppress(AprocError):
-            workers = [w for group in ask(instance, "status")["groups"] for w in group["workers"]]
+            workers = [
+                w for group in ask(instance, requests.Status())["groups"] for w in group["workers"]
+            ]
             parts = [f"{n} {state}" for state, n in Counter(w["state"] for w in workers).items()]
             if jobs := sum(worker["running"] for worker in workers):
                 parts.append(f"{jobs} jobs open")
@@ -52,7 +55,7 @@ def stop_command(words: list[str], given: Given) -> int:
         return 0
     try:
         with _progress(instance, "stopping") as show:
-            ask(instance, "stop", show, force=bool(given.get("force")))
+            ask(instance, requests.Stop(bool(given.get("force"))), show)
     except (NoSocket, NotRunning):  # in a restart, the signal waits for the new master
         if (now := instance.pidfile.holder()) and now.pid == instance.holder.pid:
             instance.pidfile.signal(signal.SIGQUIT if given.get("force") else signal.SIGTERM)
@@ -69,7 +72,7 @@ def reload_command(words: list[str], given: Given) -> int:
     instance = find(given)
     try:
         with _progress(instance, "reloading") as show:
-            generations = ask(instance, "reload", show)
+            generations = ask(instance, requests.Reload(), show)
     except NotRunning:
         raise
     except AprocError as error:
@@ -82,7 +85,7 @@ def restart_command(words: list[str], given: Given) -> int:
     instance = find(given)
     with _progress(instance, "restarting") as show:
         try:
-            old = ask(instance, "restart", show)
+            old = ask(instance, requests.Restart(), show)
         except NotRunning:
             raise
         except AprocError as error:
@@ -94,7 +97,7 @@ def restart_command(words: list[str], given: Given) -> int:
             with suppress(AprocError):
                 # Its name or its PID file may be what has changed.
                 same = (each for each in running() if each.holder.pid == instance.holder.pid != 0)
-                now = ask(next(same, instance), "health")
+                now = ask(next(same, instance), requests.Health())
                 if now["token"] != old["token"] and now["state"] in ("running", "reloading"):
                     break
             show()
@@ -113,6 +116,6 @@ def scale_command(words: list[str], given: Given) -> int:
     count = GroupSettings.parse({"count": words[0]}, lambda _: "the count")["count"]
     instance = find(given)
     with _progress(instance, "scaling") as show:
-        name = ask(instance, "scale", show, count=count, group=given.get("group"))
+        name = ask(instance, requests.Scale(count, given.get("group")), show)
     print(f"{name} is scaled to {count}")
     return 0

@@ -5,6 +5,7 @@ import time
 
 from aproc._host.instance import running
 from aproc._text import one_line
+from aproc._wire import requests
 from aproc.cli import table
 from aproc.cli.client import ask, find
 from aproc.cli.commands import Given
@@ -12,7 +13,7 @@ from aproc.errors import AprocError
 
 
 def status_command(words: list[str], given: Given) -> int:
-    status = ask(find(given), "status")
+    status = ask(find(given), requests.Status())
     print(json.dumps(status) if given.get("json") else "\n".join(table.status_lines(status)))
     return 0
 
@@ -42,7 +43,7 @@ def list_command(words: list[str], given: Given) -> int:
 
 
 def health_command(words: list[str], given: Given) -> int:
-    health = ask(find(given), "health")
+    health = ask(find(given), requests.Health())
     if not health["ready"] and not given.get("live"):
         down = f"no worker of {', '.join(health['down'])} is ready"
         raise AprocError(f"not ready: {down if health['down'] else 'it is ' + health['state']}")
@@ -51,7 +52,7 @@ def health_command(words: list[str], given: Given) -> int:
 
 
 def dump_command(words: list[str], given: Given) -> int:
-    for worker, stacks in ask(find(given), "dump"):
+    for worker, stacks in ask(find(given), requests.Dump()):
         print(table.paint(f"== {worker}", table.BOLD))
         print("\n".join(map(one_line, stacks.split("\n"))), end="\n\n")
     return 0

@@ -11,21 +11,20 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
-from aproc._config import sources as config
+from aproc._config import sources
 from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._host import system
 from aproc._host.instance import Instance
+from aproc._host.launcher import HANDOVER, TRIAL, Launcher
 from aproc._host.rundir import current_directory
-from aproc._master.process.spawn import Spawned, output_pipes, spawn_template
-from aproc._wire.protocol import MASTER_SIGNALS
+from aproc._master.process.spawn import Boot, Spawned, output_pipes, spawn_template
+from aproc._wire.signals import MASTER_SIGNALS
 from aproc.cli import daemon
 from aproc.cli.commands import Given
 from aproc.errors import AlreadyRunning, AprocError, StartError
 
-# From a master to the program that it becomes in a restart, which may be a later release.
-_HANDOVER = "_APROC_HANDOVER"
 _SYSTEMD = (
     *("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"),
     *("LISTEN_PID", "LISTEN_PIDFDID", "LISTEN_FDS", "LISTEN_FDNAMES"),
@@ -33,10 +32,15 @@ _SYSTEMD = (
 
 
 def run_command(words: list[str], given: Given) -> int:
+    if token := os.environ.pop(TRIAL, None):
+        check_command(words, given)
+        print(token)
+        return 0
     here = current_directory()
-    handover = json.loads(os.environ.pop(_HANDOVER, "null"))
+    launcher = Launcher(here)
+    handover = json.loads(os.environ.pop(HANDOVER, "null"))
     systemd = {key: os.environ.pop(key) for key in _SYSTEMD if key in os.environ}
-    loaded = config.load(words, given, here)
+    loaded = sources.load(words, given, here)
     settings = loaded.master
     instance = _instance(loaded)
     log_file = settings.log_file
@@ -62,11 +66,12 @@ def run_command(words: list[str], given: Given) -> int:
             import asyncio
 
             from aproc._master.front.standalone import Launch, Standalone
+            from aproc._master.front.successor import become_successor
 
             def reread(for_restart: bool) -> tuple[MasterSettings, list[GroupSettings]]:
-                fresh = config.load(words, given, here)
+                fresh = sources.load(words, given, here)
                 if for_restart:
-                    instance.claim.rehearse(_instance(fresh).claim)
+                    instance.claim.try_out(_instance(fresh).claim)
                     if fresh.master.log_file:
                         daemon.try_log(fresh.master.log_file)
                 return fresh.master, fresh.groups
@@ -75,6 +80,7 @@ def run_command(words: list[str], given: Given) -> int:
                 settings,
                 loaded.groups,
                 reread,
+                launcher,
                 loaded.directory,
                 instance,
                 early,
@@ -95,7 +101,7 @@ def run_command(words: list[str], given: Given) -> int:
             if sockets is not None:
                 resource.setrlimit(resource.RLIMIT_NOFILE, limits)
                 kept = {"sockets": sockets, "locks": instance.claim.hand_over(), "log": default_log}
-                _become_new_master(here, systemd, kept)
+                become_successor(launcher, systemd, kept)
         finally:
             instance.release()
     except AprocError as error:
@@ -106,7 +112,7 @@ def run_command(words: list[str], given: Given) -> int:
     return code
 
 
-def _instance(loaded: config.Config) -> Instance:
+def _instance(loaded: sources.Config) -> Instance:
     settings = loaded.master
     return Instance(settings.name, settings.pidfile, loaded.directory, loaded.key, loaded.label)
 
@@ -129,48 +135,40 @@ def _acquire(instance: Instance, kept: dict[str, list[int]]) -> None:
         time.sleep(0.02)
 
 
-def _spawn_early(groups: list[GroupSettings]) -> dict[str, Spawned]:
-    early = {}
+def _spawn_early(groups: list[GroupSettings]) -> list[tuple[Boot, Spawned]]:
+    early = []
     with suppress(OSError):  # the master tries again, and reports it
         for group in groups:
-            early[group.name] = spawn_template(group, output_pipes())
+            early.append((boot := Boot.of(group), spawn_template(boot, output_pipes())))
     return early
 
 
-def _become_new_master(here: str, systemd: dict[str, str], kept: dict[str, Any]) -> NoReturn:
-    """By exec, so the PID stays, as a shell, systemd or a container needs it to."""
-    with suppress(OSError):
-        os.chdir(here)
-    environment = {**os.environ, **systemd, "PWD": here, _HANDOVER: json.dumps(kept)}
-    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
-
-
 def check_command(words: list[str], given: Given) -> int:
-    loaded = config.load(words, given, current_directory())
+    loaded = sources.load(words, given, current_directory())
 
     import asyncio
 
     from aproc._master.core.runtime import Options, Spec
-    from aproc._master.core.supervisor import Tree
+    from aproc._master.core.tree import Tree
     from aproc._master.front.standalone import load_extras
     from aproc._master.guards.guard import open_guard
 
     load_extras(loaded.master)
 
-    async def rehearse() -> None:
+    async def try_out() -> None:
         tree = Tree(Options())
         specs = [Spec.of(group) for group in loaded.groups]
         try:
             for spec in specs:
                 if spec.settings.lock:
                     await open_guard(tree.runtime, spec)
-            await tree.rehearse(specs)
+            await tree.try_out(specs)
         finally:
             await tree.stop()
             await tree.runtime.output.flush()
 
     try:
-        asyncio.run(rehearse())
+        asyncio.run(try_out())
     except StartError as error:
         error.exit_code = 2 if error.exit_code == 2 else 1  # as a start would
         raise

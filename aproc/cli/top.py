@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from aproc._config import values
+from aproc._wire import requests
 from aproc.cli import table
 from aproc.cli.client import ask, find
 from aproc.cli.commands import Given
@@ -54,7 +55,7 @@ def top_command(words: list[str], given: Given) -> int:
         raise SettingsError(f"--interval: {given['interval']!r} {error}") from None
     instance = find(given)
     if not sys.stdout.isatty():
-        print("\n".join(table.status_lines(ask(instance, "status"))))
+        print("\n".join(table.status_lines(ask(instance, requests.Status()))))
         return 0
     graphs = Graphs() if sys.stdout.encoding.lower() == "utf-8" else Graphs("_.-=*#")
     keys = [0] if os.isatty(0) else []
@@ -66,7 +67,7 @@ def top_command(words: list[str], given: Given) -> int:
         print("\x1b[?1049h\x1b[?25l\x1b[?7l", end="")  # another screen, no cursor, no wrapping
         restore.callback(print, "\x1b[?7h\x1b[?25h\x1b[?1049l", end="", flush=True)
         while True:
-            status = ask(instance, "status")
+            status = ask(instance, requests.Status())
             graphs.record(status)
             lines = list(table.status_lines(status, graphs.lines))
             room = (os.get_terminal_size().lines or 24) - 1

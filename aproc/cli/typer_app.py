@@ -11,7 +11,7 @@ import aproc
 from aproc._config.settings import FOREIGN
 from aproc._config.values import nearest
 from aproc.cli.commands import COMMANDS, Option, flag
-from aproc.cli.main import Line
+from aproc.cli.main import CommandLine
 from aproc.errors import SettingsError
 
 
@@ -31,10 +31,10 @@ def _option(option: Option) -> Parameter:
     return _parameter(option.key, kind | None, info)
 
 
-def _receiver(name: str, lines: list[Line]) -> Callable[..., None]:
+def _receiver(name: str, lines: list[CommandLine]) -> Callable[..., None]:
     def receive(words: list[str] | None = None, **options: Any) -> None:
         given = {key: value for key, value in options.items() if value is not None}
-        lines.append(Line(name, words or [], given))
+        lines.append(CommandLine(name, words or [], given))
 
     command = COMMANDS[name]
     parameters = [_option(option) for option in command.options]
@@ -70,10 +70,10 @@ def _catch_habits(command: str = "", *words: str) -> None:
             raise SettingsError(f"once has no {name}: {advice}")
 
 
-def read(arguments: list[str]) -> Line:
+def read(arguments: list[str]) -> CommandLine:
     """The line as typer reads it. Exits, having said why, if there is nothing to run."""
     _catch_habits(*arguments)
-    lines: list[Line] = []
+    lines: list[CommandLine] = []
     app = typer.Typer(
         no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}
     )

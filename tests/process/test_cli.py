@@ -14,7 +14,7 @@ from lab import APROC, OUR_TRACEBACK
 from aproc._config import values
 from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._text import redact
-from aproc._wire import channel
+from aproc._wire import channel, requests
 from aproc.cli import typer_app
 from aproc.cli.commands import COMMANDS
 from aproc.cli.main import read_plain
@@ -181,12 +181,12 @@ def test_any_value_is_parsed_for_good_or_refused_by_name(key, value):
         assert json.dumps(GroupSettings.parse(parsed, str)) == json.dumps(parsed) or not parsed[key]
 
 
-@given(st.lists(st.binary(max_size=40) | st.sampled_from([b"\n", b'{"op":"x"}\n', b"[" * 5000])))
+@given(st.lists(st.binary(max_size=40) | st.sampled_from([b"\n", b'{"op":"stop"}\n', b"[" * 5000])))
 def test_messages_do_not_depend_on_how_the_bytes_arrive(pieces):
-    decoder = channel.Decoder()
+    decoder = channel.Decoder(requests.REQUESTS)
     piecemeal = [message for piece in pieces for message in decoder.feed(piece)]
-    assert piecemeal == channel.Decoder().feed(b"".join(pieces))
-    assert all(isinstance(message["op"], str) for message in piecemeal)
+    assert piecemeal == channel.Decoder(requests.REQUESTS).feed(b"".join(pieces))
+    assert all(isinstance(message, requests.Stop | channel.Malformed) for message in piecemeal)
 
 
 def test_the_control_socket_is_private_and_survives_any_request(lab):
@@ -195,14 +195,12 @@ def test_the_control_socket_is_private_and_survives_any_request(lab):
     (path,) = lab.run_dir.glob("*.sock")
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert stat.S_IMODE(lab.run_dir.stat().st_mode) == 0o700
-    requests = st.fixed_dictionaries(
+    asked = st.fixed_dictionaries(
         {"op": st.sampled_from(["scale", "nonsense", 5]), "count": ANYTHING, "group": ANYTHING}
     )
 
     @given(
-        st.binary(max_size=50)
-        | st.just(b"x" * 10**6)
-        | requests.map(lambda r: json.dumps(r).encode())
+        st.binary(max_size=50) | st.just(b"x" * 10**6) | asked.map(lambda r: json.dumps(r).encode())
     )
     def check(request):
         with socket.socket(socket.AF_UNIX) as sock:

@@ -115,11 +115,10 @@ def test_another_users_worker_can_neither_command_nor_crash_the_master(lab, root
             attempt(lambda: socket.socket(socket.AF_UNIX).connect(os.environ["CONTROL"]))
             attempt(lambda: os.kill(int(open("m.pid").read()), 0))
             attempt(lambda: os.setuid(0))
-            for op in ("stop", "retire", "ending", "backlog", "stacks", "forked", "exited"):
-                ctx._tell(op + "?", pid=1)
-            ctx._tell("retire"), ctx._tell("stacks"), ctx._tell("draining")
+            for op in ("stop", "retire", "ending", "leaving", "stacks", "forked", "exited"):
+                ctx._internals.tell.__self__._sock.sendall(b'{"op": "%s", "pid": 1}\\n' % op.encode())
             for cell in range(9):
-                ctx._jobs.row[cell] = float("nan")
+                ctx._internals.row[cell] = float("nan")
             ctx.ready()
             await ctx.wait_stop()
     """)  # fmt: skip

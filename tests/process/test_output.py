@@ -182,7 +182,7 @@ def test_status_and_top_fit_80_columns_and_honour_pipes_and_no_color(lab):
             if not flag("crashed"):
                 open("crashed", "w").close()
                 raise ValueError("long " * 50)
-            ctx._jobs.row[0] = ctx._jobs.row[1] = 987654321
+            ctx._internals.row[0] = ctx._internals.row[1] = 987654321
             await idle(ctx)
     """)
     master = lab.run("app:worker", "-n", 2, "--backlog-probe", "app:backlog")

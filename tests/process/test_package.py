@@ -14,7 +14,7 @@ MAY_IMPORT = {
     "_master": {"_wire"},
     "cli": {"_master", "_wire"},
     "_pool": {"_master", "_wire"},
-    "redis": {"child"},
+    "redis": {"child", "_wire"},
     "testing": {"child", "_master", "_wire"},
 }
 

@@ -13,7 +13,7 @@ from aproc.testing import run_worker
 
 
 def counts(ctx):
-    row = ctx._jobs.row
+    row = ctx._internals.jobs.row
     return [row[board.DONE], row[board.FAILED], row[board.TIMED_OUT], board.running(row)]
 
 
@@ -36,7 +36,10 @@ async def test_jobs_are_counted_by_outcome_and_time_out_alone():
         assert [type(result) for result in results] == [TimeoutError, float, ZeroDivisionError]
         assert "test_context.py" in str(results[0])
         assert counts(ctx) == [1, 1, 1, 0]
-        assert (ctx._jobs.row[board.DEADLINE], ctx._jobs.row[board.OVERDUE]) == (inf, 0)
+        assert (
+            ctx._internals.jobs.row[board.DEADLINE],
+            ctx._internals.jobs.row[board.OVERDUE],
+        ) == (inf, 0)
 
 
 async def test_a_swallowed_cancellation_is_repeated():
@@ -61,13 +64,13 @@ async def test_closed_jobs_do_not_pile_up_behind_a_long_one():
         for _ in range(10_000):
             async with ctx.job(200):
                 pass
-        assert len(ctx._jobs.heap) < 100
+        assert len(ctx._internals.jobs.heap) < 100
 
 
 async def test_the_master_always_sees_the_earliest_deadline_of_an_open_job():
     chance, opened = random.Random(1), []
     async with run_worker(idle) as ctx:
-        row = ctx._jobs.row
+        row = ctx._internals.jobs.row
         for step in range(5000):
             if opened and chance.random() < len(opened) / 40:
                 await opened.pop(chance.randrange(len(opened))).__aexit__(None, None, None)
@@ -80,7 +83,7 @@ async def test_the_master_always_sees_the_earliest_deadline_of_an_open_job():
             await job.__aexit__(None, None, None)
         with pytest.raises(ValueError, match="not a number"):
             await ctx.job(nan).__aenter__()
-        assert not ctx._jobs.busy
+        assert not ctx._internals.jobs.busy
 
 
 async def test_a_long_job_with_no_timeout_is_logged_once(monkeypatch, caplog):
@@ -92,7 +95,7 @@ async def test_a_long_job_with_no_timeout_is_logged_once(monkeypatch, caplog):
 
     async with run_worker(worker) as ctx:
         for _ in range(5):
-            ctx._jobs.patrol(ctx.log)
+            ctx._internals.jobs.patrol(ctx.log)
     assert caplog.text.count("has been open") == 1 and "await idle(ctx)" in caplog.text
 
 
@@ -125,7 +128,7 @@ async def test_a_worker_of_jobs_that_has_none_is_cancelled_after_a_second():
 
     async with run_worker(worker) as ctx:
         left = asyncio.get_running_loop().time()
-    assert asyncio.get_running_loop().time() - left >= 1 and ctx._drain.main.cancelled()
+    assert asyncio.get_running_loop().time() - left >= 1 and ctx._internals.drain.main.cancelled()
 
 
 async def test_a_cooperative_worker_is_left_alone_until_grace():
@@ -260,4 +263,4 @@ async def test_a_timeout_may_be_a_duration_and_a_wrong_one_opens_no_job():
                 pass
         with pytest.raises(ValueError, match="timeout: 'soon'"):
             await ctx.consume(None, None, timeout="soon")
-        assert not ctx._jobs.busy
+        assert not ctx._internals.jobs.busy

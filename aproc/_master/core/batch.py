@@ -4,43 +4,54 @@ import asyncio
 import time
 from typing import Any, NamedTuple
 
-from aproc._master.core.generation import Source
-from aproc._master.core.group import Group, worker_status
-from aproc._master.core.runtime import Runtime, log
+from aproc._master.core.generation import Generation
+from aproc._master.core.group import BaseGroup, Totals, Wanted, report_exit, worker_status
+from aproc._master.core.lifecycle import Change
+from aproc._master.core.runtime import log
+from aproc._master.core.verdicts import Exit
 from aproc._master.guards.guard import Guard, open_guard
-from aproc._master.process.worker import Change, Exit, Worker
+from aproc._master.process.worker import Post, Worker
 from aproc._text import seconds
 from aproc.errors import AlreadyRunning, AprocError
 from aproc.timers import Timer
 
 
 class Run(NamedTuple):
+    """The outcome of one run of a batch."""
+
     exit: Exit
     timed_out: bool
     took: float
 
 
-class Batch(Group):
+class Batch(BaseGroup):
+    """A group whose runs are started from outside, one at a time."""
+
     async def start(self) -> None:
         """Runs begin with `launch`."""
 
-    def launch(self, guard: Guard) -> tuple[Worker, "asyncio.Future[Run]"]:
-        worker = self.spawn(self.source, 0, self.source.spec.role, guards=guard.descriptors)
-        guard.protect(worker)
+    def launch(self, guard: Guard | None) -> tuple[Worker, "asyncio.Future[Run]"]:
         outcome: asyncio.Future[Run] = self.runtime.loop.create_future()
-        timer = None
+        timer: Timer | None = None
+
+        def on_change(worker: Worker, change: Change) -> None:
+            if change is Change.EXITED and worker.exit:
+                took, timed_out = (
+                    time.monotonic() - worker.life.born,
+                    bool(timer and not timer.active),
+                )
+                if timer:
+                    timer.cancel()
+                if not outcome.done():
+                    outcome.set_result(Run(worker.exit, timed_out, took))
+
+        post = Post(self.generation.spec.kind, guards=guard.descriptors if guard else ())
+        worker = self.spawn(self.generation, post, on_change)
+        if guard:
+            guard.protect(worker)
         if limit := self.settings.job_timeout:
             reason = f"it ran past its timeout of {seconds(limit)}"
             timer = self.runtime.wheel.call_later(limit, worker.cut, reason)
-
-        def observe(_: Worker, change: Change) -> None:
-            if worker.exit and not outcome.done():
-                timed_out = bool(timer and not timer.active)
-                outcome.set_result(Run(worker.exit, timed_out, time.monotonic() - worker.born))
-            if worker.exit and timer:
-                timer.cancel()
-
-        worker.observers.append(observe)
         return worker, outcome
 
     def _details(self) -> dict[str, Any]:
@@ -48,8 +59,10 @@ class Batch(Group):
 
 
 class Cron(Batch):
-    def __init__(self, runtime: Runtime, source: Source) -> None:
-        super().__init__(runtime, source)
+    """A batch that starts itself at each tick of its schedule, unless the last run is going."""
+
+    def __init__(self, generation: Generation, totals: Totals) -> None:
+        super().__init__(generation, totals)
         self._timer: Timer | None = None
         self._running: asyncio.Task[None] | None = None
         self._last: str | None = None
@@ -61,41 +74,43 @@ class Cron(Batch):
         self._schedule = Schedule(self.settings.cron or "", self.settings.timezone, time.time())
 
     async def start(self) -> None:
-        self._guard = await open_guard(self.runtime, self.source.spec)
+        self.wanted = Wanted.RUNNING
+        self._guard = await open_guard(self.runtime, self.generation.spec)
         self._timer = self.runtime.wheel.call_later(0, self._look)
 
-    async def roll(self, source: Source) -> None:
-        self._next_guard = await open_guard(self.runtime, source.spec)
+    async def roll(self, generation: Generation) -> None:
+        self._next_guard = await open_guard(self.runtime, generation.spec)
 
-    def commit(self, source: Source) -> None:
+    def commit(self, generation: Generation) -> None:
         self._guard = self._next_guard
         before = self.settings.cron, self.settings.timezone
-        super().commit(source)
+        super().commit(generation)
         if before != (self.settings.cron, self.settings.timezone):
             self._plan()
 
     def _look(self) -> None:
-        if (tick := self._schedule.due(time.time())) is not None:
-            if self._running and not self._running.done():
-                self._skip("its last run is still going")
-            else:
-                # Not one of the runtime's tasks: a stop drains the run, and this sees it out.
-                self._running = self.runtime.loop.create_task(self._run(tick, self._guard))
-        assert self._timer
-        # Timers follow the monotonic clock, so look often enough to notice a step of the wall's.
-        self._timer.reset(min(self._schedule.next - time.time(), 1))
+        with self.runtime.vital():
+            if (tick := self._schedule.due(time.time())) is not None:
+                if self._running and not self._running.done():
+                    self._skip("its last run is still going")
+                else:  # a stop drains the run, and this task sees it out
+                    run = self._run(tick, self._guard)
+                    self._running = self.runtime.launch(run, through_stop=True)
+            assert self._timer
+            # Timers follow the monotonic clock, so look often enough to see a step of the wall's.
+            self._timer.reset(min(self._schedule.next - time.time(), 1))
 
     def _skip(self, why: object) -> None:
-        self.totals["skipped"] += 1
+        self.totals.past["skipped"] += 1
         log.warning("skipped a run of %s: %s", self.name, why)
 
     async def _run(self, tick: float, guard: Guard) -> None:
         try:
             if not await guard.acquire(tick):
                 log.info("another host runs %s this time", self.name)
-            elif not self.source.template:
+            elif self.is_wanted and not self.generation.template:
                 self._skip("it has no template")
-            elif not self.stopped:
+            elif self.is_wanted and not self.runtime.stopping:
                 log.info("%s started", self.name)
                 worker, outcome = self.launch(guard)
                 self._record(worker, await outcome)
@@ -108,22 +123,19 @@ class Cron(Batch):
             await guard.release()
 
     def _record(self, worker: Worker, run: Run) -> None:
-        self.totals["timed_out" if run.timed_out else "failed" if run.exit.failed else "jobs"] += 1
+        counter = "timed_out" if run.timed_out else "failed" if run.exit.failed else "jobs"
+        self.totals.past[counter] += 1
         self._last = run.exit.reason
         due = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._schedule.next))
-        outlook = "no further run" if self.stopped else f"the next run is at {due}"
-        self.report_exit(worker, f"it took {seconds(run.took)}; {outlook}")
+        outlook = f"the next run is at {due}" if self.is_wanted else "no further run"
+        report_exit(worker, f"it took {seconds(run.took)}; {outlook}")
         if run.exit.failed:
             self.runtime.events.emit("failed", self.name, run.exit.reason, worker.pid, 0)
 
-    def stop(self, reason: str = "stop") -> None:
+    def stop(self, wanted: Wanted, reason: str, patient: bool = False) -> None:
         if self._timer:
             self._timer.cancel()
-        self.stopped = True
-        if self.runtime.stopping or reason != "reload":
-            super().stop(reason)
-        else:  # a reload has removed the group, and lets the run finish
-            self.source.retire()
+        super().stop(wanted, reason, patient)
 
     async def close(self) -> None:
         if self._running:
@@ -132,7 +144,7 @@ class Cron(Batch):
 
     def _details(self) -> dict[str, Any]:
         return super()._details() | {
-            "next_run": None if self.stopped else self._schedule.next,
+            "next_run": self._schedule.next if self.is_wanted else None,
             "last_outcome": self._last,
-            "skipped": self.totals["skipped"],
+            "skipped": self.totals.past["skipped"],
         }

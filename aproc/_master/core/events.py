@@ -44,6 +44,8 @@ class Subscription:
 
 
 class Events:
+    """The readers of one supervisor's events."""
+
     def __init__(self) -> None:
         self._readers: WeakSet[Subscription] = WeakSet()
         self._ended = False

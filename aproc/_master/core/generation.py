@@ -1,7 +1,4 @@
-"""One version of a group: its settings, its listeners, and a template to fork it from.
-
-A template that dies is replaced from the code on disk, as a new generation.
-"""
+"""One version of a group: its settings, its listeners, and a template to fork it from."""
 
 import asyncio
 import random
@@ -11,83 +8,99 @@ from itertools import count
 from aproc._master.core import rules
 from aproc._master.core.runtime import Runtime, Spec, log
 from aproc._master.io.listeners import Listener
-from aproc._master.process.spawn import Spawned
-from aproc._master.process.template import Template
+from aproc._master.process.spawn import Boot
+from aproc._master.process.template import Template, start_error
 from aproc._text import seconds
+from aproc._wire import messages
 from aproc.errors import StartError
 
 
-class Source:
-    def __init__(self, runtime: Runtime, spec: Spec, generation: int) -> None:
+class Generation:
+    """What one start or reload made of a group. Call `retire` when no more workers are wanted."""
+
+    def __init__(self, runtime: Runtime, spec: Spec, number: int) -> None:
+        self.runtime = runtime
         self.spec = spec
         self.settings = spec.settings
-        self.generation = generation
+        self.number = number
+        self.id = next(runtime.serials)
+        self.boot = Boot.of(spec.settings)
         self.listeners: list[Listener] = []
         self.template: Template | None = None
         self.on_revival: Callable[[], None] = lambda: None
-        self._runtime = runtime
-        self._preload = spec.settings.preload
+        self._whole = bool(spec.settings.preload) and not spec.settings.command
         self._reviving: asyncio.Task[None] | None = None
 
     def listen(self) -> None:
         settings = self.settings
         for address in settings.bind:
-            found = self._runtime.listeners.take(settings.name, address, settings.reuse_port)
+            found = self.runtime.listeners.take(settings.name, address, settings.reuse_port)
             self.listeners += found
 
-    async def load(self, early: Spawned | None = None) -> None:
-        self.template = await self._start_template(self.generation, early)
-
-    async def _start_template(self, number: int, early: Spawned | None = None) -> Template:
-        name = self.settings.name
+    async def load(self) -> None:
+        """Get a template ready. Raises StartError."""
+        name, runtime = self.settings.name, self.runtime
         try:
-            template = Template(self._runtime, self.spec, number, self._preload, early)
+            template = Template(self)
         except OSError as error:
-            raise StartError(f"cannot start {name}: {error.strerror}") from None
-        if cause := await template.loaded():
-            log.warning("importing %s left %s, so each worker imports it by itself", name, cause)
-            template.retire()
-            self._preload = False
-            return await self._start_template(number)
-        if not template.alive:
-            raise StartError(f"cannot start {name}: its template ended as soon as it had loaded")
-        template.on_death = self._lost
-        return template
-
-    def _lost(self, how: str) -> None:
-        assert self.template
-        log.error(
-            "the template of %s (PID %d) %s; its workers go on, and a new one is starting",
-            self.settings.name,
-            self.template.pid,
-            how,
+            raise start_error(name, str(error.strerror)) from None
+        template.users.add(self)
+        labelled = bool(runtime.output.pipes) and runtime.output.errors.is_terminal
+        definition = messages.Define(
+            self.id,
+            vars(self.settings) | {"lock": None},  # its URL may hold a password
+            self.spec.kind.name,
+            self.number,
+            self.spec.caller,
+            messages.LogStyle(runtime.options.log_format, runtime.options.log_level, labelled),
+            self._whole,
         )
+        try:
+            cause = (await template.ask(self, definition)).leftover
+            if not template.alive:
+                raise start_error(name, "its template ended as soon as it had loaded")
+        except BaseException:
+            template.release(self)
+            raise
+        if cause and self.settings.preload == "auto":
+            log.warning("importing %s left %s, so each worker imports it by itself", name, cause)
+            template.release(self)
+            self._whole = False
+            return await self.load()
+        self.template = template
+
+    def lose_template(self, template: Template, how: str) -> None:
+        template.users.discard(self)
+        if template is not self.template:
+            return
+        text = "the template of %s (PID %d) %s; its workers go on, and a new one is starting"
+        log.error(text, self.settings.name, template.pid, how)
         self.template = None
-        self._reviving = self._runtime.launch(self._revive())
+        self.number += 1
+        self._reviving = self.runtime.launch(self._revive())
 
     async def _revive(self) -> None:
         for failures in count(2):
             try:
-                self.template = await self._start_template(self.generation + 1)
+                await self.load()
             except StartError as error:
                 pause = rules.backoff(failures, self.settings.max_backoff, random.random())
                 log.error(
                     "%s; keeping the workers that are left, and trying again in %s%s",
                     error.message,
                     seconds(pause),
-                    self._runtime.unseen(error.trace),
+                    self.runtime.unseen(error.trace),
                 )
                 await asyncio.sleep(pause)
             else:
-                self.generation += 1
                 self.on_revival()
                 return
 
     def retire(self) -> None:
         if self._reviving:
             self._reviving.cancel()
-        if self.template:
-            self.template.retire()
-        self.template = None
-        self._runtime.listeners.release(self.listeners)
+        template, self.template = self.template, None
+        if template:
+            template.release(self)
+        self.runtime.listeners.release(self.listeners)
         self.listeners = []

@@ -1,19 +1,21 @@
-"""What every kind of group has: a name, a current source, workers, and counters."""
+"""What every sort of group has: a name, a wanted state, a generation and its workers."""
 
 import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
-from aproc._master.core.generation import Source
-from aproc._master.core.runtime import Runtime, log
-from aproc._master.process.worker import Change, Worker
+from aproc._config.settings import GroupSettings
+from aproc._master.core.generation import Generation
+from aproc._master.core.lifecycle import Change
+from aproc._master.core.runtime import log
+from aproc._master.process.worker import Post, Worker
 from aproc._wire import board
-from aproc._wire.protocol import Role
 from aproc.errors import AprocError, SettingsError
-from aproc.reports import EventKind, GroupStatus, WorkerStatus
+from aproc.reports import EventKind, GroupState, GroupStatus, WorkerStatus
 
 _COUNTERS = {"jobs": board.DONE, "failed": board.FAILED, "timed_out": board.TIMED_OUT}
 _EVENTS: dict[Change, EventKind] = {
@@ -24,126 +26,178 @@ _EVENTS: dict[Change, EventKind] = {
 }
 
 
-class Group(ABC):
-    def __init__(self, runtime: Runtime, source: Source) -> None:
-        self.runtime = runtime
-        self.source = source
-        self.settings = source.settings
-        self.name = source.settings.name
-        self.workers: dict[Worker, None] = {}  # every live process, oldest first
-        self.totals: Counter[str] = Counter()
-        self.stopped = False
+class Wanted(Enum):
+    """What has been asked of a group. What it is actually doing is its `state`."""
+
+    RUNNING = auto()
+    STOPPED = auto()  # it keeps its code and its listeners, and can be started again
+    GONE = auto()
+
+
+class Totals:
+    """The counters of a name. They outlive its workers and its groups, so they never fall."""
+
+    def __init__(self) -> None:
+        self.past: Counter[str] = Counter()
+        self.live: set[Worker] = set()
+
+    def fold_in(self, worker: Worker) -> None:
+        self.live.discard(worker)
+        self.past.update(_counts(worker))
+
+    def read(self) -> Counter[str]:
+        totals = self.past.copy()
+        for worker in self.live:
+            totals.update(_counts(worker))
+        return totals
+
+
+class BaseGroup(ABC):
+    """The workers of one name, through all its generations."""
+
+    def __init__(self, generation: Generation, totals: Totals) -> None:
+        self.runtime = generation.runtime
+        self.generation = generation
+        self.name = generation.settings.name
+        self.totals = totals
+        self.wanted = Wanted.RUNNING
+        self.workers: dict[Worker, None] = {}  # every live one, oldest first; no helper
         self.failure: AprocError | None = None
-        self.finished = asyncio.Event()  # it has stopped, given up, or has nothing left to do
+        self.finished = asyncio.Event()  # it is gone, has given up, or has nothing left to do
+
+    @property
+    def settings(self) -> GroupSettings:
+        return self.generation.settings
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.wanted is Wanted.RUNNING
 
     @abstractmethod
     async def start(self) -> None:
         """Return once it is up, or raise StartError."""
 
-    async def roll(self, source: Source) -> None:
-        """Move to `source`, or raise StartError. Either `commit` or `roll_back` must follow."""
+    async def roll(self, generation: Generation) -> None:
+        """Move to a generation, or raise StartError. `commit` or `roll_back` must follow."""
         return None
 
     async def roll_back(self) -> None:
         return None
 
-    def commit(self, source: Source) -> None:
-        old, self.source, self.settings = self.source, source, source.settings
+    def commit(self, generation: Generation) -> None:
+        old, self.generation = self.generation, generation
         old.retire()
 
-    def scale(self, count: int, *, gentle: bool = False) -> None:
+    async def scale(self, count: Callable[[int], int]) -> None:
+        """Change the count, given as a function of the present one."""
         raise SettingsError(f"{self.name} runs one at a time, so it cannot be scaled")
 
-    async def settle(self) -> None:
+    async def await_scaled(self) -> None:
         """Wait for the outcome of `scale`."""
         return None
 
-    def stop(self, reason: str = "stop") -> None:
-        self.stopped = True
+    def stop(self, wanted: Wanted, reason: str, patient: bool = False) -> None:
+        """Drain every worker."""
+        if self.wanted is not Wanted.GONE:
+            self.wanted = wanted
         for worker in list(self.workers):
-            worker.drain(reason)
-        self.source.retire()
+            worker.drain(reason, patient=patient)
+        if self.wanted is Wanted.GONE:
+            self.generation.retire()
+
+    async def await_vacant(self, index: int | None = None) -> None:
+        """Wait until no worker is left, or none with this index."""
+        while found := [each for each in self.workers if index in (None, each.index)]:
+            await found[0].gone.wait()
 
     async def close(self) -> None:
-        """After `stop`: wait until nothing of it is left."""
-        while self.workers:
-            await next(iter(self.workers)).gone.wait()
-        self.finished.set()
+        """After `stop`: wait until nothing of it runs."""
+        await self.await_vacant()
+        if self.wanted is Wanted.GONE:
+            self.finished.set()
 
     def outcome(self) -> AprocError | None:
         """Once it has finished: what went wrong, if anything did."""
         return self.failure
 
     def spawn(
-        self,
-        source: Source,
-        index: int,
-        role: Role,
-        must_announce: bool = False,
-        guards: Sequence[int] = (),
+        self, generation: Generation, post: Post, owner: Callable[[Worker, Change], None]
     ) -> Worker:
-        assert source.template
-        worker = Worker(source.template, index, role, must_announce)
-        worker.observers.append(self._observe)
+        """Fork a worker. Of each change the group hears first, then an attendant, then `owner`."""
+
+        def on_change(worker: Worker, change: Change) -> None:
+            self._account(worker, change)
+            if generation.spec.attendant:
+                generation.spec.attendant.on_change(worker, change)
+            owner(worker, change)
+
+        worker = Worker(generation, post, on_change)
         self.workers[worker] = None
-        listeners = [] if role is Role.PROBE else source.listeners
-        worker.fork(lambda: [each.socket(index).fileno() for each in listeners], guards)
+        self.totals.live.add(worker)
+        worker.fork()
         return worker
 
-    def _observe(self, worker: Worker, change: Change) -> None:
-        if worker.exit:
+    def _account(self, worker: Worker, change: Change) -> None:
+        life = worker.life
+        if change is Change.EXITED and life.exit:
             del self.workers[worker]
-            self.totals.update(_counts(worker))
-            idle = worker.withdrawn and not worker.health.running
-            matters = worker.role is not Role.PROBE and not idle
-            if worker.exit.failed and self.runtime.stopping and matters:
-                self.runtime.losses.append(f"{worker} {worker.exit.reason}")
-        if change in _EVENTS and worker.role is not Role.PROBE:
-            detail = worker.exit.reason if worker.exit else worker.drained or ""
+            self.totals.fold_in(worker)
+            # A successor that was called off before it was ready had nothing to lose.
+            matters = not worker.called_off or life.seen.open_jobs
+            if life.exit.failed and self.runtime.stopping and matters:
+                self.runtime.losses.append(f"{worker} {life.exit.reason}")
+        if change in _EVENTS:
+            detail = life.exit.reason if life.exit else life.drained or ""
             self.runtime.events.emit(_EVENTS[change], self.name, detail, worker.pid, worker.index)
-
-    def report_exit(self, worker: Worker, outlook: str) -> None:
-        assert worker.exit
-        log.log(
-            logging.ERROR if worker.exit.failed else logging.INFO,
-            "%s %s; %s%s",
-            worker,
-            worker.exit.reason,
-            outlook,
-            self.runtime.unseen(worker.exit.trace),
-        )
 
     @property
     def ready(self) -> bool:
-        return not self.stopped
+        """Whether it is doing what is wanted of it."""
+        return self.wanted is not Wanted.GONE
+
+    @property
+    def state(self) -> GroupState:
+        if self.failure:
+            return "failed"
+        if not self.is_wanted:
+            return "stopping" if self.workers else "stopped"
+        return "done" if self.finished.is_set() else "running" if self.ready else "starting"
 
     def status(self) -> GroupStatus:
-        totals = sum(map(_counts, self.workers), self.totals)
+        totals = self.totals.read()
         fields: dict[str, Any] = {key: totals[key] for key in (*_COUNTERS, "restarts")}
         return GroupStatus(
             name=self.name,
-            generation=self.source.generation,
+            state=self.state,
+            generation=self.generation.number,
             ready=self.ready,
-            addresses=[listener.name for listener in self.source.listeners],
+            addresses=[listener.name for listener in self.generation.listeners],
             **fields | self._details(),
         )
 
     @abstractmethod
     def _details(self) -> dict[str, Any]:
-        """The fields of GroupStatus that depend on the kind of group."""
+        """The fields of GroupStatus that depend on the sort of group."""
 
 
-def _counts(worker: Worker) -> Counter[str]:
-    cells = {} if worker.role is Role.PROBE else _COUNTERS
-    return Counter({key: worker.health.count(cell) for key, cell in cells.items()})
+def report_exit(worker: Worker, outlook: str) -> None:
+    assert worker.exit
+    level = logging.ERROR if worker.exit.failed else logging.INFO
+    trace = worker.generation.runtime.unseen(worker.exit.trace)
+    log.log(level, "%s %s; %s%s", worker, worker.exit.reason, outlook, trace)
+
+
+def _counts(worker: Worker) -> dict[str, int]:
+    return {key: worker.health.count(cell) for key, cell in _COUNTERS.items()}
 
 
 def worker_status(worker: Worker, restarts: int = 0, last_exit: str | None = None) -> WorkerStatus:
+    state: Any = worker.life.phase.name.lower()  # an exited worker is in no group
     return WorkerStatus(
         worker.pid,
         worker.index,
-        worker.state.value,  # type: ignore[arg-type]  # an exited worker is in no group
-        worker.template.number,
+        state,
+        worker.number,
         restarts,
         last_exit,
         **worker.health.figures(),

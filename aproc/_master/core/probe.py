@@ -1,58 +1,85 @@
-"""Acting on what a group's backlog probe reports: scaling the group and raising alerts."""
+"""A service's backlog probe: keeping its helper process alive, and acting on its readings.
+
+The helper is no worker of the group. It has no slot, and no count or status includes it.
+"""
 
 import logging
+import random
 from collections import deque
-from dataclasses import asdict
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from aproc._master.core import rules
-from aproc._master.core.generation import Source
+from aproc._master.core.generation import Generation
+from aproc._master.core.group import report_exit
+from aproc._master.core.lifecycle import Change
 from aproc._master.core.runtime import log
-from aproc._master.core.slot import Slot
-from aproc._master.process.worker import Change, Worker
+from aproc._master.process.worker import Post, Worker
+from aproc._wire import kinds, messages
 from aproc._wire.channel import Message
-from aproc._wire.protocol import Role
-from aproc.reports import Alert
+from aproc.timers import Timer
 
 if TYPE_CHECKING:
     from aproc._master.core.service import Service
 
 
-class Backlog:
+class Probe:
+    """What is known of a group's backlog. It outlives each helper and each generation."""
+
     def __init__(self, group: "Service") -> None:
         self.size: int | None = None
-        self.slot: Slot | None = None
         self._group = group
+        self._generation: Generation | None = None
+        self._helper: Worker | None = None
+        self._alive: set[Worker] = set()  # the helper, and those that are draining
+        self._pause: Timer | None = None
+        self._failures = 0
         self._scaler = rules.Scaler()
         self._alarm = rules.Alarm(group.name)
-        self._unsent: deque[Alert] = deque(maxlen=10)
+        self._unsent: deque[messages.Page] = deque(maxlen=10)
         self._failing = False
         self._wanted: int | None = None
 
-    def follow(self, source: Source) -> None:
-        """Run the probe of this source from now on."""
-        if self.slot:
-            self.slot.close("reload")
-        self.slot = self.size = None
-        if source.settings.backlog_probe:
-            self.slot = Slot(self._group, source, 0, Role.PROBE)
-            self.slot.ensure()
+    def follow(self, generation: Generation | None) -> None:
+        """Run the probe of this generation from now on, or none."""
+        helper, self._helper, self.size = self._helper, None, None
+        self._generation = generation if generation and generation.settings.backlog_probe else None
+        if helper:
+            helper.drain("reload" if generation else "stop")
+        self.ensure()
 
-    def attend(self, helper: Worker) -> Worker:
-        def hear(message: Message) -> None:
-            if not helper.drained:
-                self._read(str(message["error"]) if "error" in message else int(message["value"]))
+    def ensure(self) -> None:
+        generation, paused = self._generation, self._pause and self._pause.active
+        if generation and generation.template and not (self._helper or paused):
+            self._helper = helper = Worker(generation, Post(kinds.PROBE), self._on_change)
+            helper.on_message = lambda message: self._hear(helper, message)
+            self._alive.add(helper)
+            helper.fork()
 
-        helper.on_message = hear
-        helper.observers.append(self._observe)
-        return helper
+    async def await_gone(self) -> None:
+        for helper in list(self._alive):
+            await helper.gone.wait()
 
-    def _observe(self, helper: Worker, change: Change) -> None:
+    def _on_change(self, helper: Worker, change: Change) -> None:
         if change is Change.READY:
             self._deliver()
-        elif helper.exit and not helper.drained:
-            self._read(f"its process {helper.exit.reason}")
+        elif change is Change.EXITED and helper.exit:
+            self._alive.discard(helper)
+            if helper is not self._helper:
+                return
+            self._helper = None
+            healthy = monotonic() - helper.life.born >= rules.HEALTHY_AFTER
+            self._failures = 1 if healthy else self._failures + 1
+            pause = rules.backoff(self._failures, helper.settings.max_backoff, random.random())
+            self._pause = self._group.runtime.wheel.call_later(pause, self.ensure)
+            report_exit(helper, "restarting it")
+            if not helper.life.drained:
+                self._read(f"its process {helper.exit.reason}")
+
+    def _hear(self, helper: Worker, message: Message) -> None:
+        if isinstance(message, messages.Backlog) and helper is self._helper:
+            with self._group.runtime.vital():
+                self._read(message.error if message.size is None else message.size)
 
     def _read(self, reading: int | str) -> None:
         group, now = self._group, monotonic()
@@ -70,16 +97,15 @@ class Backlog:
         if settings.alert and (alert := self._alarm.observe(settings.alert, reading, now)):
             log.log(logging.WARNING if alert.firing else logging.INFO, "%s", alert)
             group.runtime.events.emit("alert", group.name, alert.message)
-            self._unsent.append(alert)
+            self._unsent.append(messages.Page(alert.group, alert.firing, alert.backlog, str(alert)))
             self._deliver()
 
     async def _scale(self) -> None:
         async with self._group.runtime.lock.reader:
             wanted, self._wanted = self._wanted, None
-            if wanted and self._group.settings.scale:
-                self._group.scale(wanted, gentle=True)
+            if wanted is not None and self._group.settings.scale:
+                await self._group.set_count(wanted, patient=True)
 
     def _deliver(self) -> None:
-        helper = self.slot and self.slot.worker
-        while self._unsent and helper and helper.state is rules.State.READY:
-            helper.send("alert", alert=asdict(self._unsent.popleft()))
+        while self._unsent and self._helper and self._helper.is_ready:
+            self._helper.send(self._unsent.popleft())

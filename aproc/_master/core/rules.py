@@ -1,37 +1,15 @@
-"""The master's decisions, as functions of values and of the time they are given. No I/O."""
+"""The rules for slots and groups, as functions of values and of the time they are given. No I/O."""
 
 import math
-import signal
 from collections import deque
-from enum import Enum
 from typing import Any
 
 from aproc._text import seconds
 from aproc.reports import Alert
 
 HEALTHY_AFTER = 10.0  # a worker that lives this long clears its slot's failures
-IMPLICIT_READY = 1.0  # a worker that never announces itself is ready at this age
 PROBATION = 1.0  # a reload trusts a new worker at this age
 START_TRIES = 3
-
-
-class State(Enum):
-    STARTING = "starting"
-    READY = "ready"
-    DRAINING = "draining"
-    EXITED = "exited"
-
-
-_NEXT = {
-    State.STARTING: {State.READY, State.DRAINING, State.EXITED},
-    State.READY: {State.DRAINING, State.EXITED},
-    State.DRAINING: {State.EXITED},
-    State.EXITED: set(),
-}
-
-
-def may_move(old: State, new: State) -> bool:
-    return new in _NEXT[old]
 
 
 def restarts(policy: str, failed: bool) -> bool:
@@ -50,18 +28,9 @@ def recycling_width(count: int) -> int:
     return max(1, count // 4)
 
 
-def describe_code(code: int | None) -> str:
-    if code is None:
-        return "ended, and its status was lost with its template"
-    if code >= 0:
-        return f"exited with code {code}"
-    try:
-        return f"was killed by {signal.Signals(-code).name}"
-    except ValueError:
-        return f"was killed by signal {-code}"
-
-
 class RestartBudget:
+    """The restarts of one group, within its window."""
+
     def __init__(self) -> None:
         self._times: deque[float] = deque()
 

@@ -1,19 +1,25 @@
 """What the parts of one supervisor share."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from aiorwlock import RWLock
 
 from aproc._config.settings import GroupSettings
 from aproc._master.core.events import Events
+from aproc._master.core.lifecycle import Change
 from aproc._master.io.listeners import Listeners
 from aproc._master.io.output import Output
-from aproc._wire.protocol import Role
+from aproc._master.process.spawn import Boot, Spawned, spawn_template
+from aproc._wire.kinds import Kind, kind_of
+from aproc._wire.messages import Caller
+from aproc.errors import AprocError
 from aproc.timers import Timer, TimerWheel
 
 if TYPE_CHECKING:
@@ -27,59 +33,119 @@ log = logging.getLogger("aproc")
 SWEEP = 0.5  # seconds between looks at shared memory; this much is added to any detection
 
 
+class Attendant(Protocol):
+    """Someone outside the core who deals with a group's workers directly, as a Pool does."""
+
+    def attach(self, worker: "Worker") -> list[int]:
+        """Descriptors for a worker that is about to be forked. The caller closes them."""
+
+    def on_change(self, worker: "Worker", change: Change) -> None:
+        """Called after the group has counted the change, and before the slot acts on it."""
+
+
 @dataclass(frozen=True)
 class Spec:
     """All that it takes to run a group."""
 
     settings: GroupSettings
-    role: Role = Role.WORKER
-    args: str | None = None  # a pickle, as Latin-1 text
-    path: list[str] | None = None  # a host's sys.path
-    main: dict[str, str] | None = None  # where a host's script is
-    argv: list[str] | None = None
-    attach: Callable[["Worker"], list[int]] | None = None  # more descriptors, given away
+    kind: Kind
+    caller: Caller = field(default_factory=Caller)
+    attendant: Attendant | None = None
 
     @classmethod
     def of(cls, settings: GroupSettings, **more: Any) -> "Spec":
-        return cls(settings, Role.CRON if settings.cron else Role.WORKER, **more)
+        return cls(settings, kind_of(settings), **more)
 
 
 @dataclass
 class Options:
+    """How a front wants its children run."""
+
     capture: bool = True  # relay children's output, or let them have our three streams
     log_format: str = "text"
     log_level: str = "info"
     descriptor_limit: int | None = None  # the soft limit that children get
     locks: list[int] = field(default_factory=list)  # the instance's, for every descendant to hold
+    early: list[tuple[Boot, Spawned]] = field(default_factory=list)  # started ahead of the loop
 
 
 class Runtime:
-    def __init__(self, options: Options) -> None:
+    """The loop, the clock, the I/O and the live processes of one supervisor."""
+
+    def __init__(self, options: Options, on_fault: Callable[[AprocError], None]) -> None:
         self.options = options
         self.loop = asyncio.get_running_loop()
         self.wheel = TimerWheel()
         self.output = Output(options.capture)
         self.listeners = Listeners()
         self.events = Events()
+        self.serials = itertools.count(1)  # ids for workers and generations
         # Work on one group shares this lock; a reload takes it alone.
         self.lock = RWLock()
         self.templates: set[Template] = set()
         self.workers: set[Worker] = set()
-        self.tasks: set[asyncio.Task[Any]] = set()
+        self.tasks: set[asyncio.Task[Any]] = set()  # those that a stop cancels
         self.stopping = False
         self.losses: list[str] = []  # the workers that have ended badly since the stop began
+        self._on_fault = on_fault
+        self._lasting: set[asyncio.Task[Any]] = set()
         self._traces: dict[str, float] = {}
         self._swept_at = monotonic()
         self.wheel.every(SWEEP, self._sweep)
 
-    def launch(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Start a task that a stop cancels."""
-        task = self.loop.create_task(work)
-        self.tasks.add(task)
-        task.add_done_callback(self.tasks.discard)
+    def spawn(self, boot: Boot) -> Spawned:
+        early = self.options.early
+        for place, (wanted, _) in enumerate(early):
+            if wanted == boot:
+                return early.pop(place)[1]
+        return spawn_template(boot, self.output.pipes)
+
+    @contextmanager
+    def vital(self) -> Iterator[None]:
+        """For code that supervision depends on. After a fault there, no state can be trusted."""
+        try:
+            yield
+        except Exception as error:
+            self.fault(error)
+
+    def fault(self, error: BaseException) -> None:
+        log.critical("aproc has a fault of its own, and cannot go on supervising", exc_info=error)
+        failure = AprocError(f"aproc stopped on a fault of its own: {error!r}")
+        self.loop.call_soon(self._on_fault, failure)
+
+    def launch(
+        self, duty: Coroutine[Any, Any, None], through_stop: bool = False
+    ) -> asyncio.Task[None]:
+        """Start a task that nobody awaits, so that any error in it is a fault."""
+        task = self.loop.create_task(duty)
+        task.add_done_callback(self._check)
+        return self._keep(task, self._lasting) if through_stop else self.track(task)
+
+    def track(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
+        """Have a stop cancel this task, and wait for it."""
         if self.stopping:
             task.cancel()
+        return self._keep(task, self.tasks)
+
+    @staticmethod
+    def _keep(task: asyncio.Task[T], among: set[asyncio.Task[Any]]) -> asyncio.Task[T]:
+        among.add(task)
+        task.add_done_callback(among.discard)
         return task
+
+    def _check(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self.fault(error)
+
+    async def wind_down(self) -> None:
+        """Once the last process has gone."""
+        for task in self._lasting:
+            task.cancel()
+        if self._lasting:
+            await asyncio.wait(self._lasting)
+        self.listeners.close_unused()
+        self.wheel.close()
+        self.events.end()
 
     def deadline(self, delay: float, callback: Callable[[], object]) -> Timer:
         """A timer for a child's time. If we were stopped meanwhile, so was it, and it gets more."""
@@ -109,5 +175,6 @@ class Runtime:
         now = monotonic()
         witnessed = 0.0 if self.output.blocked else min(now - self._swept_at, 2 * SWEEP)
         self._swept_at = now
-        for worker in list(self.workers):
-            worker.health.check(now, witnessed)
+        with self.vital():
+            for worker in list(self.workers):
+                worker.health.check(now, witnessed)

@@ -13,20 +13,20 @@ from typing import Any
 
 from aproc._host import system
 from aproc._master.core.runtime import log
-from aproc._wire import channel
+from aproc._wire import channel, requests
 from aproc._wire.channel import Message
 from aproc.errors import AprocError
 
 REQUEST_LIMIT = 4096
 _PATIENCE = 5.0
 
-Command = Callable[[Message], Awaitable[Any]]
-
 
 class Control:
-    def __init__(self, path: str, commands: dict[str, Command]) -> None:
+    """Takes requests, and has `answer` carry them out."""
+
+    def __init__(self, path: str, answer: Callable[[Message], Awaitable[object]]) -> None:
         self._path = path
-        self._commands = commands
+        self._carry_out = answer
         self._server: asyncio.Server | None = None
         self._clients: set[asyncio.Task[Any]] = set()
         self._answering: set[asyncio.Task[Any]] = set()
@@ -65,10 +65,10 @@ class Control:
             if peer and peer[1] not in (0, os.geteuid()):
                 return
             async with asyncio.timeout(_PATIENCE):
-                (request,) = channel.Decoder().feed(await reader.readuntil())
+                (request,) = channel.Decoder(requests.REQUESTS).feed(await reader.readuntil())
             self._answering |= {task for task in [asyncio.current_task()] if task}
-            writer.write(channel.encode("accepted"))
-            writer.write(await self._answer(request))
+            writer.write(channel.line(requests.Accepted()))
+            writer.write(channel.line(await self._answer(request)))
             writer.close()
             async with asyncio.timeout(_PATIENCE):
                 await writer.wait_closed()
@@ -77,16 +77,16 @@ class Control:
         finally:
             writer.transport.abort()
 
-    async def _answer(self, request: Message) -> bytes:
+    async def _answer(self, request: Message) -> Message:
+        if isinstance(request, channel.Malformed):
+            return requests.Error("the master does not know that request")
         try:
-            if request["op"] not in self._commands:
-                raise AprocError("the master does not know that request")
-            return channel.encode("done", result=await self._commands[request["op"]](request))
+            return requests.Done(await self._carry_out(request))
         except AprocError as error:
-            return channel.encode("error", message=str(error), code=error.exit_code)
+            return requests.Error(str(error), error.exit_code)
         except Exception as error:
             log.exception("a control request failed")
-            return channel.encode("error", message=f"the request failed: {error!r}", code=1)
+            return requests.Error(f"the request failed: {error!r}")
 
     async def close(self) -> None:
         if self._server:

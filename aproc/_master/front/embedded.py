@@ -4,15 +4,16 @@ import asyncio
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from aproc._config import values
+from aproc._config.keywords import GroupKeywords
 from aproc._config.settings import GroupSettings
 from aproc._host.claim import pack_args
-from aproc._master.core import group as groups
+from aproc._master.core.group import BaseGroup, Wanted
 from aproc._master.core.runtime import Options, Spec
-from aproc._master.core.supervisor import Tree
-from aproc._wire.protocol import MAIN_ALIAS
+from aproc._master.core.tree import Tree
+from aproc._wire.messages import MAIN_ALIAS, Caller
 from aproc.errors import AprocError, SettingsError
 from aproc.reports import Event, GroupStatus, Status
 
@@ -20,13 +21,13 @@ from aproc.reports import Event, GroupStatus, Status
 class Group:
     """A running group, as `Supervisor.start` returns it."""
 
-    def __init__(self, tree: Tree, group: groups.Group) -> None:
+    def __init__(self, tree: Tree, group: BaseGroup) -> None:
         self._tree = tree
         self._group = group
         self.name = group.name
 
     def _check_running(self) -> None:
-        if self._group.stopped:
+        if self._group.wanted is Wanted.GONE:
             raise AprocError(f"the group {self.name!r} has stopped")
 
     async def scale(self, count: int) -> None:
@@ -40,7 +41,7 @@ class Group:
 
         def read() -> list[Spec]:
             self._check_running()  # again, since it may have waited for its turn
-            return [self._group.source.spec]
+            return [self._group.generation.spec]
 
         self._check_running()
         await self._tree.reload(read, only=self.name)
@@ -113,13 +114,13 @@ class Supervisor:
         /,
         *,
         args: Sequence[object] = (),
-        **settings: Any,
+        **settings: Unpack[GroupKeywords],
     ) -> Group:
         """Run `target(ctx, *args)` in each worker, and return once they are ready.
 
         `target` is a top-level function or "module:function". The keywords are a group's settings.
         """
-        return await self._start(describe(target, args, settings))
+        return await self._start(make_spec(target, args, dict(settings)))
 
     async def _start(self, spec: Spec) -> Group:
         tree = self._tree
@@ -136,7 +137,7 @@ class Supervisor:
         return self._tree.runtime.events.subscribe()
 
 
-def describe(target: object, args: Sequence[object], given: dict[str, Any]) -> Spec:
+def make_spec(target: object, args: Sequence[object], given: dict[str, Any]) -> Spec:
     if target is not None:
         given = {"run": target if isinstance(target, str) else import_name(target), **given}
     directory = os.path.abspath(given.get("chdir") or ".")
@@ -149,7 +150,7 @@ def describe(target: object, args: Sequence[object], given: dict[str, Any]) -> S
     except Exception as error:
         raise SettingsError(f"args cannot be pickled for the workers: {error}") from None
     path = [os.path.abspath(entry) for entry in sys.path]
-    return Spec.of(settings, args=packed, path=path, main=_script(), argv=list(sys.argv))
+    return Spec.of(settings, caller=Caller(packed, path, _script(), list(sys.argv)))
 
 
 def import_name(function: object) -> str:

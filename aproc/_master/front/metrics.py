@@ -12,7 +12,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from typing import Any, get_args
 
-from aproc._master.core.supervisor import Tree
+from aproc._master.core.tree import Tree
 from aproc._master.io.listeners import Listener
 from aproc.errors import missing_extra
 from aproc.reports import GroupStatus, State
@@ -49,6 +49,8 @@ def _gauges(group: GroupStatus) -> Iterator[tuple[str, str, float | None]]:
 
 
 class Metrics:
+    """The HTTP endpoint, and the collector that prometheus-client reads."""
+
     def __init__(self, tree: Tree, address: str) -> None:
         self.tree = tree
         self._listener = Listener(address)
@@ -106,6 +108,8 @@ class Metrics:
 
 
 class _Exchange(BaseHTTPRequestHandler):
+    """One request and its response, in memory."""
+
     def __init__(self, head: bytes, metrics: Metrics) -> None:
         self._metrics = metrics
         self.rfile, self.wfile = io.BytesIO(head), (written := io.BytesIO())

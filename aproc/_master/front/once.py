@@ -8,29 +8,34 @@ from contextlib import suppress
 from aproc._config.settings import MasterSettings
 from aproc._host.claim import Claim
 from aproc._master.core.batch import Batch, Run
+from aproc._master.core.lifecycle import Drain
 from aproc._master.core.runtime import Options, Spec, log
-from aproc._master.core.supervisor import Tree
+from aproc._master.core.tree import Tree
 from aproc._master.front.terminal import Terminal
 from aproc._master.guards.guard import Guard, HostGuard, open_guard
-from aproc._master.process.spawn import Spawned
+from aproc._master.process.spawn import Boot, Spawned
 from aproc._master.process.worker import Worker
 from aproc._text import seconds
-from aproc._wire.protocol import ONCE_SIGNALS, heeded
+from aproc._wire.signals import ONCE_SIGNALS, heeded
 from aproc.errors import AlreadyRunning
 
 TIMED_OUT = 124
 
 
 class Once:
-    def __init__(self, spec: Spec, settings: MasterSettings) -> None:
+    """A master that lives for one run."""
+
+    def __init__(self, spec: Spec, settings: MasterSettings, early: Spawned) -> None:
         self._spec = spec
         self._name = spec.settings.run or spec.settings.name
-        self._tree = Tree(Options(False, settings.log_format, settings.log_level))
+        options = Options(False, settings.log_format, settings.log_level)
+        options.early.append((Boot.of(spec.settings), early))
+        self._tree = Tree(options)
         self._tree.log_to_stderr(settings, "aproc")
         self._worker: Worker | None = None
         self._halted_by: list[int] = []
 
-    async def run(self, claim: Claim | None, early: Spawned, wait: bool) -> int:
+    async def run(self, claim: Claim | None, wait: bool) -> int:
         """`claim` is already held. Without one the guard is in Redis."""
         tree, runtime = self._tree, self._tree.runtime
         self._task = asyncio.current_task()
@@ -42,7 +47,7 @@ class Once:
         if claim:
             runtime.wheel.every(1, claim.mend)
         try:
-            await tree.start([self._spec], {self._spec.settings.name: early})
+            await tree.start([self._spec])
             if not guard:
                 guard = await open_guard(runtime, self._spec)
                 await _acquire(guard, wait)
@@ -81,15 +86,15 @@ class Once:
         elif number == signal.SIGQUIT or self._halted_by.count(signal.SIGINT) > 1:
             self._worker.kill(f"the stop was forced by {name}")
         else:
-            self._worker.drain(f"it received {name}", number=number)
+            self._worker.feed(Drain(f"it received {name}", signal=number))
 
     def _conclude(self, run: Run) -> int:
         assert self._worker
         code = run.exit.code
         if run.timed_out:
             code, outcome = TIMED_OUT, f"timed out: it {run.exit.reason}"
-        elif self._worker.drained:
-            outcome = f"was halted: {self._worker.drained}"
+        elif self._worker.life.drained:
+            outcome = f"was halted: {self._worker.life.drained}"
             outcome += f"; it {run.exit.reason}" if run.exit.forced or run.exit.trace else ""
             code = code or (128 + signal.SIGTERM if run.exit.forced else code)
         else:

@@ -1,29 +1,36 @@
 """A master that has its process to itself: signals, the control socket, and a reason to end."""
 
 import asyncio
+import errno
 import math
 import os
 import signal
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict
 from importlib import import_module
+from time import monotonic
 from typing import Any, NamedTuple
 
 from aproc._config import values
 from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._host import system
 from aproc._host.instance import Instance
+from aproc._host.launcher import Launcher
 from aproc._master.core.runtime import Options, Spec, log
-from aproc._master.core.supervisor import Tree
+from aproc._master.core.tree import Tree
 from aproc._master.front.control import Control
+from aproc._master.front.successor import try_successor
 from aproc._master.front.systemd import Notifier, activated_sockets
 from aproc._master.io.listeners import port_of
 from aproc._master.io.output import PATIENCE
-from aproc._master.process.spawn import Spawned
+from aproc._master.process.spawn import Boot, Spawned
+from aproc._wire import requests
 from aproc._wire.channel import Message
-from aproc._wire.protocol import MASTER_SIGNALS
+from aproc._wire.signals import MASTER_SIGNALS
 from aproc.errors import AprocError
+
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Launch(NamedTuple):
@@ -32,9 +39,10 @@ class Launch(NamedTuple):
     settings: MasterSettings
     groups: list[GroupSettings]
     reread: Callable[[bool], tuple[MasterSettings, list[GroupSettings]]]  # True for a restart
+    launcher: Launcher
     directory: str
     instance: Instance
-    early: dict[str, Spawned]
+    early: list[tuple[Boot, Spawned]]
     descriptor_limit: int
     systemd: dict[str, str]  # its variables, which children must not see
     sockets: dict[str, Any] | None  # from the master before a restart
@@ -50,27 +58,25 @@ def load_extras(settings: MasterSettings) -> None:
 
 
 class Standalone:
+    """The master of `aproc run`."""
+
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         settings = launch.settings
         locks = launch.instance.claim.descriptors
         self._tree = Tree(
-            Options(True, settings.log_format, settings.log_level, launch.descriptor_limit, locks)
+            Options(
+                True,
+                settings.log_format,
+                settings.log_level,
+                launch.descriptor_limit,
+                locks,
+                launch.early,
+            )
         )
         self._runtime = self._tree.runtime
         self._notifier = Notifier(launch.systemd, self._summary)
-        self._control = Control(
-            launch.instance.socket,
-            {
-                "status": self._status,
-                "health": self._health,
-                "stop": self._stop,
-                "reload": lambda _: self._reload(),
-                "restart": self._restart,
-                "scale": self._scale,
-                "dump": self._dump,
-            },
-        )
+        self._control = Control(launch.instance.socket, self._answer)
         self._token = os.urandom(8).hex()  # a restart keeps the PID, and changes this
         self._ending = asyncio.Event()
         self._stopped = asyncio.Event()
@@ -79,6 +85,7 @@ class Standalone:
         self._patience = math.inf
         self._code = 0
         self._up = False
+        self._quiet_until = 0.0
         self._metrics_port = ""
         self.restarting = False
 
@@ -86,18 +93,22 @@ class Standalone:
         launch, runtime = self._launch, self._runtime
         self._tree.log_to_stderr(launch.settings, "master")
         self._tree.on_reload = self._note_reload
-        inherited = frozenset(system.children() - {each.pid for each in launch.early.values()})
+        self._tree.on_fault = self._fail
+        runtime.loop.set_exception_handler(self._on_loop_error)
+        inherited = frozenset(system.children() - {each.pid for _, each in launch.early})
         self._handle_signals()
         async with AsyncExitStack() as services:
             try:
                 await self._open(services)
             except AprocError as error:
                 self._fail(error)
+            except Exception as error:
+                runtime.fault(error)
             else:
                 runtime.launch(self._supervise())
             await self._ending.wait()
             await self._tree.stop()
-            system.end_children(spare=inherited)
+            system.end_children(kept=inherited)
             if self._up:
                 log.info("stopped, with work cut off" if runtime.losses else "stopped")
             self._stopped.set()
@@ -148,7 +159,7 @@ class Standalone:
         launch, tree = self._launch, self._tree
         log.info("starting %s as PID %d", launch.instance.name, os.getpid())
         try:
-            await tree.start(self._specs(launch.groups), launch.early)
+            await tree.start(self._specs(launch.groups))
         except AprocError as error:
             if self._runtime.stopping:
                 return
@@ -178,6 +189,18 @@ class Standalone:
             finally:
                 for wait in waits:
                     wait.cancel()
+
+    def _on_loop_error(self, _: object, context: dict[str, Any]) -> None:
+        """The loop's last resort, for an error in a callback or a task that nobody awaits."""
+        error = context.get("exception")
+        if isinstance(error, OSError) and error.errno in _SHORTAGES:  # it passes, so go on
+            if monotonic() >= self._quiet_until:
+                self._quiet_until = monotonic() + 10
+                log.warning("the master cannot take requests for now: %s", error.strerror)
+        elif error:
+            self._runtime.fault(error)
+        else:
+            log.error("%s", context["message"])
 
     def _report(self, error: AprocError) -> None:
         log.error("%s%s", error.message, self._runtime.unseen(error.trace))
@@ -231,9 +254,11 @@ class Standalone:
         self._in_background(self._reload())
 
     def _in_background(self, work: Coroutine[Any, Any, object]) -> None:
-        # A failure has been logged, and there is nobody else to tell.
-        task = self._runtime.launch(work)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        async def quietly() -> None:
+            with suppress(AprocError):  # it has been logged, and there is nobody else to tell
+                await work
+
+        self._runtime.launch(quietly())
 
     async def _step(self, change: int) -> None:
         try:
@@ -259,53 +284,69 @@ class Standalone:
             self._notifier.reloading() if begun else self._notifier.ready()
 
     def _summary(self) -> str:
-        workers = self._runtime.workers
-        ready = sum(worker.state.value == "ready" for worker in workers)
+        workers = [worker for worker in self._runtime.workers if not worker.kind.helper]
+        ready = sum(worker.is_ready for worker in workers)
         return f"{self._tree.state}: {ready} of {len(workers)} workers ready"
 
     # The control socket's commands.
 
-    async def _status(self, _: Message) -> object:
+    async def _answer(self, request: Message) -> object:
+        match request:
+            case requests.Status():
+                return self._status()
+            case requests.Health():
+                return self._health()
+            case requests.Stop(force):
+                return await self._stop(force)
+            case requests.Reload():
+                return await self._reload()
+            case requests.Restart():
+                return await self._restart()
+            case requests.Scale():
+                return await self._scale(request)
+            case _:
+                return await self._dump()
+
+    def _status(self) -> object:
         return {"name": self._launch.instance.name, **asdict(self._tree.status())}
 
-    async def _health(self, _: Message) -> object:
+    def _health(self) -> object:
         tree = self._tree
         down = [name for name, group in tree.groups.items() if not group.ready]
         return {"ready": tree.ready, "state": tree.state, "down": down, "token": self._token}
 
-    async def _stop(self, request: Message) -> None:
-        if request.get("force"):
+    async def _stop(self, force: bool) -> object:
+        if force:
             self._force("`aproc stop --force`")
         self._on_stop("received `aproc stop`")
         await self._stopped.wait()
         if self._runtime.losses:
             raise AprocError("\n  ".join(["stopped, but work was cut off:", *self._runtime.losses]))
+        return None
 
     async def _reload(self) -> object:
         await self._tree.reload(lambda: self._specs(self._launch.reread(False)[1]))
-        return {name: group.source.generation for name, group in self._tree.groups.items()}
+        return {name: group.generation.number for name, group in self._tree.groups.items()}
 
-    async def _restart(self, _: Message) -> object:
+    async def _restart(self) -> object:
         settings, groups = self._launch.reread(True)
-        load_extras(settings)
-        await self._tree.rehearse(self._specs(groups))
+        await self._tree.operate(try_successor(self._launch.launcher))
         addresses = [address for group in groups for address in group.bind]
         if settings.metrics and port_of(settings.metrics) != self._metrics_port:
             addresses.append(settings.metrics)
-        self._runtime.listeners.rehearse(addresses)
+        self._runtime.listeners.try_out(addresses)
         self._runtime.listeners.hold()  # clients queue meanwhile, and none is refused
         self._patience = PATIENCE
         self._end("received `aproc restart`", restart=True)
         await self._stopped.wait()
         return {"token": self._token, "losses": self._runtime.losses}
 
-    async def _scale(self, request: Message) -> object:
-        count = GroupSettings.parse({"count": str(request.get("count"))}, str)["count"]
-        name = request.get("group")
-        group = await self._tree.scale(None if name is None else str(name), lambda _: count)
+    async def _scale(self, request: requests.Scale) -> object:
+        count = GroupSettings.parse({"count": request.count}, str)["count"]
+        group = await self._tree.scale(request.group, lambda _: count)
         return group.name
 
-    async def _dump(self, _: Message) -> object:
+    async def _dump(self) -> object:
         workers = sorted(self._runtime.workers, key=lambda each: (each.settings.name, each.index))
         stacks = await asyncio.gather(*(worker.stacks() for worker in workers))
         return [(str(worker), text) for worker, text in zip(workers, stacks, strict=True)]

@@ -11,9 +11,12 @@ from contextlib import suppress
 from aproc._host import system
 from aproc._master.process.worker import Worker
 from aproc._wire.channel import Message
+from aproc._wire.messages import Suspended
 
 
 class Terminal:
+    """The controlling terminal, on loan to one job."""
+
     def __init__(self, worker: Worker) -> None:
         """Raises OSError if there is no controlling terminal."""
         self._fd = os.open("/dev/tty", os.O_RDWR | os.O_NOCTTY)
@@ -22,7 +25,7 @@ class Terminal:
         signal.signal(signal.SIGTSTP, lambda *_: self._suspend())
 
     def _on_stopped(self, message: Message) -> None:
-        number = message["signal"] if message["op"] == "stopped" else None
+        number = message.signal if isinstance(message, Suspended) else None
         if number in (signal.SIGTTIN, signal.SIGTTOU) and self._worker.pid:
             if not self._pass(os.getpgrp(), self._worker.pid):
                 self._suspend()  # we are in the background ourselves

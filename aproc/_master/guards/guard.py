@@ -10,6 +10,8 @@ from aproc.errors import missing_extra
 
 
 class Guard(Protocol):
+    """The right to run one job."""
+
     @property
     def held(self) -> bool: ...
 
@@ -27,6 +29,8 @@ class Guard(Protocol):
 
 
 class HostGuard:
+    """A guard among the processes of one user on this host."""
+
     def __init__(self, claim: Claim, held: bool = False) -> None:
         self._claim = claim
         self.held = held
@@ -57,7 +61,7 @@ def guard_key(spec: Spec) -> object:
 
 async def open_guard(runtime: Runtime, spec: Spec) -> Guard:
     if not spec.settings.lock:
-        return HostGuard(job_claim(spec.settings, spec.args, supervised=True))
+        return HostGuard(job_claim(spec.settings, spec.caller.args, supervised=True))
     try:
         await asyncio.to_thread(__import__, "redis.asyncio")  # too slow to do on the loop
     except ImportError:

@@ -23,8 +23,9 @@ from redis.exceptions import RedisError
 from aproc._host.claim import job_key
 from aproc._host.rundir import digest
 from aproc._master.core.runtime import Runtime, Spec, log
-from aproc._master.process.worker import Change, Worker
+from aproc._master.process.worker import Worker
 from aproc._text import redact
+from aproc._wire.messages import Deadlines
 from aproc.errors import AlreadyRunning, AprocError, SettingsError
 
 _DRAIN, _CANCEL, _KILL = 0.5, 0.7, 0.9
@@ -56,13 +57,17 @@ redis.call('SET', KEYS[3], ARGV[1], 'PX', ARGV[2])
 
 
 class Lease:
+    """A guard among all the hosts that share a Redis."""
+
     def __init__(self, runtime: Runtime, spec: Spec) -> None:
         settings = spec.settings
         key = job_key(settings)
         what = settings.run or os.path.basename((settings.command or [""])[0])
         # Not the directory, which may differ between hosts. A program's arguments may be secret.
         name = settings.lock_name or (
-            key if settings.run and not spec.args else f"{what}:{digest(key, spec.args or '')}"
+            key
+            if settings.run and not spec.caller.args
+            else f"{what}:{digest(key, spec.caller.args or '')}"
         )
         self._keys = [f"aproc:{{{name}}}:{part}" for part in ("lease", "tick", "released")]
         self._what = settings.lock_name or what
@@ -122,7 +127,7 @@ class Lease:
             raise self._refusal(more[0])
         if answer == b"ours":
             self._extend(asked_at)
-            self._renewing = self._runtime.loop.create_task(self._renew())
+            self._renewing = self._runtime.launch(self._renew(), through_stop=True)
         return bool(answer == b"ours")
 
     async def _let_holder_return(self) -> None:
@@ -164,18 +169,12 @@ class Lease:
         self._renewed_at = asked_at
         for share, timer in self._timers:
             timer.reset(asked_at + share * self._ttl - monotonic())
-        if self._worker:
+        if self._worker and not self._worker.exit:
             cancel_at, kill_at = (asked_at + share * self._ttl for share in (_CANCEL, _KILL))
-            self._worker.template.link.send("lease", cancel_at=cancel_at, kill_at=kill_at)
+            self._worker.template.link.send(Deadlines(self._worker.id, cancel_at, kill_at))
 
     def protect(self, worker: Worker) -> None:
-        def forget(_: Worker, change: Change) -> None:
-            if change is Change.EXITED:
-                worker.template.link.send("lease", cancel_at=None, kill_at=None)
-                self._worker = None
-
         self._worker = worker
-        worker.observers.insert(0, forget)  # before a slot starts the next
         self._extend(self._renewed_at or 0)
 
     def _expire(self, share: float) -> None:

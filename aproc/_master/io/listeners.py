@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from aproc._wire.protocol import BACKLOG
+from aproc._wire.messages import BACKLOG
 from aproc.errors import StartError
 
 Socket = socket.socket
@@ -39,7 +39,7 @@ class Listener:
     @property
     def name(self) -> str:
         """The address, with the real port if it was 0."""
-        return self.address if self.path else describe(self.sockets[0])
+        return self.address if self.path else address_of(self.sockets[0])
 
     def socket(self, index: int) -> Socket:
         if not self.reuse_port:
@@ -134,7 +134,7 @@ def _bind_tcp(family: int, place: Any, reuse_port: bool, listen: bool = True) ->
     return sock
 
 
-def describe(sock: Socket) -> str:
+def address_of(sock: Socket) -> str:
     place = sock.getsockname()
     if sock.family == socket.AF_UNIX:
         return f"unix:{os.fsdecode(place)}".replace("\0", "@")
@@ -154,7 +154,7 @@ class Listeners:
         activated = [
             (f"systemd:{number}", sock)
             for number, (name, sock) in enumerate(self.activated)
-            if address in ("systemd", f"systemd:{name}", describe(sock))
+            if address in ("systemd", f"systemd:{name}", address_of(sock))
         ]
         if activated:
             return [self._share(key, key, False, sock) for key, sock in activated]
@@ -202,7 +202,7 @@ class Listeners:
             return []
         return [each for each in found if each.sockets[0].family == family]
 
-    def rehearse(self, addresses: Iterable[str]) -> None:
+    def try_out(self, addresses: Iterable[str]) -> None:
         """Raise what a new master would, for the addresses that this one is not in the way of."""
         for address in addresses:
             if not address.startswith("systemd") and not self._on_port_of(address):

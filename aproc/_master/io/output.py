@@ -34,10 +34,12 @@ _COLOURS = (36, 33, 32, 35, 34, 96, 93, 92, 95, 94)
 
 
 class Sink:
+    """One of the master's own streams, and the thread that writes to it."""
+
     def __init__(self, fd: int, output: "Output") -> None:
         self.fd = fd
         self.is_terminal = os.isatty(fd)
-        self.paused: set[Stream] = set()
+        self.paused: set[Pipe] = set()
         self.taken = self.written = 0  # each is changed by one thread only
         self._output = output
         self._queue: deque[bytes] = deque()
@@ -104,7 +106,7 @@ class Sink:
             self._thread.join()
 
 
-class Stream:
+class Pipe:
     """One pipe from one child."""
 
     def __init__(self, fd: int, sink: Sink, label: str, output: "Output") -> None:
@@ -192,10 +194,12 @@ def _prefix(label: str) -> bytes:
 
 
 class Output:
+    """All of one master's sinks, and the limits that their pipes share."""
+
     def __init__(self, capture: bool = True) -> None:
         self.loop = asyncio.get_running_loop()
         self.pause_at = _PAUSE_AT
-        self.wide: set[Stream] = set()
+        self.wide: set[Pipe] = set()
         self._sinks = [Sink(fd, self) for fd in (1, 2)[-output_pipes() :]]
         self.pipes = len(self._sinks) if capture else 0
         self.errors = self._sinks[-1]
@@ -205,8 +209,8 @@ class Output:
         """Whether children may be waiting for the reader, through no fault of theirs."""
         return any(sink.paused for sink in self._sinks)
 
-    def relay(self, fds: list[int], label: str) -> list[Stream]:
-        return [Stream(fd, sink, label, self) for fd, sink in zip(fds, self._sinks, strict=False)]
+    def relay(self, fds: list[int], label: str) -> list[Pipe]:
+        return [Pipe(fd, sink, label, self) for fd, sink in zip(fds, self._sinks, strict=False)]
 
     def make_room(self) -> None:
         self.pause_at = _PAUSE_AT_WHEN_STOPPING
@@ -229,6 +233,8 @@ class Output:
 
 
 class SinkHandler(logging.Handler):
+    """Puts the master's own records in line with its children's output."""
+
     def __init__(self, sink: Sink) -> None:
         super().__init__()
         self._sink = sink

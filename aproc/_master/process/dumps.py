@@ -3,22 +3,23 @@
 import asyncio
 from collections.abc import Callable
 
-from aproc._wire import protocol
-from aproc._wire.channel import Message
+from aproc._wire import signals
 
 _PATIENCE = 0.4
 
 
 class StackReader:
+    """Asks one worker for its stacks, and collects the answer."""
+
     def __init__(self, send_signal: Callable[[int], None]) -> None:
         self._send_signal = send_signal
         self._lines: list[str] = []
         self._heard = asyncio.Event()
         self._turn = asyncio.Lock()
 
-    def hear(self, message: Message) -> None:
+    def hear(self, text: str) -> None:
         if self._turn.locked() and len(self._lines) < 2000:
-            self._lines.append(str(message["text"])[:100_000].rstrip())
+            self._lines.append(text[:100_000].rstrip())
             self._heard.set()
 
     async def read(self) -> str:
@@ -26,9 +27,9 @@ class StackReader:
             self._lines = []
             # Python's own handler knows the tasks and the source lines, but cannot run while C
             # code holds the GIL. faulthandler can, and writes line by line with no end mark.
-            self._send_signal(protocol.STACKS)
+            self._send_signal(signals.STACKS)
             if not await self._more(_PATIENCE):
-                self._send_signal(protocol.RAW_STACKS)
+                self._send_signal(signals.RAW_STACKS)
                 if await self._more(_PATIENCE):
                     while await self._more(0.05):
                         pass

@@ -1,10 +1,12 @@
 """What the master reads of one worker, from shared memory and from the kernel."""
 
+from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from aproc._host import system
-from aproc._master.core.rules import Lateness, State
+from aproc._master.core.lifecycle import Observed, Phase
+from aproc._master.core.rules import Lateness
 from aproc._text import seconds
 from aproc._wire import board
 
@@ -13,11 +15,13 @@ if TYPE_CHECKING:
 
 
 class Health:
+    """Finds out that a worker is stuck or spent, and measures it for `status`."""
+
     def __init__(self, worker: "Worker") -> None:
         self._worker = worker
         self._loop_late = Lateness()
         self._job_late = Lateness()
-        self._sample = (worker.born, 0.0)  # a time, and the CPU seconds used by then
+        self._sample = (worker.life.born, 0.0)  # a time, and the CPU seconds used by then
         self._cpu = 0.0
 
     def count(self, cell: int) -> int:
@@ -27,6 +31,11 @@ class Health:
     def running(self) -> int:
         return board.running(self._worker.row)
 
+    def observe(self) -> Observed:
+        running = self.running
+        blocked = self._worker.generation.runtime.output.blocked
+        return Observed(running, inf if running or self._worker.kind.batch else 0.0, blocked)
+
     def check(self, now: float, witnessed: float) -> None:
         worker = self._worker
         settings, row = worker.settings, worker.row
@@ -34,13 +43,13 @@ class Health:
         deadline = row[board.OVERDUE] or row[board.DEADLINE]
         if self._job_late.measure(deadline, now, witnessed) >= settings.kill_after:
             worker.condemn("a job ran past its timeout and could not be cancelled")
-        elif worker.state is State.STARTING:
+        elif worker.life.phase is Phase.STARTING:
             return  # start_timeout covers it
         elif limit and self._loop_late.measure(row[board.BEAT], now, witnessed) >= limit:
             worker.condemn(f"its loop was blocked for {seconds(limit)} (stall_timeout)")
-        if worker.state is not State.READY or worker.retiring or not worker.pid:
+        if not worker.is_ready or worker.life.retiring or not worker.pid:
             return
-        if settings.max_age and now - worker.born >= settings.max_age:
+        if settings.max_age and now - worker.life.born >= settings.max_age:
             worker.retire(f"it reached max_age ({seconds(settings.max_age)})")
         elif settings.max_memory:
             process = system.process(worker.pid)
@@ -62,11 +71,11 @@ class Health:
         }
         beat = board.read(worker.row, board.BEAT)
         kind = "jobs" if any(counts.values()) else "plain"
-        if worker.is_program or self.count(board.COOPERATIVE):
-            kind = "program" if worker.is_program else "cooperative"
+        if worker.kind.program or self.count(board.COOPERATIVE):
+            kind = "program" if worker.kind.program else "cooperative"
         return counts | {
             "kind": kind,
-            "uptime": round(now - worker.born, 3),
+            "uptime": round(now - worker.life.born, 3),
             "cpu": round(self._cpu, 1),
             "cpu_seconds": process.cpu if process else 0.0,
             "memory": process.memory if process else 0,

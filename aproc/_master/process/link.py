@@ -1,25 +1,23 @@
 """The master's end of a child: its channel, and word of its exit. Neither ever blocks."""
 
 import asyncio
-import logging
 import os
 import socket
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from aproc._host import system
 from aproc._wire import channel
 from aproc._wire.channel import Message
 
-log = logging.getLogger("aproc")
-
 
 class Link:
-    """A child may run as a less trusted user, so nothing that it sends can raise here."""
+    """One channel. A child may run as a less trusted user, so only its types are believed."""
 
     def __init__(
         self,
         sock: socket.socket,
+        types: Iterable[type],
         on_message: Callable[[Message], None],
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
@@ -29,7 +27,7 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self._on_message = on_message
         self._on_close = on_close
-        self._decoder = channel.Decoder()
+        self._decoder = channel.Decoder(types)
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
         self.closed = False
 
@@ -37,11 +35,11 @@ class Link:
         if not self.closed:
             self._loop.add_reader(self._fd, self._read)
 
-    def send(self, op: str, fds: Sequence[int] = (), /, **fields: object) -> None:
+    def send(self, message: Message) -> None:
         """The caller keeps its descriptors. Raises OSError only if there are none left to copy."""
         if self.closed:
             return
-        data = channel.encode(op, **fields)
+        data, fds = channel.encode(message)
         sent = 0 if self._outbox else self._try(data, fds)
         if sent < len(data):
             self._outbox.append((data[sent:], [] if sent else copies(fds)))
@@ -75,11 +73,8 @@ class Link:
         except (OSError, ValueError):
             data, messages = b"", []
         for message in messages:
-            try:
-                self._on_message(message)
-            except (LookupError, TypeError, ValueError, OverflowError):
-                log.debug("ignored a malformed message from a child", exc_info=True)
-        if not data:
+            self._on_message(message)
+        if not data and not self.closed:
             self.close()
             self._on_close()
         return bool(data)

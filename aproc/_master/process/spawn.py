@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import aproc
 from aproc._config.settings import GroupSettings
-from aproc._wire import protocol
+from aproc._wire import messages, signals
 
 # The path is for a host that found aproc by editing its own sys.path. The spaces make room for
 # the longest process title.
@@ -24,7 +24,22 @@ _BOOT = (
 )
 
 
+class Boot(NamedTuple):
+    """All that is fixed when a template's interpreter starts."""
+
+    python: str
+    environment: dict[str, str]
+    warm: bool  # it will fork Python workers, so it may as well import their side at once
+
+    @classmethod
+    def of(cls, settings: GroupSettings) -> "Boot":
+        warm = bool(settings.run or settings.backlog_probe)
+        return cls(sys.executable, {**os.environ, **settings.env}, warm)
+
+
 class Spawned(NamedTuple):
+    """A template that has been started, and not yet told anything."""
+
     pid: int
     sock: socket.socket
     lifeline: int
@@ -36,7 +51,7 @@ def output_pipes() -> int:
     return 1 if os.path.sameopenfile(1, 2) else 2
 
 
-def spawn_template(settings: GroupSettings, pipes: int) -> Spawned:
+def spawn_template(boot: Boot, pipes: int) -> Spawned:
     """With no pipes, the template and its workers use the caller's own three streams."""
     with ExitStack() as theirs, ExitStack() as ours:
 
@@ -52,10 +67,10 @@ def spawn_template(settings: GroupSettings, pipes: int) -> Spawned:
         lifeline, hold = pipe(theirs, ours)
         output = [pipe(ours, theirs) for _ in range(pipes)]
         places = {
-            protocol.CHANNEL_FD: far_end.fileno(),
-            protocol.LIFELINE_FD: lifeline,
-            protocol.SPARE_OUT_FD: 1,
-            protocol.SPARE_ERR_FD: 2,
+            messages.CHANNEL_FD: far_end.fileno(),
+            messages.LIFELINE_FD: lifeline,
+            messages.LAST_OUT_FD: 1,
+            messages.LAST_ERR_FD: 2,
         }
         actions: list[tuple[int | str, ...]] = []
         if output:
@@ -63,19 +78,19 @@ def spawn_template(settings: GroupSettings, pipes: int) -> Spawned:
             actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
         for place, fd in places.items():
             # Out of the way first, or one move could overwrite the source of another.
-            high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, protocol.SPARE_ERR_FD + 1)
+            high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, messages.LAST_ERR_FD + 1)
             theirs.callback(os.close, high)
             actions.append((os.POSIX_SPAWN_DUP2, high, place))
         home = os.path.dirname(os.path.dirname(aproc.__file__))
-        boot = _BOOT.format(home=home, warm=not settings.command)
+        script = _BOOT.format(home=home, warm=boot.warm)
         hangup = [signal.SIGHUP] if pipes else []  # a batch under nohup keeps ignoring it
         pid = os.posix_spawn(
-            sys.executable,
-            [sys.executable, *["-O"] * sys.flags.optimize, "-P", "-c", boot],
-            {**os.environ, **settings.env},
+            boot.python,
+            [boot.python, *["-O"] * sys.flags.optimize, "-P", "-c", script],
+            boot.environment,
             file_actions=actions,
             setpgroup=0,  # Ctrl+C is for the master alone
-            setsigmask=protocol.HELD_SIGNALS,
+            setsigmask=signals.HELD_SIGNALS,
             setsigdef=(signal.SIGCHLD, signal.SIGTTIN, signal.SIGTTOU, *hangup),
         )
         ours.pop_all()

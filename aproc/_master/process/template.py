@@ -1,155 +1,139 @@
-"""The master's side of a template process."""
+"""The master's end of a template process.
+
+A template lives while a generation uses it or a worker of it is alive, and no longer.
+"""
 
 import asyncio
 import os
 import signal
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import aproc
 from aproc._host import system
-from aproc._master.core import rules
-from aproc._master.core.runtime import Runtime, Spec
+from aproc._master.core.lifecycle import Notice
+from aproc._master.core.verdicts import describe_code
 from aproc._master.process.link import ExitWatch, Link
-from aproc._master.process.spawn import Spawned, spawn_template
 from aproc._text import seconds
-from aproc._wire import board
+from aproc._wire import board, messages
 from aproc._wire.channel import Message
+from aproc._wire.messages import Done, Failed
 from aproc.errors import StartError
 
 if TYPE_CHECKING:
+    from aproc._master.core.generation import Generation
     from aproc._master.process.worker import Worker
 
 
 class Template:
-    def __init__(
-        self, runtime: Runtime, spec: Spec, number: int, preload: bool | str, early: Spawned | None
-    ) -> None:
+    """One template process, made for `first` and then open to other generations."""
+
+    def __init__(self, first: "Generation") -> None:
         """Raises OSError if the system is out of processes or descriptors."""
-        self.runtime = runtime
-        self.spec = spec
-        self.settings = spec.settings
-        self.number = number
-        self.preloaded = bool(preload)
-        self.on_death: Callable[[str], None] = lambda _: None
+        self._runtime = runtime = first.runtime
         self.gone = asyncio.Event()
+        self.users: set[Generation] = set()
         self.workers: dict[int, Worker] = {}
+        self._rows: dict[int, int] = {}  # by worker id
         self._free_rows: deque[int] = deque()
-        self._retired = False
+        self._answers: deque[asyncio.Future[Done | Failed]] = deque()
+        self._failure: Failed | None = None
+        self._kill_after = first.settings.kill_after
         self._code: int | None = None
-        self._outcome: asyncio.Future[Message] = runtime.loop.create_future()
-        memory = system.shared_file(board.SIZE)
+        memory = system.nameless_file()
         try:
+            os.ftruncate(memory, board.SIZE)
+            system.seal(memory, content=False)
             self.board = board.Board(memory)
-            spawned = early or spawn_template(spec.settings, runtime.output.pipes)
-            self.pid, sock, self._lifeline, output = spawned
-            self.link = Link(sock, self._on_message, self._on_hangup)
-            self._request_load(preload, memory)
+            self.pid, sock, self._lifeline, output = runtime.spawn(first.boot)
+            self.link = Link(sock, messages.FROM_TEMPLATE, self._hear, self._on_hangup)
+            self._set_up = self._request(_setup(first, memory))
         finally:
             os.close(memory)
         self.link.listen()
-        self._streams = runtime.output.relay(output, self.settings.name)
+        self._pipes = runtime.output.relay(output, first.settings.name)
         self._watch = ExitWatch(self.pid, self._ended, self._try_reap)
-        self._timer = runtime.deadline(self.settings.start_timeout, self._timed_out)
         runtime.templates.add(self)
-
-    def _request_load(self, preload: bool | str, memory: int) -> None:
-        spec, options, output = self.spec, self.runtime.options, self.runtime.output
-        self.link.send(
-            "load",
-            [memory, *options.locks],
-            version=aproc.__version__,
-            settings=vars(spec.settings) | {"lock": None},  # its URL may hold a password
-            role=spec.role,
-            number=self.number,
-            preload=preload,
-            args=spec.args,
-            path=spec.path,
-            main=spec.main,
-            argv=spec.argv,
-            descriptor_limit=options.descriptor_limit,
-            log={
-                "format": options.log_format,
-                "level": options.log_level,
-                "labelled": bool(output.pipes) and output.errors.is_terminal,
-            },
-        )
 
     @property
     def alive(self) -> bool:
         return not self.gone.is_set()
 
-    async def loaded(self) -> str | None:
-        """Wait for the import. Returns what makes the app unsafe to fork, if anything does."""
+    def _request(self, message: Message) -> "asyncio.Future[Done | Failed]":
+        self.link.send(message)
+        self._answers.append(answer := self._runtime.loop.create_future())
+        if self._failure:
+            self._fail(self._failure)
+        return answer
+
+    async def ask(self, generation: "Generation", message: Message) -> Done:
+        """Send a request that has an answer. Raises StartError, in the generation's name."""
+        settings = generation.settings
+        limit = f"its import took over {seconds(settings.start_timeout)} (start_timeout)"
+        timer = self._runtime.deadline(settings.start_timeout, lambda: self._give_up(limit))
         try:
-            outcome = await self._outcome
-        except asyncio.CancelledError:
-            self.kill()
-            raise
-        if outcome["op"] == "loaded":
-            return str(outcome["unsafe"]) if outcome.get("unsafe") else None
-        self.retire()
-        reason, trace = str(outcome.get("reason")), str(outcome.get("trace", ""))
-        error = StartError(f"cannot start {self.settings.name}: {reason}", trace)
-        if outcome.get("code") in (2, 126, 127):
-            error.exit_code = outcome["code"]
-        raise error
+            answer = await asyncio.shield(self._request(message))
+        finally:
+            timer.cancel()
+        if isinstance(first := self._set_up.result(), Failed):
+            answer = first
+        if isinstance(answer, Failed):
+            raise start_error(settings.name, *answer)
+        return answer
+
+    def _give_up(self, reason: str) -> None:
+        self._fail(Failed(reason))
+        self.kill()
+
+    def _fail(self, failure: Failed) -> None:
+        self._failure = self._failure or failure
+        while self._answers:
+            self._answers.popleft().set_result(self._failure)
 
     def enrol(self, worker: "Worker") -> int:
         """Give a worker a row on the board."""
-        row = self._free_rows.popleft() if self._free_rows else len(self.workers)
+        row = self._free_rows.popleft() if self._free_rows else len(self._rows)
         if row >= board.ROWS:
-            raise OSError(0, f"{board.ROWS} workers of this generation are still running")
-        self.workers[row] = worker
+            raise OSError(0, f"{board.ROWS} workers of this template are still running")
+        self.workers[worker.id], self._rows[worker.id] = worker, row
         self.board.row(row)[:] = board.private_row()
         return row
 
-    def discharge(self, row: int) -> None:
-        del self.workers[row]
-        self._free_rows.append(row)
-        self._unmap()
-        if self._retired:
-            self.retire()
+    def discharge(self, worker: "Worker") -> None:
+        if self.workers.pop(worker.id, None):
+            self._free_rows.append(self._rows.pop(worker.id))
+            self._end_if_unused()
 
-    def _unmap(self) -> None:
+    def release(self, generation: "Generation") -> None:
+        self.users.discard(generation)
+        self.link.send(messages.Forget(generation.id))
+        self._end_if_unused()
+
+    def _end_if_unused(self) -> None:
         if not self.alive and not self.workers:
             vars(self).pop("board", None)  # the mapping holds a descriptor
-
-    def retire(self) -> None:
-        """Let it end, once its last worker has."""
-        self._retired = True
-        if not self._outcome.done():
+        elif self._answers and not self.users:  # nobody wants what it is importing
             self.kill()
-        elif not self.workers and self.alive:
+        elif not (self.users or self.workers or self.link.closed):
             self.link.close()
-            self._timer.cancel()
-            self._timer = self.runtime.deadline(self.settings.kill_after, self.kill)
+            self._runtime.deadline(self._kill_after, self.kill)  # its exit hooks may hang
 
     def kill(self) -> None:
         if self.alive:
             system.signal_group(self.pid, signal.SIGKILL)
 
-    def _timed_out(self) -> None:
-        limit = seconds(self.settings.start_timeout)
-        self._settle({"op": "failed", "reason": f"its import took over {limit} (start_timeout)"})
-        self.kill()
-
-    def _settle(self, outcome: Message) -> None:
-        if not self._outcome.done():
-            self._timer.cancel()
-            self._outcome.set_result(outcome)
-
-    def _on_message(self, message: Message) -> None:
-        if message["op"] in ("loaded", "failed"):
-            self._settle(message)
-        else:
-            self.workers[message["row"]].hear_of(message)
+    def _hear(self, message: Message) -> None:
+        match message:
+            case Done() | Failed() if self._answers:
+                self._answers.popleft().set_result(message)
+            case (
+                messages.Forked() | messages.ForkFailed() | messages.Suspended() | messages.Exited()
+            ) if worker := self.workers.get(message.worker):  # or it has been given up on
+                worker.hear_of(message)
 
     def _on_hangup(self) -> None:
-        self._timer.cancel()
-        self._timer = self.runtime.deadline(1, self.kill)  # it is no use without its channel
+        self._runtime.deadline(1, self.kill)  # it is no use without its channel
 
     def _try_reap(self) -> bool:
         try:
@@ -176,14 +160,34 @@ class Template:
         system.signal_group(self.pid, signal.SIGKILL)  # whatever the import started
         with suppress(OSError):
             os.close(self._lifeline)
-        for stream in self._streams:
-            stream.close()
-        self.runtime.templates.discard(self)
-        how = rules.describe_code(self._code) if self._code is not None else "ended"
-        self._settle({"op": "failed", "reason": f"the process {how} while it imported the app"})
-        self._timer.cancel()
-        if not self._retired:
-            self.on_death(how)
-        self._unmap()
+        for pipe in self._pipes:
+            pipe.close()
+        self._runtime.templates.discard(self)
+        how = describe_code(self._code) if self._code is not None else "ended"
+        self._fail(Failed(f"the process {how} while it imported the app"))
+        for generation in list(self.users):
+            generation.lose_template(self, how)
+        self._end_if_unused()
         for worker in list(self.workers.values()):
-            worker.orphaned()
+            worker.feed(Notice.TEMPLATE_LOST)
+
+
+def _setup(first: "Generation", memory: int) -> messages.Setup:
+    settings, options = first.settings, first.runtime.options
+    return messages.Setup(
+        version=aproc.__version__,
+        board=memory,
+        locks=options.locks,
+        kind=first.spec.kind.name,
+        chdir=settings.chdir,
+        user=settings.user,
+        env=settings.env,
+        descriptor_limit=options.descriptor_limit,
+    )
+
+
+def start_error(group: str, reason: str, trace: str = "", code: int | None = 1) -> StartError:
+    error = StartError(f"cannot start {group}: {reason}", trace)
+    if code in (2, 126, 127):  # a wrong setting, or a program that cannot be run
+        error.exit_code = code
+    return error

@@ -1,371 +1,280 @@
-"""The master's side of one worker process: its state, its deadlines and its end.
+"""The master's end of one worker process.
 
-starting -> ready -> draining -> exited, with any step skipped. Whatever happens, even a failed
-fork, it reaches `exited` once, and its observers hear of that last.
+It decides nothing. It feeds the lifecycle with what the kernel, the template and the worker say,
+and carries out the actions that come back, strictly in order. Whatever happens, even a failed fork,
+its owner hears `Change.EXITED` once, and last.
 """
 
 import asyncio
 import os
 import signal
 import socket
+from collections import deque
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
+from math import inf
 from time import monotonic
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from aproc._host import system
-from aproc._master.core import rules
-from aproc._master.core.rules import State
+from aproc._master.core import lifecycle
+from aproc._master.core.lifecycle import Action, Change, Event, Notice, Phase, Terms
 from aproc._master.core.runtime import log
-from aproc._master.io.output import Stream
+from aproc._master.core.verdicts import Exit
+from aproc._master.io.output import Pipe
 from aproc._master.process.dumps import StackReader
 from aproc._master.process.health import Health
 from aproc._master.process.link import ExitWatch, Link, close_all
-from aproc._master.process.template import Template
-from aproc._text import plural, seconds
-from aproc._wire import board, protocol
-from aproc._wire.channel import Message
-from aproc._wire.protocol import Role
-from aproc.timers import Timer
+from aproc._wire import board, messages
+from aproc._wire.channel import Malformed, Message
+from aproc._wire.kinds import Kind, Ready
+from aproc._wire.messages import Milestone
+
+if TYPE_CHECKING:
+    from aproc._master.core.generation import Generation
 
 
-class Change(Enum):
-    SPAWNED = auto()
-    READY = auto()
-    RETIRING = auto()
-    DRAINING = auto()
-    EXITED = auto()
+class Post(NamedTuple):
+    """The place that a worker is forked to fill."""
 
-
-class Exit(NamedTuple):
-    code: int | None
-    reason: str  # completes "worker.3 (PID 42) ..."
-    failed: bool
-    trace: str = ""
-    forced: bool = False  # the master had to cancel or kill it
+    kind: Kind
+    slot: int = 0
+    group_count: int = 1
+    bar: Milestone = Milestone.NONE  # how far its predecessor had got
+    guards: Sequence[int] = ()
 
 
 class Worker:
-    def __init__(self, template: Template, index: int, role: Role, must_announce: bool) -> None:
-        self.template = template
-        self.settings = template.settings
-        self.index = index
-        self.role = role
-        self.label = protocol.label(self.settings.name, role, index)
-        self.is_program = bool(self.settings.command) and role is not Role.PROBE
-        self.born = monotonic()
-        self.state = State.STARTING
+    """One process, from the request for its fork until it is gone."""
+
+    def __init__(
+        self, generation: "Generation", post: Post, owner: Callable[["Worker", Change], None]
+    ) -> None:
+        assert generation.template
+        self.generation = generation
+        self.template = generation.template
+        self.number = generation.number
+        self.settings = generation.settings
+        self.kind = post.kind
+        self.index = post.slot
+        self.label = post.kind.label.format(group=self.settings.name, index=post.slot)
+        self.life = lifecycle.begin(_terms(generation, post), monotonic())
         self.pid: int | None = None
         self.row = board.private_row()
+        self.pipes: list[Pipe] = []
         self.health = Health(self)
-        self.observers: list[Callable[[Worker, Change], None]] = []
-        self.on_message: Callable[[Message], object] = lambda _: None
-        self.announced = False  # it said that it was ready, rather than living long enough
-        self.retiring: str | None = None
-        self.drained: str | None = None  # why it was drained
-        self.unbidden = False  # the drain was not the master's idea
-        self.withdrawn = False  # it was called off before it was ready, so its end loses nothing
-        self.exit: Exit | None = None
-        self.settled = asyncio.Event()  # no longer starting
+        self.on_message: Callable[[Message], object] = lambda _: None  # for what is not ours
+        self.called_off = False  # it was a successor that never got to be ready
+        self.decided = asyncio.Event()  # it is no longer starting
         self.gone = asyncio.Event()
-        self._runtime = template.runtime
-        self._must_announce = must_announce and not self.is_program
-        self._stacks = StackReader(self.signal)
-        self._number: int | None = None
+        self._runtime = runtime = generation.runtime
+        self.id = next(runtime.serials)
+        self._post = post
+        self._owner = owner
+        self._stacks = StackReader(self._signal)
         self._link: Link | None = None
         self._watch: ExitWatch | None = None
         self._held: list[int] = []  # the lifeline, and until the fork the output
-        self._streams: list[Stream] = []
-        self._timers: dict[str, Timer] = {}
-        self._unsent: list[int] = []
-        self._gentle = False
-        self._ending: Message = {}
-        self._verdict: str | None = None  # why the master cancelled or killed it
+        self._unsent: list[lifecycle.Signal] = []
+        self._actions: deque[Action] = deque()
+        self._timer = runtime.wheel.call_later(self.settings.start_timeout, self.feed, Notice.TICK)
 
     def __str__(self) -> str:
         return f"{self.label} (PID {self.pid})" if self.pid else self.label
 
-    def fork(self, sockets: Callable[[], list[int]], guards: Sequence[int]) -> None:
-        runtime, spec = self._runtime, self.template.spec
+    @property
+    def exit(self) -> Exit | None:
+        return self.life.exit
+
+    @property
+    def is_ready(self) -> bool:
+        return self.life.phase is Phase.READY
+
+    def fork(self) -> None:
+        """Ask the template for the process. A failure comes as an exit, in a later turn."""
+        runtime, generation, post = self._runtime, self.generation, self._post
         runtime.workers.add(self)
         theirs: list[int] = []
+
+        def pipe(we_read: bool) -> tuple[int, int]:
+            read, write = os.pipe()
+            self._held.append(read if we_read else write)
+            theirs.append(write if we_read else read)
+            return read, write
+
         try:
-            self._number = self.template.enrol(self)
-            self.row = self.template.board.row(self._number)
+            row = self.template.enrol(self)
+            self.row = self.template.board.row(row)
             near, far = socket.socketpair()
-            theirs.append(far.detach())
-            self._link = Link(near, self._on_message)
-            fds = theirs.copy()
-            for pipe in range(1 + runtime.output.pipes):
-                read, write = os.pipe()
-                self._held.append(read if pipe else write)
-                theirs.append(write if pipe else read)
-                fds += read, write
-            attached = spec.attach(self) if spec.attach else []
-            theirs += attached
-            fds += *guards, *sockets(), *attached
-            self.template.link.send(
-                "fork",
-                fds,
-                fds=len(fds),
-                row=self._number,
-                index=self.index,
-                role=self.role,
-                pipes=runtime.output.pipes,
-                guards=len(guards),
+            theirs.append(channel := far.detach())
+            self._link = Link(near, messages.FROM_WORKER, self._hear)
+            lifeline, hold = pipe(we_read=False)
+            output = [pipe(we_read=True) for _ in range(runtime.output.pipes)]
+            attendant = None if self.kind.helper else generation.spec.attendant
+            theirs += (line := attendant.attach(self) if attendant else [])
+            listeners = [] if self.kind.helper else generation.listeners
+            request = messages.Fork(
+                worker=self.id,
+                plan=generation.id,
+                kind=self.kind.name,
+                slot=self.index,
+                group_count=post.group_count,
+                row=row,
+                channel=channel,
+                lifeline=lifeline,
+                lifeline_hold=hold,
+                output=[write for _, write in output],
+                output_read=[read for read, _ in output],
+                guards=list(post.guards),
+                sockets=[each.socket(self.index).fileno() for each in listeners] + line,
             )
+            self.template.link.send(request)
         except OSError as error:
-            runtime.loop.call_soon(self._never_started, error.strerror)
+            runtime.loop.call_soon(self.feed, messages.ForkFailed(self.id, str(error.strerror)))
         finally:
             close_all(theirs)
-        self._after("deadline", self.settings.start_timeout, self._start_timed_out)
 
-    def hear_of(self, message: Message) -> None:
-        """What the template says of this worker."""
-        if message["op"] == "forked" and not self.pid:
-            self._forked(int(message["pid"]))
-        elif message["op"] == "fork-failed":
-            self._never_started(message["reason"])
-        elif message["op"] == "exited":
-            self.finish(int(message["code"]))
-        else:
-            self.on_message(message)
-
-    def _forked(self, pid: int) -> None:
-        if self.settings.user:  # a less trusted template must not aim our signals at a stranger
-            process = system.process(pid)
-            if not process or process.parent != self.template.pid:
-                return
-        assert self._link
-        self.pid = pid
-        self._watch = ExitWatch(pid, self._vanished, self._is_lost)
-        self._streams = self._runtime.output.relay(self._held[1:], self.label)
-        del self._held[1:]
-        self._link.listen()
-        while self._unsent:
-            self.signal(self._unsent.pop(0))
-        self._notify(Change.SPAWNED)
-        if self.role.batch:
-            self._become_ready()
-        elif self.is_program or (self.template.preloaded and not self.settings.bind):
-            self._start_clock()
-
-    def _on_message(self, message: Message) -> None:
-        op = message["op"]
-        if op == "ready":
-            self.announced = True
-            self._become_ready()
-        elif op == "clock":
-            self._start_clock()
-        elif op == "retire":
-            self.retire(str(message["reason"]))
-        elif op == "draining" and not self.drained:
-            self.unbidden = True
-            self._begin_drain(str(message["reason"]))
-        elif op == "ending" and not self._ending:
-            self._note_ending(message)
-        elif op in ("stacks", "text"):
-            self._stacks.hear(message)
-        else:
-            self.on_message(message)
-
-    def _note_ending(self, message: Message) -> None:
-        self._ending = message
-        self._cancel("clock")
-        if self.state is not State.DRAINING and not self.role.batch:
-            crashed = message.get("failed") and not self.health.running
-            self._after("deadline", 0 if crashed else self.settings.grace, self._ending_overdue)
-
-    def _ending_overdue(self) -> None:
-        reason = "its function had ended, but a task or a thread kept the process alive"
-        self._after("deadline", self.settings.kill_after, lambda: self.condemn(reason))
-
-    def _start_clock(self) -> None:
-        if not self._must_announce and "clock" not in self._timers:
-            self._after("clock", rules.IMPLICIT_READY, self._become_ready)
-
-    def _become_ready(self) -> None:
-        if self._move(State.READY):
-            self._cancel("deadline", "clock")
-            self._notify(Change.READY)
-
-    def _start_timed_out(self) -> None:
-        if self._runtime.output.blocked:
-            self._after("deadline", self.settings.start_timeout, self._start_timed_out)
-            return
-        reason = f"it was not ready within {seconds(self.settings.start_timeout)} (start_timeout)"
-        if self.settings.bind and not self._must_announce:
-            reason += ", having never used ctx.serve() or ctx.sockets"
-        elif self.settings.ready == "auto" and not self.settings.asgi and self._must_announce:
-            reason += "; the worker before it announced when it was ready, so this one must too"
-        self.condemn(reason)
+    def drain(self, reason: str, *, patient: bool = False) -> None:
+        self.feed(lifecycle.Drain(reason, patient))
 
     def retire(self, reason: str) -> None:
-        if not self.retiring:
-            self.retiring = reason
-            self._notify(Change.RETIRING)
-
-    def drain(self, reason: str, *, gentle: bool = False, number: int = signal.SIGTERM) -> None:
-        """A gentle drain waits for open jobs however long they take, until a normal one follows."""
-        if self.state is State.DRAINING and self._gentle and not gentle:
-            self._gentle = False
-            self._after("deadline", self.settings.grace, self._grace_over)
-        if not rules.may_move(self.state, State.DRAINING):
-            return
-        self._gentle = gentle
-        self.send("drain")
-        if not (self.is_program and self.role is Role.CRON):  # a cron run counts as one job
-            self.signal(number)
-        self._begin_drain(reason)
-
-    def _begin_drain(self, reason: str) -> None:
-        if self._move(State.DRAINING):
-            self.drained = reason
-            self._cancel("clock")
-            if not self._verdict:
-                self._after("deadline", self.settings.grace, self._grace_over)
-            self._notify(Change.DRAINING)
-
-    def _grace_over(self, was_busy: bool = False) -> None:
-        grace = self.settings.grace
-        if self._gentle and self.health.running:
-            self._after("deadline", 0.1, lambda: self._grace_over(True))
-        elif self._gentle and was_busy:  # it still gets the time to clean up
-            self._after("deadline", grace, self._grace_over)
-        else:
-            self.cut(f"it had not drained after {seconds(grace)} (grace)")
+        self.feed(messages.Retire(reason))
 
     def cut(self, reason: str) -> None:
-        """Cancel all its work now, and kill it if that does not end it."""
-        if self._verdict or self.exit:
-            return
-        self._verdict = f"was cancelled because {reason}{self._open_jobs()}"
-        self.signal(signal.SIGTERM if self.is_program else protocol.CANCEL)
-        kill_after = self.settings.kill_after
-        reason += f", and was still running {seconds(kill_after)} later (kill_after)"
-        self._begin_drain(reason)
-        self._after("deadline", kill_after, lambda: self.condemn(reason))
+        self.feed(lifecycle.Cut(reason))
 
     def condemn(self, reason: str) -> None:
-        """Log where it is stuck, and kill it."""
-
-        async def carry_out() -> None:
-            stacks = await self.stacks()
-            if not self.exit:
-                log.error("%s is being killed because %s\n%s", self, reason, stacks)
-                self.kill(reason)
-
-        if "condemned" not in self._timers:
-            self._timers["condemned"] = self._runtime.wheel.call_later(0, carry_out)
+        self.feed(lifecycle.Condemn(reason))
 
     def kill(self, reason: str) -> None:
-        if not self.exit:
-            self._verdict = f"was killed because {reason}{self._open_jobs()}"
-            self.signal(signal.SIGKILL)
-            if not self.pid:  # a template that does not answer is no use
-                self._after("unanswered", 1, lambda: None if self.pid else self.template.kill())
+        self.feed(lifecycle.Kill(reason))
 
-    def _open_jobs(self) -> str:
-        running = self.health.running
-        return f", cutting off {plural(running, 'job')}" if running else ""
+    def send(self, message: Message) -> None:
+        if self._link and not self.kind.program:
+            self._link.send(message)
 
     async def stacks(self) -> str:
-        return "(not a Python worker)" if self.is_program else await self._stacks.read()
+        return "(not a Python worker)" if self.kind.program else await self._stacks.read()
 
-    def send(self, op: str, **fields: object) -> None:
-        if self._link and not self.is_program:
-            self._link.send(op, **fields)
+    def feed(self, event: Event) -> None:
+        """Take one step. The state changes at once; the actions queue behind any under way."""
+        if self.exit:
+            return
+        if self._link and (isinstance(event, messages.Exited) or self.life.status_by < inf):
+            self._link.catch_up()  # its last words count towards how it ended
+        now, idle = monotonic(), not self._actions
+        self.life, _ = lifecycle.step(self.life, self.health.observe(), now)
+        self.life, actions = lifecycle.step(self.life, event, now)
+        due = lifecycle.due(self.life)
+        self._timer.reset(due - now) if due < inf else self._timer.cancel()
+        if self.life.phase is not Phase.STARTING:
+            self.decided.set()
+        self._actions += actions
+        while idle and self._actions:
+            with self._runtime.vital():
+                self._carry_out(self._actions[0])
+            self._actions.popleft()
 
-    def signal(self, number: int) -> None:
+    def _carry_out(self, action: Action) -> None:
+        match action:
+            case Change.EXITED:
+                self._bury()
+            case Change():
+                self._owner(self, action)
+            case lifecycle.Signal(number, group):
+                self._signal(number, group)
+            case messages.PleaseDrain():
+                self.send(action)
+            case lifecycle.ShowStacks(reason):
+                self._runtime.launch(self._show_stacks(reason), through_stop=True)
+            case lifecycle.KillTemplate():
+                self.template.kill()
+
+    async def _show_stacks(self, reason: str) -> None:
+        stacks = await self.stacks()
+        if not self.exit:
+            log.error("%s is being killed because %s\n%s", self, reason, stacks)
+            self.kill(reason)
+
+    def _signal(self, number: int, group: bool = False) -> None:
         if self.exit:
             return
         if not self.pid:
-            self._unsent.append(number)
-        elif self.is_program or number == signal.SIGKILL:
+            self._unsent.append(lifecycle.Signal(number, group))
+        elif group:
             system.signal_group(self.pid, number)
         else:
             system.send_signal(self.pid, None, number)
 
-    def orphaned(self) -> None:
-        """Its template is dead, so no status will come."""
-        if not self.pid:
-            self._never_started("its template died")
-        elif "status" in self._timers:
-            self._timers["status"].reset(0.01)
+    def hear_of(self, message: Message) -> None:
+        """What its template says of it."""
+        match message:
+            case messages.Forked() if not self.pid and self._is_templates_child(message.pid):
+                self._adopt(message)
+            case messages.ForkFailed() | messages.Exited():
+                self.feed(message)
+            case messages.Suspended():
+                self.on_message(message)
 
-    def _is_lost(self) -> bool:
-        return not self.template.alive and not system.alive(self.pid or 0)
+    def _is_templates_child(self, pid: int) -> bool:
+        """A template that runs as another user must not aim our signals at a stranger."""
+        process = system.process(pid) if self.settings.user else None
+        return not self.settings.user or bool(process and process.parent == self.template.pid)
 
-    def _vanished(self) -> None:
-        """The process has ended. Its status is on its way, from the template or from SIGCHLD."""
-        self._after("status", 1 if self.template.alive else 0.01, lambda: self.finish(None))
+    def _adopt(self, forked: messages.Forked) -> None:
+        assert self._link
+        self.pid = pid = forked.pid
+        self._watch = ExitWatch(
+            pid,
+            lambda: self.feed(Notice.VANISHED),
+            lambda: not self.template.alive and not system.alive(pid),
+        )
+        self._relay_output()
+        self._link.listen()
+        while self._unsent:
+            self._signal(*self._unsent.pop(0))
+        self.feed(forked)
 
-    def _never_started(self, why: object) -> None:
-        self._verdict = f"could not be started: {why}"
-        self.finish(None)
+    def _relay_output(self) -> None:
+        self.pipes += self._runtime.output.relay(self._held[1:], self.label)
+        del self._held[1:]
 
-    def finish(self, code: int | None) -> None:
-        if self.exit:
-            return
-        if self._link:
-            self._link.catch_up()
-        if self.pid and (code is None or not self.template.alive):
-            system.signal_group(self.pid, signal.SIGKILL)  # otherwise the template has done this
-        if len(self._held) > 1:  # it ended before we had word of its start
-            self._streams = self._runtime.output.relay(self._held[1:], self.label)
-            del self._held[1:]
-        for stream in self._streams:
-            stream.close()
-        self.exit = self._judge(code)
-        self._move(State.EXITED)
+    def _hear(self, message: Message) -> None:
+        """What the worker says itself."""
+        match message:
+            case messages.Stacks(text) | Malformed(text):  # faulthandler writes plain lines
+                self._stacks.hear(text)
+            case _ if isinstance(message, Event):
+                self.feed(message)
+            case _:
+                self.on_message(message)
+
+    def _bury(self) -> None:
+        assert self.exit
+        if self.pid and (self.life.status_by < inf or not self.template.alive):
+            system.signal_group(self.pid, signal.SIGKILL)  # the template may not have done it
+        self._relay_output()  # it may have ended before we had word of its start
+        for pipe in self.pipes:
+            pipe.close()
         self._runtime.workers.discard(self)
-        self._notify(Change.EXITED)  # before the tidying, so that a replacement starts sooner
-        self._cancel(*self._timers)
-        close_all(self._held)
-        for part in (self._link, self._watch):
-            if part:
-                part.close()
-        self.row = board.private_row()
-        self.observers.clear()
-        if self._number is not None:
-            self.template.discharge(self._number)
-        self.gone.set()
+        try:
+            self._owner(self, Change.EXITED)  # before the tidying, so that its heir starts sooner
+        finally:
+            close_all(self._held)
+            for part in (self._link, self._watch):
+                if part:
+                    part.close()
+            self.row = board.private_row()
+            self.template.discharge(self)
+            self.gone.set()
 
-    def _judge(self, code: int | None) -> Exit:
-        ending = self._ending
-        if code is None and ending and not self._verdict:
-            code = int(bool(ending.get("failed")))
-        place = f"; it was at {ending['cancelled_at']}" if ending.get("cancelled_at") else ""
-        trace = str(ending.get("trace", ""))
-        if self._verdict:
-            return Exit(code, self._verdict + place, True, trace, forced=True)
-        if ending.get("reason"):
-            return Exit(code, f"failed: {ending['reason']}", True, trace)
-        obeyed = self.is_program and code in (-signal.SIGTERM, 128 + signal.SIGTERM, None)
-        if self.drained and (code == 0 or obeyed):
-            how = f"was cancelled at {ending['cancelled_at']}" if place else "stopped"
-            return Exit(code, f"{how} ({self.drained})", False)
-        if code == 0:
-            return Exit(0, "finished", False)
-        return Exit(code, rules.describe_code(code) + self._open_jobs(), True)
 
-    def _move(self, state: State) -> bool:
-        if not rules.may_move(self.state, state):
-            return False
-        self.state = state
-        self.settled.set()
-        return True
-
-    def _notify(self, change: Change) -> None:
-        for observer in list(self.observers):
-            observer(self, change)
-
-    def _after(self, name: str, delay: float, callback: Callable[[], object]) -> None:
-        self._cancel(name)
-        if not self.exit:
-            self._timers[name] = self._runtime.deadline(delay, callback)
-
-    def _cancel(self, *names: str) -> None:
-        for name in names:
-            if timer := self._timers.pop(name, None):
-                timer.cancel()
+def _terms(generation: "Generation", post: Post) -> Terms:
+    settings, kind = generation.settings, post.kind
+    by_word = kind.ready is Ready.BY_WORD or (settings.ready == "explicit" and not kind.program)
+    hint = ""
+    if post.bar and not by_word:
+        hint = "; the worker before it announced when it was ready, so this one must too"
+    elif settings.bind and not by_word:
+        hint = ", having never used ctx.serve() or ctx.sockets"
+    bar = Milestone.ANNOUNCED if by_word else post.bar
+    return Terms(kind, bar, settings.start_timeout, settings.grace, settings.kill_after, hint)

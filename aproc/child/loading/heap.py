@@ -1,15 +1,9 @@
 """Preparing the template's heap, so that its forks copy as little of it as possible."""
 
-import asyncio
 import gc
-import logging
-import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-
-from aproc._config.settings import GroupSettings
-from aproc._wire import board
-from aproc.child.worker.context import Context
 
 _RUN = 8192  # this many bytes in a row mean that the allocator has run out of holes
 _MOST = 20_000  # fillers of one size; another allocator may never give such a run
@@ -18,26 +12,16 @@ _BYTES_OVERHEAD = bytes.__basicsize__
 _fillers: list[list[object]] = []
 
 
-def rehearse(new_loop: Callable[[], asyncio.AbstractEventLoop], settings: GroupSettings) -> None:
-    """Take a worker's first steps here. Code writes to itself, and to caches, on its first runs."""
-    for _ in range(10):
-        loop, row = new_loop(), board.private_row()
-        Context(
-            settings,
-            0,
-            0,
-            loop=loop,
-            row=row,
-            make_log=logging.getLogger,
-            descriptors=[],
-            tell=print,
-        )
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
-            loop.add_reader(sock, print)
-            loop.call_later(60, print)
-            loop.run_until_complete(asyncio.sleep(0))
-            loop.remove_reader(sock)
-        loop.close()
+@contextmanager
+def few_collections() -> Iterator[None]:
+    """Collections during an import find little, and cost a tenth of its time."""
+    usual, lazy = gc.get_threshold(), (100_000, 10, 10)
+    gc.set_threshold(*lazy)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == lazy[0]:  # or else the app has set its own
+            gc.set_threshold(*usual)
 
 
 def freeze() -> None:

@@ -9,7 +9,7 @@ import types
 from contextlib import suppress
 from typing import Any
 
-from aproc._wire.protocol import MAIN_ALIAS
+from aproc._wire.messages import MAIN_ALIAS
 from aproc.errors import AprocError
 
 

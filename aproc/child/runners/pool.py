@@ -4,56 +4,67 @@ import asyncio
 import os
 import pickle
 import socket
-from asyncio.events import _set_running_loop
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aproc._wire import frames
-from aproc._wire.board import DONE, FAILED, STARTED
 from aproc._wire.frames import HEADER, TICKET
+from aproc.child.compat.cpython import set_running_loop
+from aproc.child.plan import Entry, Plan
+from aproc.child.runners.function import arguments
 from aproc.child.worker import stacks
-
-if TYPE_CHECKING:
-    from aproc.child.worker.context import Context
+from aproc.child.worker.internals import Internals
 
 _made: list[Any] = []
 
 
 def setup_result() -> Any:
-    """In a pool call: what the pool's `setup` returned in this process."""
+    """In a pool call: what the pool's `setup` returned in this process.
+
+    Raises RuntimeError anywhere else, and in a pool that was given no `setup`.
+    """
     if not _made:
         raise RuntimeError("setup_result() is for calls in a Pool that was given `setup`")
     return _made[0]
 
 
-async def serve_calls(ctx: "Context", setup: Callable[[], Any] | None, concurrency: int) -> None:
+def load(plan: Plan) -> Entry:
+    setup, concurrency = arguments(plan)
+    return lambda internals: _serve_calls(internals, setup, concurrency)
+
+
+async def _serve_calls(
+    internals: Internals, setup: Callable[[], Any] | None, concurrency: int
+) -> None:
     loop = asyncio.get_running_loop()
     if setup:
-        _set_running_loop(None)
+        set_running_loop(None)
         try:
             made = setup()
         finally:
-            _set_running_loop(loop)
+            set_running_loop(loop)
         _made.append(await made if isinstance(made, CoroutineType) else made)
-    ctx._drain.claim()  # the pool ends this worker, by closing the socket
-    server = _Server(ctx, concurrency)
-    ctx.ready()
+    internals.drain.claim()  # the pool ends this worker, by closing the socket
+    server = _Server(internals, concurrency)
+    internals.ctx.ready()
     await server.closed.wait()
     while server.running:
         await asyncio.wait(server.running.values())
 
 
 class _Server:
-    def __init__(self, ctx: "Context", concurrency: int) -> None:
-        data, self._tickets = ctx._descriptors
+    """This worker's end of its line to the pool."""
+
+    def __init__(self, internals: Internals, concurrency: int) -> None:
+        data, self._tickets = internals.descriptors
         self._sock = socket.socket(fileno=data)
         self._reader = frames.Reader(self._sock)
         self._packer = frames.Packer()
         self._loop = asyncio.get_running_loop()
-        self._row = ctx._jobs.row
+        self._jobs = internals.jobs
         self._concurrency = concurrency
         self._pending: deque[frames.Frame] = deque()
         self._ticket = 0
@@ -85,8 +96,8 @@ class _Server:
         self.closed.set()
 
     def _pump(self) -> None:
-        pending, running, row = self._pending, self.running, self._row
-        _set_running_loop(None)  # so that a plain function can call asyncio.run()
+        pending, running = self._pending, self.running
+        set_running_loop(None)  # so that a plain function can call asyncio.run()
         try:
             while pending and len(running) < self._concurrency:
                 number, kind, body = pending.popleft()
@@ -96,10 +107,10 @@ class _Server:
                     except Exception:  # the pipe is empty, or the pool has gone
                         continue
                 if self._ticket == number:  # or else the pool has taken this one back
-                    row[STARTED] += 1.0
+                    self._jobs.count_start()
                     self._run(number, kind, body)
         finally:
-            _set_running_loop(self._loop)
+            set_running_loop(self._loop)
 
     def _run(self, number: int, kind: int, body: bytes) -> None:
         try:
@@ -133,15 +144,15 @@ class _Server:
         except Exception as error:
             self._fail(number, pickle.PicklingError(f"the result cannot be pickled: {error}"))
         else:
-            self._row[DONE] += 1
+            self._jobs.count_end(failed=False)
             self._send(number, frames.RESULT, pieces)
 
     def _fail(self, number: int, error: BaseException) -> None:
-        found, pickled = stacks.describe(error), None
+        found, pickled = stacks.failure_of(error), None
         with suppress(Exception):
             pickled = pickle.dumps(error)
-        self._row[FAILED] += 1
-        self._send(number, frames.ERROR, [pickle.dumps((pickled, found["reason"], found["trace"]))])
+        self._jobs.count_end(failed=True)
+        self._send(number, frames.ERROR, [pickle.dumps((pickled, found.reason, found.trace))])
 
     def _send(self, number: int, kind: int, pieces: list[bytes]) -> None:
         try:

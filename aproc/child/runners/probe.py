@@ -7,49 +7,68 @@ forgotten when this process is replaced.
 import asyncio
 import operator
 from collections.abc import Callable
-from inspect import isawaitable, iscoroutinefunction
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from inspect import isawaitable
+from typing import Any
 
+from aproc._functions import is_async, takes
+from aproc._wire import messages
+from aproc.child.loading import importing
+from aproc.child.plan import Entry, Plan
 from aproc.child.worker import stacks
 from aproc.child.worker.consuming import log_failure
+from aproc.child.worker.internals import Internals
+from aproc.errors import AprocError
 from aproc.reports import Alert
-
-if TYPE_CHECKING:
-    from aproc.child.worker.context import Context
 
 INTERVAL = 1.0
 PROBE_TIMEOUT = 10.0
 ALERT_TIMEOUT = 30.0
 
 
+def load(plan: Plan) -> Entry:
+    settings = plan.settings
+    probe = _callable(settings.backlog_probe or "", 0)
+    page = _callable(settings.alert["call"], 1) if settings.alert else None
+    return partial(_watch_backlog, probe=probe, page=page)
+
+
+def _callable(target: str, arguments: int) -> Callable[..., Any]:
+    function: Callable[..., Any] = importing.resolve(target)
+    if not callable(function) or not takes(function, arguments):
+        raise AprocError(f"{target} must be a function of {'one' if arguments else 'no'} argument")
+    return function
+
+
 async def _call(function: Callable[..., Any], *args: object) -> Any:
-    if iscoroutinefunction(function):
+    if is_async(function):
         return await function(*args)
     result = await asyncio.to_thread(function, *args)
     return await result if isawaitable(result) else result
 
 
-async def watch_backlog(
-    ctx: "Context", probe: Callable[[], Any], page: Callable[[Alert], Any] | None
+async def _watch_backlog(
+    internals: Internals, probe: Callable[[], Any], page: Callable[[Alert], Any] | None
 ) -> None:
+    ctx = internals.ctx
     in_order = asyncio.Lock()
 
-    async def deliver(message: dict[str, Any]) -> None:
+    async def deliver(message: messages.Page) -> None:
         assert page
         try:
             async with in_order, ctx.job(ALERT_TIMEOUT):
-                await _call(page, Alert(**message["alert"]))
+                await _call(page, Alert(*message))
         except Exception as error:
             log_failure(ctx, "the alert function", error)
 
-    ctx._on_message = lambda message: ctx.timers.call_later(0, deliver, message)
+    internals.on_message = lambda message: ctx.timers.call_later(0, deliver, message)
     ctx.ready()
     while not ctx.stopping:
         try:
             async with ctx.job(PROBE_TIMEOUT):
                 backlog = operator.index(await _call(probe))
         except Exception as error:
-            ctx._tell("backlog", error=stacks.describe(error)["reason"])
+            internals.tell(messages.Backlog(error=stacks.failure_of(error).reason))
         else:
-            ctx._tell("backlog", value=backlog)
+            internals.tell(messages.Backlog(int(backlog)))
         await ctx.wait_stop(INTERVAL)

@@ -4,20 +4,19 @@ import fcntl
 import os
 import shutil
 import signal
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from aproc._host.pidfile import WORKERS, join_family
-from aproc._wire import channel, protocol
+from aproc._wire import channel, messages, signals
+from aproc.child.plan import Plan
 from aproc.errors import AprocError
-
-if TYPE_CHECKING:
-    from aproc.child.plan import Inheritance, Plan
 
 _FIRST_SOCKET = 3  # where systemd's LISTEN_FDS convention puts them
 _OUT_OF_REACH = 64  # above the descriptors that shell scripts redirect
 
 
-def check(program: str) -> None:
+def check(plan: Plan) -> None:
+    program = (plan.settings.command or [""])[0]
     if not shutil.which(program):
         found = os.path.exists(program) and os.sep in program
         error = AprocError(f"{program!r} is not executable" if found else f"no program {program!r}")
@@ -25,11 +24,11 @@ def check(program: str) -> None:
         raise error
 
 
-def main(plan: "Plan", given: "Inheritance", keep: list[int]) -> NoReturn:
+def become(plan: Plan, fork: messages.Fork, keep: list[int]) -> NoReturn:
     command = plan.settings.command or []
-    floor = _OUT_OF_REACH + len(given.sockets)
-    report = fcntl.fcntl(given.channel, fcntl.F_DUPFD_CLOEXEC, floor)
-    sockets = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, floor) for fd in given.sockets]
+    floor = _OUT_OF_REACH + len(fork.sockets)
+    report = fcntl.fcntl(fork.channel, fcntl.F_DUPFD_CLOEXEC, floor)
+    sockets = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, floor) for fd in fork.sockets]
     kept = [fcntl.fcntl(fd, fcntl.F_DUPFD, floor) for fd in keep]
     for fd in keep:
         os.close(fd)
@@ -39,13 +38,13 @@ def main(plan: "Plan", given: "Inheritance", keep: list[int]) -> NoReturn:
         os.dup2(fd, place)
     if sockets:
         os.environ.update(LISTEN_FDS=str(len(sockets)), LISTEN_PID=str(os.getpid()))
-    os.environ["APROC_WORKER_INDEX"] = str(given.slot)
-    for number in protocol.heeded(*protocol.HELD_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ):
+    for number in signals.heeded(*signals.HELD_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     try:
         os.execvp(command[0], command)
     except OSError as error:
         reason = f"cannot run {command[0]!r}: {error.strerror}"
-        os.write(report, channel.encode("ending", reason=reason))
-        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+        code = 127 if isinstance(error, FileNotFoundError) else 126
+        os.write(report, channel.line(messages.Ending(code, reason)))
+        os._exit(code)

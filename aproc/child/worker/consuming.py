@@ -14,6 +14,7 @@ from aproc.child.worker import stacks
 
 if TYPE_CHECKING:
     from aproc.child.worker.context import Context
+    from aproc.child.worker.internals import Internals
 
 T = TypeVar("T")
 
@@ -21,15 +22,17 @@ _IDLE_PAUSE = 0.05  # the longest pause between fetches that come back empty at 
 
 
 def log_failure(ctx: "Context", what: str, error: Exception) -> None:
-    found = stacks.describe(error)
+    found = stacks.failure_of(error)
     ours = isinstance(error.__cause__, asyncio.CancelledError)  # a timeout names its line already
-    ctx.log.error("%s failed: %s\n%s", what, found["reason"], "" if ours else found["trace"])
+    ctx.log.error("%s failed: %s\n%s", what, found.reason, "" if ours else found.trace)
 
 
 class Consumer(Generic[T]):
+    """One call of `ctx.consume`."""
+
     def __init__(
         self,
-        ctx: "Context",
+        internals: "Internals",
         handle: Callable[[T], Awaitable[object]],
         concurrency: int,
         timeout: float | str | None,
@@ -37,7 +40,8 @@ class Consumer(Generic[T]):
     ) -> None:
         if concurrency < 1:
             raise ValueError(f"concurrency must be at least 1, not {concurrency!r}")
-        self._ctx = ctx
+        self._internals = internals
+        self._ctx = internals.ctx
         self._handle = handle
         self._concurrency = concurrency
         self._timeout = None if timeout is None else values.timeout(timeout)
@@ -46,7 +50,7 @@ class Consumer(Generic[T]):
         self._freed = asyncio.Event()
 
     async def run(self, fetch: Callable[[int], Awaitable[Sequence[T] | None]]) -> None:
-        ready = self._ctx.timers.call_later(1, self._ctx._implicitly_ready)
+        ready = self._ctx.timers.call_later(1, self._internals.imply_ready)
         try:
             try:
                 await self._feed(fetch)
@@ -66,7 +70,7 @@ class Consumer(Generic[T]):
         while not ctx.stopping:
             began = monotonic()
             items = await fetch(self._concurrency - len(tasks))
-            ctx._implicitly_ready()
+            self._internals.imply_ready()
             if isinstance(items, str | bytes | dict):
                 raise TypeError(f"fetch must return a list of items, not a {type(items).__name__}")
             for item in items or ():

@@ -7,20 +7,24 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from aproc._config.settings import GroupSettings
-from aproc._wire.board import Row
+from aproc._config import values
+from aproc._wire.messages import Milestone, Running
 from aproc.child.worker import consuming, serving
-from aproc.child.worker.drain import Drain
-from aproc.child.worker.jobs import Jobs
 from aproc.timers import TimerWheel
+
+if TYPE_CHECKING:
+    from aproc.child.worker.internals import Internals
 
 T = TypeVar("T")
 
 
 class Context:
-    """Made by aproc, or by `aproc.testing.run_worker`, and passed to the worker function."""
+    """A worker's view of aproc, passed to `async def worker(ctx)`.
+
+    aproc makes it, as does `aproc.testing.run_worker`; do not make one yourself.
+    """
 
     name: str
     """The group's name."""
@@ -29,50 +33,31 @@ class Context:
     generation: int
     """The version of the code, from 1."""
     timers: TimerWheel
+    """This worker's timers. Periodic ones stop at a drain, which waits for a call under way."""
 
-    def __init__(
-        self,
-        settings: GroupSettings,
-        index: int,
-        generation: int,
-        *,
-        loop: asyncio.AbstractEventLoop,
-        row: Row,
-        make_log: Callable[[], logging.Logger],
-        descriptors: list[int],
-        tell: Callable[..., None],
-    ) -> None:
-        self.name = settings.name
-        self.index = index
-        self.generation = generation
-        self._make_log = make_log
-        self.timers = TimerWheel(loop=loop)
-        self._settings = settings
-        self._descriptors = descriptors
-        self._tell = tell
-        self._told: set[str] = set()
-        self._on_message: Callable[[dict[str, Any]], object] = lambda _: None
-        self._jobs = Jobs(
-            loop, row, timeout=settings.job_timeout, limit=settings.max_jobs, on_limit=self._spent
-        )
-        self._drain = Drain(self._jobs, self.timers)
-        vars(self)["job"] = self._jobs.job  # one call less on the hot path
+    def __init__(self, internals: "Internals") -> None:
+        self._internals = internals
+        self.name = internals.settings.name
+        self.index = internals.identity.slot
+        self.generation = internals.identity.generation
+        self.timers = internals.timers
+        vars(self)["job"] = internals.jobs.job  # one call less on the hot path
 
     @cached_property
     def log(self) -> logging.Logger:
-        """With no set-up its INFO records are shown, labelled with this worker."""
-        return self._make_log()
+        """A logger for this worker. It shows its own records until the app sets up logging."""
+        return self._internals.make_log()
 
     @cached_property
     def id(self) -> str:
-        """Unique to this process, across hosts and time."""
+        """A string that is unique to this process, across hosts and time."""
         return f"{socket.gethostname()}-{os.getpid()}-{os.urandom(6).hex()}"
 
     @cached_property
     def sockets(self) -> list[socket.socket]:
-        """The master's listeners, in the order of `bind`."""
-        self._tell_once("clock")
-        sockets = [socket.socket(fileno=fd) for fd in self._descriptors]
+        """The master's listeners, non-blocking, in the order of `bind`."""
+        self._internals.tell(Running())
+        sockets = [socket.socket(fileno=fd) for fd in self._internals.descriptors]
         for sock in sockets:
             sock.setblocking(False)
         return sockets
@@ -80,30 +65,45 @@ class Context:
     @property
     def stopping(self) -> bool:
         """Whether a drain has begun. A worker that reads this is left to end by itself."""
-        drain = self._drain
+        drain = self._internals.drain
         if not drain.cooperative:
             drain.claim()
         return drain.begun
 
-    async def wait_stop(self, timeout: float | None = None) -> bool:
-        """Wait for a drain, at most `timeout` seconds, and return `stopping`."""
-        self._drain.claim()
+    async def wait_stop(self, timeout: float | str | None = None) -> bool:
+        """Wait until a drain begins, and return `stopping`.
+
+        `timeout` is seconds or a duration such as "5s". When it passes the result is False, so
+        `while not await ctx.wait_stop(60):` is a loop that turns once a minute and stops at once.
+        """
+        drain = self._internals.drain
+        drain.claim()
+        if isinstance(timeout, str) or hasattr(timeout, "total_seconds"):
+            timeout = values.timeout(timeout)
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                await self._drain.event.wait()
-        return self._drain.begun
+                await drain.event.wait()
+        return drain.begun
 
     def ready(self) -> None:
-        """Say that it is safe to stop this worker's predecessor."""
-        self._tell_once("ready")
+        """Say that this worker can do its work, so that its predecessor may be stopped.
+
+        Once a worker of a group has called this, its successors are ready only when they have.
+        """
+        self._internals.reach(Milestone.ANNOUNCED)
 
     def retire(self) -> None:
-        """Ask to be replaced. The drain begins once the replacement is ready."""
-        self._tell_once("retire", reason="it asked to retire")
+        """Ask to be replaced by a fresh worker. The drain begins once that one is ready."""
+        self._internals.retire("it asked to retire")
 
     def job(self, timeout: float | str | None = None) -> AbstractAsyncContextManager[None, None]:
-        """One unit of work: counted, waited for by a drain, and TimeoutError past its timeout."""
-        return self._jobs.job(timeout)
+        """Mark one unit of work: `async with ctx.job(timeout=5):`.
+
+        A job is counted in `status` and the metrics, and a drain waits for it. Past `timeout`
+        (seconds or a duration; by default `job_timeout`) it is cancelled, and the block raises
+        TimeoutError. Each call makes a job that can be entered once.
+        """
+        return self._internals.jobs.job(timeout)
 
     async def consume(
         self,
@@ -114,24 +114,22 @@ class Context:
         timeout: float | str | None = None,
         on_error: Callable[[T, Exception], object] | None = None,
     ) -> None:
-        """Run `handle(item)` as a job for each item that `fetch(n)` brings, until drained."""
-        await consuming.Consumer(self, handle, concurrency, timeout, on_error).run(fetch)
+        """Run `handle(item)` as a job for each item, until a drain has finished them all.
+
+        Args:
+            fetch: Returns at most `n` items. It should wait only a second or so, since a drain
+                does not cancel it. If it raises, the open jobs finish and then this raises.
+            handle: Does one item. Its failure harms no other job.
+            concurrency: How many items are handled at a time.
+            timeout: The limit of each job; by default `job_timeout`.
+            on_error: Gets the item and the error of a failed job, which is otherwise logged.
+        """
+        await consuming.Consumer(self._internals, handle, concurrency, timeout, on_error).run(fetch)
 
     async def serve(self, handler: serving.Handler, **options: Any) -> None:
-        """Run `handler(reader, writer)` as a job for each connection, until drained.
+        """Run `handler(reader, writer)` as a job for each connection to `bind`, until drained.
 
-        The options are those of `asyncio.start_server`, such as `limit` and `ssl`.
+        The options are those of `asyncio.start_server`, such as `limit` and `ssl`. A connection is
+        closed when its handler returns.
         """
-        await serving.serve(self, handler, **options)
-
-    def _implicitly_ready(self) -> None:
-        if self._settings.ready != "explicit":
-            self.ready()
-
-    def _spent(self) -> None:
-        self._tell_once("retire", reason=f"it reached max_jobs ({self._settings.max_jobs})")
-
-    def _tell_once(self, op: str, **fields: object) -> None:
-        if op not in self._told:
-            self._told.add(op)
-            self._tell(op, **fields)
+        await serving.serve(self._internals, handler, **options)

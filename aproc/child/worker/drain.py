@@ -22,6 +22,8 @@ _STEP = 0.01
 
 
 class Drain:
+    """Whether a drain has begun, and what it has done to the user's tasks."""
+
     def __init__(self, jobs: Jobs, timers: TimerWheel) -> None:
         self.begun = False
         self.cooperative = False
@@ -96,7 +98,7 @@ class Drain:
                 task.cancel()
             self._loop.call_later(pause, self.cut, tasks, min(pause, 0.1))
 
-    def settled(self) -> asyncio.Future[None]:
+    def quiet(self) -> asyncio.Future[None]:
         """Done when the jobs and timer callbacks that outlived the function have ended."""
         future: asyncio.Future[None] = self._loop.create_future()
 

@@ -4,11 +4,12 @@
 `os._exit` would lose the worker's own.
 """
 
-import atexit
 import gc
 import io
 import sys
 from contextlib import suppress
+
+from aproc.child.compat import cpython
 
 _shared_files: list[io.IOBase] = []
 
@@ -31,22 +32,17 @@ def before_forking(files_are_open: bool) -> None:
 
 
 def after_fork() -> None:
-    atexit._clear()
-    if weakref := sys.modules.get("weakref"):
-        # Finalizers, such as a TemporaryDirectory's, share one hook that is registered once.
-        for finalizer in list(weakref.finalize._registry):
-            finalizer.atexit = False
-        weakref.finalize._registered_with_atexit = False
-
-
-def join_threads() -> None:
-    """Wait for the threads that are not daemons, as the interpreter does."""
-    if threading := sys.modules.get("threading"):
-        threading._shutdown()
+    cpython.forget_exit_hooks()
+    cpython.disown_finalizers()
 
 
 def run_hooks() -> None:
-    atexit._run_exitfuncs()
+    cpython.run_exit_hooks()
     if logging := sys.modules.get("logging"):
         logging.shutdown()
     _flush(_shared_files + _open_files())
+
+
+def reseed() -> None:
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()  # unlike `random`, it would repeat in every worker

@@ -9,8 +9,6 @@ import signal
 from _thread import get_ident
 from collections.abc import Callable, Iterable
 
-from aproc._host import system
-
 handlers: dict[int, Callable[..., object]] = {}
 _masks: dict[int, Iterable[int]] = {}  # of the threads that are forking
 
@@ -18,7 +16,7 @@ _masks: dict[int, Iterable[int]] = {}  # of the threads that are forking
 def handle(handler: Callable[..., object], *numbers: int) -> None:
     for number in numbers:
         handlers[number] = handler
-        system.set_handler(number, handler)
+        signal.signal(number, handler)
 
 
 def _hold() -> None:

@@ -27,17 +27,21 @@ _RECANCEL = 1.0  # libraries swallow cancellations, so one is not enough
 
 
 class Job:
+    """One `async with ctx.job():`. Every request, item and connection is one of these."""
+
     __slots__ = ("_cancelling", "_cancels", "_deadline", "_jobs", "_place", "_task", "_timeout")
 
     _jobs: "Jobs"
     _timeout: float | None
-    _task: asyncio.Task[Any]
+    _task: Any  # an asyncio.Task, from when it is entered
     _deadline: float
     _cancelling: int  # the task's count of cancellations when the job began
     _cancels: int  # how many of them are ours
     _place: str | None
 
     async def __aenter__(self) -> None:
+        if self._task is not None:
+            raise RuntimeError("a job can be entered only once; call ctx.job() for each")
         jobs = self._jobs
         task: Any = current_task(jobs.loop)
         self._task = task
@@ -91,10 +95,14 @@ class Job:
 
 
 class _Endless(Job):
+    """A job that is a connection, which may stay open with nothing to do."""
+
     __slots__ = ()
 
 
 class Jobs:
+    """The open jobs of one worker, and their deadlines."""
+
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
@@ -107,7 +115,6 @@ class Jobs:
         self.loop = loop
         self.row = row
         self.untimed: set[Job] = set()
-        self.requests: set[asyncio.Task[Any]] = set()  # a server's, which it counts by itself
         self.timed: dict[float, Job] = {}  # by deadline, until they close or expire
         self.earliest = inf
         self.stack: list[float] = []  # deadlines that began as the earliest, so need no sorting
@@ -120,21 +127,29 @@ class Jobs:
         self.on_limit = on_limit
         self._on_close: Callable[[Job], Any] | None = None
         self._overdue: dict[Job, None] = {}
-        self._seen: dict[object, float] = {}  # when a patrol first saw each
+        self._seen: dict[Job, float] = {}  # when a patrol first saw each
         self._wheel = TimerWheel(loop=loop)
         self._alarm: Any = None
 
     def job(self, timeout: Any = None) -> Job:
         job = Job()
         job._jobs = self
+        job._task = None
         job._timeout = self._timeout if timeout is None else timeout
         return job
 
     def endless(self) -> Job:
         """A job that is meant to stay open, whatever the default timeout."""
         job = _Endless()
-        job._jobs, job._timeout = self, None
+        job._jobs, job._task, job._timeout = self, None, None
         return job
+
+    def count_start(self) -> None:
+        """For a pool's call, which may run with no task, and whose pool keeps its time."""
+        self.row[STARTED] += 1.0
+
+    def count_end(self, failed: bool) -> None:
+        self.row[FAILED if failed else DONE] += 1.0
 
     @property
     def used(self) -> bool:
@@ -217,16 +232,12 @@ class Jobs:
     def patrol(self, log: logging.Logger) -> None:
         """Log, once each, the jobs that have no timeout and have been open for too long."""
         now = monotonic()
-        untimed: dict[object, asyncio.Task[Any]] = {
-            **{task: task for task in self.requests - self.tasks()},
-            **{job: job._task for job in self.untimed},
-        }
-        self._seen = {job: self._seen.get(job, now) for job in untimed}
+        self._seen = {job: self._seen.get(job, now) for job in self.untimed}
         for job, seen in self._seen.items():
             if now - seen >= LONG_JOB and not isinstance(job, _Endless):
                 self._seen[job] = inf
                 log.warning(
                     "a job with no timeout has been open for %s:\n%s",
                     seconds(now - seen),
-                    stacks.of_task(untimed[job]),
+                    stacks.of_task(job._task),
                 )

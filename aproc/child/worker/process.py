@@ -1,29 +1,28 @@
-"""A worker process: its loop, its signals and its line to the master, from fork to exit."""
+"""A Python worker's process: its loop, its signals and its line to the master."""
 
 import asyncio
 import faulthandler
-import logging
 import os
 import signal
 import socket
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from aproc import _logs as logs
-from aproc._host import system
-from aproc._wire import board, channel, protocol
-from aproc._wire.protocol import Role
+from aproc._config.settings import GroupSettings
+from aproc._wire import board, channel, messages, signals
+from aproc._wire.channel import Message
+from aproc._wire.kinds import KINDS, OnStop
+from aproc.child.compat import cpython
+from aproc.child.plan import Entry, Plan
 from aproc.child.worker import exits, forks, stacks
-from aproc.child.worker.context import Context
-
-if TYPE_CHECKING:
-    from aproc.child.plan import Inheritance, Plan
+from aproc.child.worker.internals import Identity, Internals
+from aproc.child.worker.logger import make_logger
 
 _PATROL = 10.0
 
@@ -32,115 +31,106 @@ class Halted(BaseException):
     """Raised from a signal handler, in code that has no loop to be cancelled on."""
 
 
-class _FallbackHandler(logging.Handler):
-    """Shows `ctx.log` until the app sets up logging of its own."""
+def loop_maker(settings: GroupSettings) -> Callable[[], asyncio.AbstractEventLoop]:
+    if settings.loop == "asyncio":
+        return asyncio.new_event_loop
+    import uvloop
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if not logging.root.handlers:
-            try:
-                sys.stderr.write(self.format(record) + "\n")
-            except Exception:
-                self.handleError(record)
+    return uvloop.new_event_loop
 
 
-class Worker:
-    def __init__(self, plan: "Plan", given: "Inheritance") -> None:
-        assert plan.app
-        self._app = plan.app
+class WorkerProcess:
+    """Runs one runner's entry, and turns the master's signals and messages into a drain."""
+
+    def __init__(self, plan: Plan, fork: messages.Fork, row: board.Row) -> None:
+        self._plan = plan
         self._settings = plan.settings
-        self._role = given.role
-        self._sock = socket.socket(fileno=given.channel)
-        self._decoder = channel.Decoder()
+        self._kind = KINDS[fork.kind]
+        self._sock = socket.socket(fileno=fork.channel)
+        self._decoder = channel.Decoder(messages.TO_WORKER)
         self._outbox: deque[bytes] = deque()
         self._sending = threading.Lock()
-        self._row = plan.board.row(given.row)
-        self._loop = self._app.new_loop()
-        self._ctx = Context(
+        self._row = row
+        self._loop = loop_maker(plan.settings)()
+        self._internals = Internals(
             plan.settings,
-            given.slot,
-            plan.request["number"],
+            Identity(fork.slot, fork.group_count, plan.definition.generation),
             loop=self._loop,
-            row=self._row,
-            make_log=lambda: _logger(plan, given),
-            descriptors=given.sockets,
+            row=row,
+            descriptors=fork.sockets,
+            make_log=partial(make_logger, plan, fork),
             tell=self._tell,
         )
-        self._drain = self._ctx._drain
-        self._ctx._jobs.on_overdue = self._job_overdue
+        self._drain = self._internals.drain
+        self._internals.jobs.on_overdue = self._job_overdue
         self._loopless = False  # user code is running outside the loop: an import, or a plain def
         self._halted_by = 0
         self._patrol_at = 0.0
 
     def run(self) -> int:
         self._handle_signals()
-        ending: dict[str, Any] = {}
-        code = 0
+        code, reason, trace = 0, "", ""
         try:
             result = self._call(self._load())
-            if self._role.batch and type(result) is int:
+            if self._kind.batch and type(result) is int:
                 code = result if 0 <= result < 256 else 1
         except SystemExit as request:
             if isinstance(request.code, int | None):
                 code = (request.code or 0) if 0 <= (request.code or 0) < 256 else 1
             else:
-                code, ending = 1, {"reason": str(request.code)[:1000]}
+                code, reason = 1, str(request.code)[:1000]
         except BaseException as error:
             if self._drain.begun and _is_our_doing(error):
-                code = 128 + self._halted_by if self._role.batch else 0
+                code = 128 + self._halted_by if self._kind.batch else 0
             else:
-                ending = stacks.describe(error)
-                code = ending.pop("code", 1)
+                reason, trace, code = stacks.failure_of(error)
         finally:
             self._loopless = False
         self._row[board.BEAT] = 0
-        self._tell("ending", failed=bool(code), cancelled_at=self._drain.cancelled_at, **ending)
+        self._tell(messages.Ending(code, reason, trace, self._drain.cancelled_at))
         self._wind_up()
         return code
 
-    def _load(self) -> Callable[..., Any]:
-        imports = not self._app.loaded
-        self._loopless = imports
-        system.set_mask(signal.SIG_SETMASK, ())
-        entry = self._app.entry(self._role)
+    def _load(self) -> Entry:
+        plan = self._plan
+        self._loopless = imports = not plan.entries
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        if imports:
+            plan.enter()
+        else:
+            exits.reseed()
+        entry = plan.load(self._kind)
         self._loopless = False
         if imports:
             self._handle_signals()  # again, since the app may have set its own
-            if not self._settings.bind:
-                self._tell("clock")
+        if not self._settings.bind:
+            self._tell(messages.Running())
         return entry
 
-    def _call(self, entry: Callable[..., Any]) -> object:
-        if self._drain.was_cut or (self._drain.begun and self._role is not Role.CRON):
+    def _call(self, entry: Entry) -> object:
+        drain, loop = self._drain, self._loop
+        if drain.was_cut or (drain.begun and self._kind.on_stop is not OnStop.LET_FINISH):
             raise Halted
-        if self._role.batch and not asyncio.iscoroutinefunction(entry):
-            self._loopless = True
-            entry = entry(self._ctx)
-            self._loopless = False
-            if not asyncio.iscoroutine(entry):
-                return entry
-            work = entry
-        else:
-            work = entry(self._ctx)
-        loop = self._loop
+        self._loopless = self._kind.batch  # which may be a plain def, and run right here
+        work = entry(self._internals)
+        self._loopless = False
+        if not asyncio.iscoroutine(work):
+            return work
         asyncio.set_event_loop(loop)
-        self._drain.main = loop.create_task(work, name=self._ctx.name)
+        drain.main = loop.create_task(work, name=self._settings.name)
         loop.add_reader(self._sock, self._read)
         self._sock.setblocking(True)  # after add_reader, which on uvloop turns this off
         self._beat(monotonic())
-        return loop.run_until_complete(self._drain.main)
+        return loop.run_until_complete(drain.main)
 
     def _wind_up(self) -> None:
         loop = self._loop
         if self._drain.main:
             with suppress(BaseException):
-                if not (settled := self._drain.settled()).done():
-                    loop.run_until_complete(settled)
-                if left := asyncio.all_tasks(loop):
-                    for task in left:
-                        task.cancel()
-                    loop.run_until_complete(asyncio.gather(*left, return_exceptions=True))
+                loop.run_until_complete(self._internals.wind_up(asyncio.all_tasks))
+            with suppress(BaseException):
                 loop.run_until_complete(loop.shutdown_asyncgens())
-        exits.join_threads()
+        cpython.join_threads()
         exits.run_hooks()
 
     def _beat(self, due: float) -> None:
@@ -153,17 +143,17 @@ class Worker:
         self._loop.call_later(interval, self._beat, now + interval)
         if now >= self._patrol_at and board.running(self._row):
             self._patrol_at = now + _PATROL
-            self._ctx._jobs.patrol(self._ctx.log)
+            self._internals.jobs.patrol(self._internals.ctx.log)
 
     def _job_overdue(self, late: float) -> None:
         # The master is going to kill this process, so let the other jobs out first.
-        if late > self._settings.kill_after / 4 and not self._drain.begun and not self._role.batch:
-            self._tell("draining", reason="a job ignores its cancellation")
+        if late > self._settings.kill_after / 4 and not self._drain.begun and not self._kind.batch:
+            self._tell(messages.Leaving("a job ignores its cancellation"))
             self._drain.begin()
 
-    def _tell(self, op: str, **fields: object) -> None:
+    def _tell(self, message: Message) -> None:
         """Safe from any thread, and from a signal handler that interrupts another send."""
-        self._outbox.append(channel.encode(op, **fields))
+        self._outbox.append(channel.line(message))
         while self._outbox and self._sending.acquire(blocking=False):
             try:
                 with suppress(OSError, IndexError):
@@ -180,48 +170,48 @@ class Worker:
             data = b""
         if not data:  # the master is dead
             self._loop.remove_reader(self._sock)
-        for message in self._decoder.feed(data) if data else [{"op": "drain"}]:
-            if message["op"] == "drain":
-                self._drain.begin(interrupt=not self._role.batch)
+        for message in self._decoder.feed(data) if data else [messages.PleaseDrain()]:
+            if isinstance(message, messages.PleaseDrain):
+                self._drain.begin(interrupt=not self._kind.batch)
             else:
-                self._ctx._on_message(message)
+                self._internals.on_message(message)
 
     def _handle_signals(self) -> None:
         # Not the loop's handlers: these must run while it is blocked.
         forks.handle(self._on_stop, signal.SIGTERM, signal.SIGINT)
-        forks.handle(self._on_cancel, protocol.CANCEL)
-        forks.handle(self._on_stacks, protocol.STACKS)
-        faulthandler.unregister(protocol.RAW_STACKS)
-        faulthandler.register(protocol.RAW_STACKS, self._sock.fileno())
-        if self._role is Role.ONCE:
-            forks.handle(self._on_stop, *protocol.heeded(signal.SIGHUP))
+        forks.handle(self._on_cancel, signals.CANCEL)
+        forks.handle(self._on_stacks, signals.STACKS)
+        faulthandler.unregister(signals.RAW_STACKS)
+        faulthandler.register(signals.RAW_STACKS, self._sock.fileno())
+        if self._kind.foreground:
+            forks.handle(self._on_stop, *signals.heeded(signal.SIGHUP))
 
     def _on_stop(self, number: int, frame: FrameType | None) -> None:
-        if self._halted_by or (self._role is Role.POOL and not self._loopless):
+        on_stop, drain = self._kind.on_stop, self._drain
+        if self._halted_by or (on_stop is OnStop.HANG_UP and not self._loopless):
             return
         self._halted_by = number
-        self._tell("draining", reason=f"it received {signal.Signals(number).name}")
-        self._drain.begin(interrupt=self._role is not Role.CRON)  # a cron run counts as one job
-        if self._role is Role.CRON or self._drain.cooperative or self._ctx._jobs.used:
+        self._tell(messages.Leaving(f"it received {signal.Signals(number).name}"))
+        drain.begin(interrupt=on_stop is not OnStop.LET_FINISH)
+        if on_stop is OnStop.LET_FINISH or drain.cooperative or self._internals.jobs.used:
             return
-        if self._loopless or self._role is Role.ONCE:
+        if self._loopless or on_stop is OnStop.INTERRUPT:
             self._interrupt(frame)
 
     def _on_cancel(self, number: int, frame: FrameType | None) -> None:
-        if self._drain.was_cut:
+        drain, loop = self._drain, self._loop
+        if drain.was_cut:
             return
-        self._drain.was_cut = True
+        drain.was_cut = True
         self._halted_by = self._halted_by or signal.SIGTERM
-        self._tell("draining", reason="it was cancelled")
-        self._drain.begin(interrupt=False)
+        self._tell(messages.Leaving("it was cancelled"))
+        drain.begin(interrupt=False)
         pause = min(1, self._settings.kill_after / 4)
-        tasks = lambda: asyncio.all_tasks(self._loop)  # noqa: E731
-        if self._loopless or (self._role.batch and self._is_blocking(frame)):
-            self._loop.call_soon_threadsafe(
-                self._loop.call_later, pause, self._drain.cut, tasks, 0.1
-            )
+        tasks = partial(asyncio.all_tasks, loop)
+        if self._loopless or (self._kind.batch and self._is_blocking(frame)):
+            loop.call_soon_threadsafe(loop.call_later, pause, drain.cut, tasks, 0.1)
             self._interrupt(frame)
-        self._loop.call_soon_threadsafe(self._drain.cut, tasks, pause)
+        loop.call_soon_threadsafe(drain.cut, tasks, pause)
 
     def _is_blocking(self, frame: FrameType | None) -> bool:
         return bool(frame and asyncio.current_task(self._loop) and not stacks.is_machinery(frame))
@@ -236,31 +226,13 @@ class Worker:
 
     def _on_stacks(self, number: int, frame: FrameType | None) -> None:
         with suppress(Exception):
-            self._tell("stacks", text=stacks.of_process(self._loop, frame))
+            self._tell(messages.Stacks(stacks.of_process(self._loop, frame)))
 
 
-def _is_our_doing(error: BaseException) -> bool:
+def _is_our_doing(error: Any) -> bool:
     return isinstance(error, asyncio.CancelledError | Halted | KeyboardInterrupt)
 
 
-def _logger(plan: "Plan", given: "Inheritance") -> logging.Logger:
-    options, group = plan.request["log"], plan.settings.name
-    label = protocol.label(group, given.role, given.slot)
-    handler = _FallbackHandler()
-    handler.formatter = logs.Formatter(
-        options["format"],
-        "" if options["labelled"] else label,
-        worker=label,
-        group=group,
-        index=given.slot,
-        pid=os.getpid(),
-    )
-    log = logging.getLogger(f"aproc.worker.{label}")
-    log.level = logging.getLevelNamesMapping()[options["level"].upper()]
-    log.addHandler(handler)
-    return log
-
-
-def main(plan: "Plan", given: "Inheritance") -> NoReturn:
+def main(plan: Plan, fork: messages.Fork, row: board.Row) -> NoReturn:
     exits.after_fork()
-    os._exit(Worker(plan, given).run())
+    os._exit(WorkerProcess(plan, fork, row).run())

@@ -12,12 +12,12 @@ from inspect import isawaitable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from aproc._wire.protocol import BACKLOG
+from aproc._wire.messages import BACKLOG
 from aproc.child.worker.consuming import cancel_and_wait, log_failure
 from aproc.errors import AprocError
 
 if TYPE_CHECKING:
-    from aproc.child.worker.context import Context
+    from aproc.child.worker.internals import Internals
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[object] | None]
 
@@ -25,12 +25,14 @@ _HANDSHAKE = 1.0  # how long a drain waits for a TLS handshake that may be under
 
 
 class Acceptor:
+    """Gives the connections of this worker's listeners to a protocol."""
+
     def __init__(
-        self, ctx: "Context", factory: Callable[[], asyncio.Protocol], **options: Any
+        self, internals: "Internals", factory: Callable[[], asyncio.Protocol], **options: Any
     ) -> None:
-        if not ctx._descriptors:
+        if not internals.descriptors:
             raise AprocError("there is no socket to serve; add --bind (bind in a file)")
-        self._ctx = ctx
+        self._ctx = internals.ctx
         self._factory = factory
         self._options = options
         self._servers: dict[asyncio.Server, int] = {}
@@ -89,8 +91,10 @@ async def _turn_loop() -> None:
         await asyncio.sleep(0)
 
 
-async def serve(ctx: "Context", handler: Handler, *, limit: int = 2**16, **options: Any) -> None:
-    loop = asyncio.get_running_loop()
+async def serve(
+    internals: "Internals", handler: Handler, *, limit: int = 2**16, **options: Any
+) -> None:
+    ctx, loop = internals.ctx, internals.loop
     tasks: set[asyncio.Task[Any]] = set()
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -117,11 +121,11 @@ async def serve(ctx: "Context", handler: Handler, *, limit: int = 2**16, **optio
         return asyncio.StreamReaderProtocol(asyncio.StreamReader(limit, loop), connected, loop)
 
     options.pop("backlog", None)  # the master sets it
-    acceptor = Acceptor(ctx, protocol, **options)
-    ctx._drain.claim()
+    acceptor = Acceptor(internals, protocol, **options)
+    internals.drain.claim()
     try:
         await acceptor.start()
-        ctx._implicitly_ready()
+        internals.imply_ready()
         await ctx.wait_stop()
         await acceptor.stop()
         while tasks:

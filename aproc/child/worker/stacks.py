@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 import aproc
+from aproc._wire.messages import Failed
 from aproc.errors import AprocError
 
 _OURS = (os.path.dirname(aproc.__file__) + os.sep, "<frozen", "<string>")
@@ -22,17 +23,15 @@ def is_machinery(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_MACHINERY)
 
 
-def describe(error: BaseException) -> dict[str, Any]:
+def failure_of(error: BaseException) -> Failed:
     """An error as the master reports it: one line, and the user's traceback if it is theirs."""
     if isinstance(error, AprocError) and not _passed_through_user_code(error):
-        return {"reason": error.message, "trace": error.trace[-_LIMIT:], "code": error.exit_code}
+        return Failed(error.message, error.trace[-_LIMIT:], error.exit_code)
     summary = traceback.TracebackException.from_exception(error)
     _trim(summary)
     first_line = str(error).strip().partition("\n")[0][:300]
-    return {
-        "reason": f"{type(error).__name__}: {first_line}".removesuffix(": "),
-        "trace": "".join(summary.format())[-_LIMIT:],
-    }
+    reason = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+    return Failed(reason, "".join(summary.format())[-_LIMIT:])
 
 
 def _passed_through_user_code(error: BaseException) -> bool:

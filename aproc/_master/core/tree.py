@@ -7,6 +7,7 @@ and neither it nor `status` ever waits for the lock.
 import asyncio
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from time import monotonic
@@ -16,37 +17,39 @@ from aproc._config.settings import MasterSettings
 from aproc._config.values import nearest
 from aproc._logs import Formatter
 from aproc._master.core.batch import Batch, Cron
-from aproc._master.core.generation import Source
-from aproc._master.core.group import Group
+from aproc._master.core.generation import Generation
+from aproc._master.core.group import BaseGroup, Totals, Wanted
 from aproc._master.core.runtime import Options, Runtime, Spec, log
 from aproc._master.core.service import Service
-from aproc._master.core.singleton import Singleton
 from aproc._master.core.tasks import together
 from aproc._master.io.output import SinkHandler
-from aproc._master.process.spawn import Spawned
 from aproc._text import plural
-from aproc._wire.protocol import Role
+from aproc._wire.messages import Exited
 from aproc.errors import AprocError, SettingsError
 from aproc.reports import Status
 
 T = TypeVar("T")
 
 
-def _kind(spec: Spec) -> type[Group]:
-    if spec.role.batch:
-        return Cron if spec.role is Role.CRON else Batch
-    return Singleton if spec.settings.singleton else Service
+def _sort_of(spec: Spec) -> type[BaseGroup]:
+    return Cron if spec.settings.cron else Batch if spec.kind.batch else Service
 
 
 class Tree:
+    """All the groups of one master. Each front is a layer over one of these."""
+
     def __init__(self, options: Options) -> None:
-        self.runtime = Runtime(options)
-        self.groups: dict[str, Group] = {}
+        self.runtime = Runtime(options, self._break_down)
+        self.groups: dict[str, BaseGroup] = {}
+        self.fault: AprocError | None = None  # the error of our own that ended it
         self.on_reload: Callable[[bool], None] = lambda _: None  # told of its start and its end
-        self._leaving: dict[Group, asyncio.Task[None]] = {}
-        self._incoming: set[Group] = set()
+        self.on_fault: Callable[[AprocError], None] = lambda _: None
+        self._totals: defaultdict[str, Totals] = defaultdict(Totals)
+        self._leaving: dict[BaseGroup, asyncio.Task[None]] = {}
+        self._incoming: set[BaseGroup] = set()
         self._waiting_reloads: dict[str | None, asyncio.Task[None]] = {}
         self._phase: Literal["starting", "running", "reloading"] = "running"
+        self._asked = False  # for any group; if it then has none, a start has failed
         self._born = monotonic()
 
     def log_to_stderr(self, settings: MasterSettings, label: str) -> None:
@@ -56,16 +59,28 @@ class Tree:
         logging.root.addHandler(handler)
         log.setLevel(settings.log_level.upper())
 
-    async def _operate(self, work: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
+    def _break_down(self, fault: AprocError) -> None:
+        if not self.fault:
+            self.fault = fault
+            for group in self._all():
+                group.failure = group.failure or fault
+            self.on_fault(fault)
+            self.begin_stop()
+
+    def _begin(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        return self.runtime.track(self.runtime.loop.create_task(work))
+
+    async def operate(self, work: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
+        """Await work that a stop cancels, and then raise an error that says so."""
         try:
-            return await (work if asyncio.isfuture(work) else self.runtime.launch(work))
+            return await (work if asyncio.isfuture(work) else self._begin(work))
         except asyncio.CancelledError:
             caller = asyncio.current_task()
             if self.runtime.stopping and caller and not caller.cancelling():
-                raise AprocError("it was overtaken by a stop") from None
+                raise self.fault or AprocError("it was overtaken by a stop") from None
             raise
 
-    async def start(self, specs: list[Spec], early: dict[str, Spawned] | None = None) -> None:
+    async def start(self, specs: list[Spec]) -> None:
         """Add groups, and return once they are ready."""
 
         async def add() -> None:
@@ -73,12 +88,13 @@ class Tree:
                 for spec in specs:
                     if any(group.name == spec.settings.name for group in self._all()):
                         raise SettingsError(f"there is already a group {spec.settings.name!r}")
-                await self._apply(specs, early or {})
+                await self._apply(specs)
 
+        self._asked = True
         if not self.groups:
             self._phase = "starting"
         try:
-            await self._operate(add())
+            await self.operate(add())
         finally:
             self._phase = "running" if self._phase == "starting" else self._phase
 
@@ -98,129 +114,140 @@ class Tree:
                     log.error("the reload failed, and the old code goes on: %s%s", message, trace)
                     self.runtime.events.emit("failed", only or "", f"reload: {message}")
                     raise
+                except Exception as error:  # it has been rolled back like any other
+                    log.exception("the reload failed on a fault of aproc's own")
+                    raise AprocError(f"aproc has a fault of its own: {error!r}") from None
                 finally:
                     self._phase = "running"
                     self.on_reload(False)
 
         if only not in self._waiting_reloads:
-            task = self._waiting_reloads[only] = self.runtime.launch(carry_out())
+            task = self._waiting_reloads[only] = self._begin(carry_out())
             task.add_done_callback(lambda _: task.cancelled() or task.exception())
-        await self._operate(asyncio.shield(self._waiting_reloads[only]))
+        await self.operate(asyncio.shield(self._waiting_reloads[only]))
 
     async def _reload(self, specs: list[Spec], complete: bool) -> None:
         log.info("reloading")
-        await self._apply(specs, {})
+        await self._apply(specs)
         wanted = {spec.settings.name for spec in specs}
         for name in [name for name in self.groups if complete and name not in wanted]:
             log.info("removing %s", name)
-            self.remove(self.groups[name], "reload")
+            self.remove(self.groups[name], "reload", patient=True)
         for name in wanted & set(self.groups):
-            generation = self.groups[name].source.generation
-            log.info("reloaded %s; it is at generation %d", name, generation)
-            self.runtime.events.emit("reloaded", name, f"generation {generation}")
+            number = self.groups[name].generation.number
+            log.info("reloaded %s; it is at generation %d", name, number)
+            self.runtime.events.emit("reloaded", name, f"generation {number}")
 
-    async def _apply(self, specs: list[Spec], early: dict[str, Spawned]) -> None:
-        sources: dict[str, Source] = {}
-        groups: dict[str, Group] = {}
+    async def _apply(self, specs: list[Spec]) -> None:
+        generations: dict[str, Generation] = {}
+        groups: dict[str, BaseGroup] = {}
         for spec in specs:
             old = self.groups.get(name := spec.settings.name)
-            sources[name] = Source(self.runtime, spec, old.source.generation + 1 if old else 1)
-            stays = old and not old.finished.is_set() and type(old) is _kind(spec)
-            groups[name] = old if old and stays else _kind(spec)(self.runtime, sources[name])
+            made = Generation(self.runtime, spec, old.generation.number + 1 if old else 1)
+            stays = old and not old.finished.is_set() and type(old) is _sort_of(spec)
+            generations[name] = made
+            groups[name] = old if old and stays else _sort_of(spec)(made, self._totals[name])
         new = {group for name, group in groups.items() if group is not self.groups.get(name)}
         up = {name: asyncio.Event() for name in groups}
 
         async def bring_up(name: str) -> None:
-            for other in sources[name].settings.after:
+            for other in generations[name].settings.after:
                 if other in up:
                     await up[other].wait()
             group = groups[name]
-            await (group.start() if group in new else group.roll(sources[name]))
+            await (group.start() if group in new else group.roll(generations[name]))
             if group in new and type(group) is not Batch:
-                log.info("%s", _describe(group))
+                log.info("%s", _summary(group))
             up[name].set()
 
         self._incoming |= new
         try:
-            for source in sources.values():
-                source.listen()
-            await together(source.load(early.pop(name, None)) for name, source in sources.items())
+            for generation in generations.values():
+                generation.listen()
+            await together(generation.load() for generation in generations.values())
             await together(map(bring_up, groups))
         except BaseException:
-            await self._abandon(sources, set(groups.values()) - new, new)
+            await self._abandon(generations, set(groups.values()) - new, new)
             raise
         finally:
             self._incoming -= new
         for name, group in groups.items():
             if group in new:
                 if old := self.groups.get(name):
-                    group.totals += old.totals
-                    self.remove(old, "reload")
+                    self.remove(old, "reload", patient=True)
                 self.groups[name] = group
-            elif group.stopped:
-                sources[name].retire()
+            elif group.wanted is Wanted.GONE:
+                generations[name].retire()
             else:
-                group.commit(sources[name])
+                group.commit(generations[name])
 
-    async def _abandon(self, sources: dict[str, Source], kept: set[Group], new: set[Group]) -> None:
+    async def _abandon(
+        self, generations: dict[str, Generation], kept: set[BaseGroup], new: set[BaseGroup]
+    ) -> None:
         closing = [self.remove(group, "the start failed") for group in new]
         try:
             if not self.runtime.stopping:
-                await together(group.roll_back() for group in kept if not group.stopped)
+                await together(group.roll_back() for group in kept)
                 if closing:
                     await asyncio.wait(closing)
         finally:
-            for source in sources.values():
-                source.retire()
+            for generation in generations.values():
+                generation.retire()
 
-    async def rehearse(self, specs: list[Spec]) -> None:
+    async def try_out(self, specs: list[Spec]) -> None:
         """Import every target and start nothing. Raises what a start would."""
-        sources = [Source(self.runtime, spec, 1) for spec in specs]
+        generations = [Generation(self.runtime, spec, 1) for spec in specs]
         try:
-            await self._operate(together(source.load() for source in sources))
+            await self.operate(together(generation.load() for generation in generations))
         finally:
-            for source in sources:
-                source.retire()
+            for generation in generations:
+                generation.retire()
 
-    def find(self, name: str | None) -> Group:
+    def find(self, name: str | None) -> BaseGroup:
+        """The group of that name, or with no name the only one that can be scaled."""
         if name is None:
-            scalable = [group for group in self.groups.values() if type(group) is Service]
-            found: list[Group] = [*(scalable or self.groups.values())]
-            if len(found) == 1:
+            groups = list(self.groups.values())
+            scalable = [g for g in groups if isinstance(g, Service) and not g.settings.singleton]
+            if len(found := scalable or groups) == 1:
                 return found[0]
             raise SettingsError(f"say which group with --group: {', '.join(self.groups)}")
         if name not in self.groups:
             raise SettingsError(f"there is no group {name!r}{nearest(name, self.groups)}")
         return self.groups[name]
 
-    async def scale(self, name: str | None, count: Callable[[int], int]) -> Group:
+    async def scale(self, name: str | None, count: Callable[[int], int]) -> BaseGroup:
         """Change a group's count, given as a function of the present one, and await the outcome."""
 
-        async def carry_out() -> Group:
+        async def carry_out() -> BaseGroup:
             if self._phase == "starting":
                 async with self.runtime.lock.writer:
                     pass
             async with self.runtime.lock.reader:
                 group = self.find(name)
-                if group.settings.scale:
-                    raise SettingsError(f"{group.name} follows its backlog; change its scale rule")
-                group.scale(count(getattr(group, "count", 1)))
-            await group.settle()
+                await group.scale(count)
+            await group.await_scaled()
             return group
 
-        return await self._operate(carry_out())
+        return await self.operate(carry_out())
 
-    def remove(self, group: Group, reason: str = "stop") -> asyncio.Task[None]:
+    def remove(
+        self, group: BaseGroup, reason: str = "stop", patient: bool = False
+    ) -> asyncio.Task[None]:
         """Drain a group. The task ends when nothing of it is left."""
         if self.groups.get(group.name) is group:
             del self.groups[group.name]
-        group.stop(reason)
+        group.stop(Wanted.GONE, reason, patient)
         if group not in self._leaving:
-            task = self._leaving[group] = self.runtime.loop.create_task(group.close())
-            task.add_done_callback(lambda _: self._leaving.pop(group))
+            task = self._leaving[group] = self.runtime.launch(group.close(), through_stop=True)
+            task.add_done_callback(lambda _: self._forget(group))
         return self._leaving[group]
 
-    def _all(self) -> list[Group]:
+    def _forget(self, group: BaseGroup) -> None:
+        del self._leaving[group]
+        if all(other.name != group.name for other in self._all()):
+            self._totals.pop(group.name, None)
+
+    def _all(self) -> list[BaseGroup]:
         return list(dict.fromkeys([*self.groups.values(), *self._incoming, *self._leaving]))
 
     def begin_stop(self) -> None:
@@ -244,13 +271,9 @@ class Tree:
         self.begin_stop()
         while pending := {*runtime.tasks, *self._leaving.values()}:
             await asyncio.wait(pending)
-        for template in list(runtime.templates):
-            template.retire()
         while runtime.templates:
             await next(iter(runtime.templates)).gone.wait()
-        runtime.listeners.close_unused()
-        runtime.wheel.close()
-        runtime.events.end()
+        await runtime.wind_down()
 
     def reap(self) -> None:
         """Collect every dead child, known or adopted. Only for a process that is ours alone."""
@@ -260,7 +283,7 @@ class Tree:
                 for template in [each for each in self.runtime.templates if each.pid == pid]:
                     template.reaped(code)
                 for worker in [each for each in self.runtime.workers if each.pid == pid]:
-                    worker.finish(code)
+                    worker.feed(Exited(worker.id, code))
 
     @property
     def state(self) -> Literal["starting", "running", "reloading", "stopping"]:
@@ -268,7 +291,7 @@ class Tree:
 
     @property
     def ready(self) -> bool:
-        up = self.state in ("running", "reloading")
+        up = self.state in ("running", "reloading") and bool(self.groups or not self._asked)
         return up and all(group.ready for group in self.groups.values())
 
     def status(self) -> Status:
@@ -276,7 +299,7 @@ class Tree:
         return Status(os.getpid(), self.state, self.ready, monotonic() - self._born, groups)
 
 
-def _describe(group: Group) -> str:
+def _summary(group: BaseGroup) -> str:
     status = group.status()
     if group.settings.cron:
         return f"{group.name} is scheduled: {group.settings.cron}"

@@ -1,0 +1,371 @@
+"""The life of one worker as the master sees it: `step(life, event, now)`, and no I/O.
+
+    starting -> ready -> draining -> exited        any phase may be skipped
+
+Three things hold for every order of events. The phase only moves forward. `Change.EXITED` is
+announced once, after which nothing happens. And a worker that has been asked to end always has a
+deadline, so no drain can last for ever. docs/architecture.md has the same rules as a table.
+"""
+
+import signal
+from enum import Enum, IntEnum, auto
+from math import inf
+from typing import NamedTuple
+
+from aproc._master.core.verdicts import Exit, cutting_off, judge
+from aproc._text import seconds
+from aproc._wire import signals
+from aproc._wire.kinds import Kind, OnStop, Ready
+from aproc._wire.messages import (
+    Ending,
+    Exited,
+    Forked,
+    ForkFailed,
+    Leaving,
+    Milestone,
+    PleaseDrain,
+    Reached,
+    Retire,
+    Running,
+)
+
+READY_AGE = 1.0  # a worker that never announces itself is ready after running this long
+_LOOK_AGAIN = 0.1  # at the open jobs, in a patient drain
+_ANSWER = 1.0  # for a template to report a fork or an exit
+_OVERSLEPT = 1.0  # a deadline that is this late means that the master was itself stopped
+
+
+class Phase(IntEnum):
+    """Where a worker is in its life."""
+
+    STARTING = auto()
+    READY = auto()
+    DRAINING = auto()
+    EXITED = auto()
+
+
+class Force(IntEnum):
+    """How hard the master has tried to end it."""
+
+    NONE = auto()
+    CUT = auto()
+    CONDEMNED = auto()
+    KILLED = auto()
+
+
+class Await(Enum):
+    """What a worker's deadline is for."""
+
+    READINESS = auto()
+    DRAIN = auto()
+    OPEN_JOBS = auto()  # a patient drain has outlasted grace
+    CANCELLATION = auto()
+    WIND_UP = auto()  # its function has ended, unasked
+    FORK = auto()  # it is to be killed, but has no process yet
+
+
+class Deadline(NamedTuple):
+    """The one time limit that a worker is under."""
+
+    of: Await
+    at: float
+    span: float
+
+
+class Terms(NamedTuple):
+    """All that is fixed for the length of a life."""
+
+    kind: Kind
+    bar: Milestone  # how far it must get to be ready
+    start_timeout: float
+    grace: float
+    kill_after: float
+    ready_hint: str = ""  # what may have kept it from being ready
+
+
+class Observed(NamedTuple):
+    """An event: what the board and the pipes say now. It comes before each of the others."""
+
+    open_jobs: int = 0
+    wait_until: float = 0.0  # how long a patient drain would wait for those
+    output_blocked: bool = False
+
+
+class Life(NamedTuple):
+    """The whole state of one worker."""
+
+    terms: Terms
+    born: float
+    deadline: Deadline | None
+    phase: Phase = Phase.STARTING
+    force: Force = Force.NONE
+    forked: bool = False
+    orphaned: bool = False  # its template is dead, so no status will come
+    seen: Observed = Observed()
+    reached: Milestone = Milestone.NONE
+    of_age_at: float = inf  # when it will have run for READY_AGE
+    of_age: bool = False
+    status_by: float = inf  # its process has ended; when to stop waiting to hear how
+    retiring: str | None = None  # why it wants a successor
+    drained: str | None = None  # why it is draining
+    unbidden: bool = False  # the drain was not the master's idea
+    patient: bool = False
+    was_ready: bool = False
+    cut_for: str = ""
+    verdict: str | None = None  # what the master did to it and why, for the log
+    ending: Ending | None = None
+    exit: Exit | None = None
+
+
+class Drain(NamedTuple):
+    """An event: ask it to end. A patient drain waits for open jobs, until another drain follows."""
+
+    reason: str
+    patient: bool = False
+    signal: int = signal.SIGTERM
+
+
+class Cut(NamedTuple):
+    """An event: cancel all its work now, and kill it if that does not end it."""
+
+    reason: str
+
+
+class Condemn(NamedTuple):
+    """An event: log where it is stuck, and then kill it."""
+
+    reason: str
+
+
+class Kill(NamedTuple):
+    """An event: kill its process group."""
+
+    reason: str
+
+
+class Notice(Enum):
+    """The events that carry nothing."""
+
+    TICK = auto()  # the time that `due` named has come
+    VANISHED = auto()  # the kernel says that its process has ended
+    TEMPLATE_LOST = auto()
+
+
+class Change(Enum):
+    """An action: tell the worker's owner."""
+
+    SPAWNED = auto()
+    READY = auto()
+    RETIRING = auto()
+    DRAINING = auto()
+    EXITED = auto()
+
+
+class Signal(NamedTuple):
+    """An action: signal its process, or its whole process group."""
+
+    number: int
+    group: bool = False
+
+
+class ShowStacks(NamedTuple):
+    """An action: log its stacks, and answer with `Kill`."""
+
+    reason: str
+
+
+class KillTemplate(NamedTuple):
+    """An action: a template that does not fork is no use."""
+
+
+Event = (
+    (Observed | Drain | Cut | Condemn | Kill | Notice)  # from the master
+    | (Forked | ForkFailed | Exited)  # from its template
+    | (Running | Reached | Retire | Leaving | Ending)  # from the worker
+)
+Action = Change | Signal | PleaseDrain | ShowStacks | KillTemplate
+Step = tuple[Life, list[Action]]
+
+
+def begin(terms: Terms, now: float) -> Life:
+    return _wait(Life(terms, now, None), Await.READINESS, terms.start_timeout, now)
+
+
+def due(life: Life) -> float:
+    """When `Notice.TICK` is next needed."""
+    if life.exit:
+        return inf
+    ages = life.of_age_at if life.phase is Phase.STARTING and not life.of_age else inf
+    return min(life.deadline.at if life.deadline else inf, ages, life.status_by)
+
+
+def step(life: Life, event: Event, now: float) -> Step:
+    """The life after an event, and what to do about it, in order."""
+    if life.exit:
+        return life, []
+    match event:
+        case Observed():
+            return life._replace(seen=event), []
+        case Forked() if not life.forked:
+            return _forked(life, now)
+        case Running() if life.of_age_at == inf:
+            return life._replace(of_age_at=now + READY_AGE), []
+        case Reached(milestone):
+            return _consider(life._replace(reached=max(life.reached, milestone)))
+        case Retire(reason) if life.retiring is None:
+            return life._replace(retiring=reason or "it asked to retire"), [Change.RETIRING]
+        case Drain():
+            return _drain(life, event, now)
+        case Leaving(reason) if life.phase < Phase.DRAINING:
+            life = _draining(life._replace(unbidden=True), reason or "it left", now)
+            return life, [PleaseDrain(), Change.DRAINING]
+        case Ending() if not life.ending:
+            return _winding_up(life._replace(ending=event), now), []
+        case Cut(reason):
+            return _cut(life, reason, now)
+        case Condemn(reason):
+            return _condemn(life, reason)
+        case Kill(reason):
+            return _kill(life, reason, now)
+        case Notice.VANISHED:
+            return life._replace(status_by=now + (0.01 if life.orphaned else _ANSWER)), []
+        case Notice.TEMPLATE_LOST if life.forked:  # an adopting master reaps it in a moment
+            status_by = now + 0.01 if life.status_by < inf else inf
+            return life._replace(orphaned=True, status_by=status_by), []
+        case Notice.TEMPLATE_LOST:
+            return _end(life._replace(verdict="could not be started: its template died"), None)
+        case ForkFailed(reason=reason) if not life.forked:
+            return _end(life._replace(verdict=f"could not be started: {reason}"), None)
+        case Exited(code=code):
+            return _end(life, code)
+        case Notice.TICK:
+            return _tick(life, now)
+    return life, []
+
+
+def _wait(life: Life, of: Await, span: float, now: float) -> Life:
+    return life._replace(deadline=Deadline(of, now + span, span))
+
+
+def _forked(life: Life, now: float) -> Step:
+    life = life._replace(forked=True)
+    if life.terms.kind.program:  # which cannot say when it has begun
+        life = life._replace(of_age_at=now + READY_AGE)
+    life, more = _consider(life)
+    return life, [Change.SPAWNED, *more]
+
+
+def _consider(life: Life) -> Step:
+    """Make it ready, if it now is."""
+    terms = life.terms
+    proven = life.reached is Milestone.ANNOUNCED or (life.of_age and life.reached >= terms.bar)
+    hopeful = life.phase is Phase.STARTING and life.force is Force.NONE and not life.ending
+    if not (life.forked and hopeful and (proven or terms.kind.ready is Ready.AT_FORK)):
+        return life, []
+    return life._replace(phase=Phase.READY, was_ready=True, deadline=None), [Change.READY]
+
+
+def _draining(life: Life, reason: str, now: float) -> Life:
+    life = life._replace(phase=Phase.DRAINING, drained=reason)
+    return _wait(life, Await.DRAIN, life.terms.grace, now) if life.force is Force.NONE else life
+
+
+def _drain(life: Life, order: Drain, now: float) -> Step:
+    kind = life.terms.kind
+    if life.phase is Phase.DRAINING:
+        if not life.patient or order.patient or life.force is not Force.NONE:
+            return life, []
+        life = _wait(life._replace(patient=False), Await.DRAIN, life.terms.grace, now)
+        return life, [PleaseDrain()]
+    life = _draining(life._replace(patient=order.patient), order.reason, now)
+    actions: list[Action] = [PleaseDrain(order.patient)]
+    if not (kind.program and kind.on_stop is OnStop.LET_FINISH):
+        actions.append(Signal(order.signal, group=kind.program))
+    return life, [*actions, Change.DRAINING]
+
+
+def _winding_up(life: Life, now: float) -> Life:
+    """A thread or a task may keep the process alive. Only after a crash is there any hurry."""
+    assert life.ending
+    terms = life.terms
+    if life.phase is Phase.DRAINING or life.force is not Force.NONE:
+        return life
+    if terms.kind.batch and life.phase is Phase.READY:
+        return life
+    crashed = life.ending.code and not life.seen.open_jobs
+    return _wait(life, Await.WIND_UP, terms.kill_after + (0 if crashed else terms.grace), now)
+
+
+def _cut(life: Life, reason: str, now: float) -> Step:
+    if life.force is not Force.NONE:
+        return life, []
+    terms = life.terms
+    verdict = f"was cancelled because {reason}{cutting_off(life.seen.open_jobs)}"
+    life = life._replace(force=Force.CUT, cut_for=reason, verdict=verdict)
+    life = _wait(life, Await.CANCELLATION, terms.kill_after, now)
+    cancel = Signal(signal.SIGTERM, group=True) if terms.kind.program else Signal(signals.CANCEL)
+    if life.phase is Phase.DRAINING:
+        return life, [cancel]
+    return _draining(life, reason, now), [cancel, Change.DRAINING]
+
+
+def _condemn(life: Life, reason: str) -> Step:
+    if life.force >= Force.CONDEMNED:
+        return life, []
+    return life._replace(force=Force.CONDEMNED, deadline=None), [ShowStacks(reason)]
+
+
+def _kill(life: Life, reason: str, now: float) -> Step:
+    verdict = f"was killed because {reason}{cutting_off(life.seen.open_jobs)}"
+    life = life._replace(force=Force.KILLED, verdict=verdict, deadline=None)
+    if not life.forked:
+        life = _wait(life, Await.FORK, _ANSWER, now)
+    return life, [Signal(signal.SIGKILL, group=True)]
+
+
+def _end(life: Life, code: int | None) -> Step:
+    outcome = judge(
+        code, life.ending, life.verdict, life.drained, life.terms.kind, life.seen.open_jobs
+    )
+    return life._replace(phase=Phase.EXITED, exit=outcome, deadline=None), [Change.EXITED]
+
+
+def _tick(life: Life, now: float) -> Step:
+    if now >= life.status_by:
+        return _end(life, None)
+    if now >= life.of_age_at and not life.of_age and life.phase is Phase.STARTING:
+        return _consider(life._replace(of_age=True))
+    if not (deadline := life.deadline) or now < deadline.at:
+        return life, []
+    if now - deadline.at >= _OVERSLEPT:  # then so was the worker, and it gets more time
+        return life._replace(deadline=deadline._replace(at=now + min(deadline.span, 5))), []
+    return _overdue(life._replace(deadline=None), deadline.of, now)
+
+
+def _overdue(life: Life, of: Await, now: float) -> Step:
+    terms = life.terms
+    match of:
+        case Await.READINESS if life.seen.output_blocked:
+            return _wait(life, of, terms.start_timeout, now), []
+        case Await.READINESS:
+            limit = seconds(terms.start_timeout)
+            return _condemn(
+                life, f"it was not ready within {limit} (start_timeout){terms.ready_hint}"
+            )
+        case Await.DRAIN | Await.OPEN_JOBS if life.patient and now < life.seen.wait_until:
+            return _wait(life, Await.OPEN_JOBS, _LOOK_AGAIN, now), []
+        case Await.OPEN_JOBS if not life.seen.wait_until:  # they are over; now it may clean up
+            return _wait(life, Await.DRAIN, terms.grace, now), []
+        case Await.OPEN_JOBS:
+            return _cut(life, "a job with no timeout was still open an hour into the drain", now)
+        case Await.DRAIN:
+            return _cut(life, f"it had not drained after {seconds(terms.grace)} (grace)", now)
+        case Await.CANCELLATION:
+            later = f"and was still running {seconds(terms.kill_after)} later (kill_after)"
+            return _condemn(life, f"{life.cut_for}, {later}")
+        case Await.WIND_UP:
+            return _condemn(
+                life, "its function had ended, but a task or a thread kept the process alive"
+            )
+        case Await.FORK:
+            return life, [] if life.forked else [KillTemplate()]

@@ -1,0 +1,173 @@
+"""Replacing the workers of a service, for a reload or for recycling.
+
+Start-first, a worker is drained only after its successor has proved itself. Stop-first, no two
+workers ever have the same index, and a successor that fails gives the slot back to the old code.
+"""
+
+import asyncio
+import random
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from aproc._config.settings import GroupSettings
+from aproc._master.core import rules
+from aproc._master.core.generation import Generation
+from aproc._master.core.runtime import log
+from aproc._master.core.slot import Slot
+from aproc._master.core.tasks import together, wait_briefly
+from aproc._master.process.worker import Worker
+from aproc.errors import AprocError, StartError
+
+if TYPE_CHECKING:
+    from aproc._master.core.service import Service
+
+
+def is_stop_first(settings: GroupSettings) -> bool:
+    return settings.singleton
+
+
+async def move(group: "Service", slots: list[Slot], generation: Generation, reason: str) -> None:
+    """Put these slots on a generation, a few at a time. Raises StartError at the first failure."""
+    slots = [slot for slot in slots if not slot.done]
+    sides = [generation.settings, *(slot.generation.settings for slot in slots)]
+    stop_first = any(map(is_stop_first, sides))
+    if generation.settings.singleton:  # the workers from before it was one must all go first
+        group.shed(1, reason, patient=False)
+    width = 1 if stop_first else generation.settings.surge or len(slots) or 1
+    replace = _stop_first if stop_first else _start_first
+    new: list[Worker] = []
+    leaving: list[Worker] = []
+    for start in range(0, len(slots), width):
+        for worker in leaving:  # they still count as extra
+            await worker.gone.wait()
+        batch = slots[start : start + width]
+        leaving = await replace(group, batch, generation, reason, False, rules.PROBATION)
+        for worker in new:
+            if worker.exit and worker.exit.failed:
+                raise _unproven(worker)
+        new += [slot.worker for slot in batch if slot.worker]
+    patience = monotonic() + 1
+    for worker in leaving:  # most go at once, and then the caller finds only new ones
+        await wait_briefly(worker.gone, until=patience)
+
+
+async def _start_first(
+    group: "Service",
+    slots: list[Slot],
+    generation: Generation,
+    reason: str,
+    patient: bool,
+    probation: float,
+) -> list[Worker]:
+    """Put a proven worker in each slot, or change nothing. Returns those that are leaving."""
+    if not group.is_wanted or not generation.template:
+        raise StartError("its template is dead" if group.is_wanted else f"{group.name} has stopped")
+    try:
+        new = [slot.propose(generation) for slot in slots]
+        await together(_prove(worker, probation) for worker in new)
+        for worker in new:
+            if not worker.is_ready:
+                raise _unproven(worker)
+    except BaseException:
+        for slot in slots:
+            slot.withdraw("it was not needed after all")
+        raise
+    return [old for slot in slots if (old := slot.promote(generation, reason, patient))]
+
+
+async def _stop_first(
+    group: "Service",
+    slots: list[Slot],
+    generation: Generation,
+    reason: str,
+    patient: bool,
+    probation: float,
+) -> list[Worker]:
+    """The same, after the old workers have gone. On a failure the slots fill up as they were."""
+    before = slots[0].generation
+    try:
+        for slot in slots:
+            slot.held = True
+            if slot.worker:
+                slot.worker.drain(reason, patient=patient)
+        for slot in slots:
+            await group.await_vacant(slot.index)
+        if generation is not before:  # or else it is a respawn like any other
+            await group.keeper.follow(generation.spec)
+            if group.keeper.allows_a_worker:
+                await _start_first(group, slots, generation, reason, patient, probation)
+        for slot in slots:
+            slot.generation = generation
+        return []
+    except BaseException:
+        with suppress(AprocError):  # then it stands by
+            await group.keeper.follow(before.spec)
+        raise
+    finally:
+        for slot in slots:
+            slot.held = slot not in group.slots
+            slot.ensure()
+
+
+async def _prove(worker: Worker, probation: float) -> None:
+    await worker.decided.wait()
+    if worker.is_ready:
+        await wait_briefly(worker.gone, until=worker.life.born + probation)
+    if not worker.is_ready:
+        raise _unproven(worker)
+
+
+def _unproven(worker: Worker) -> StartError:
+    if worker.exit:
+        return StartError(f"the new {worker} {worker.exit.reason}", worker.exit.trace)
+    return StartError(f"the new {worker} was drained: {worker.life.drained}")
+
+
+class Recycler:
+    """Replaces the workers that have asked to retire, only a part of the group at a time."""
+
+    def __init__(self, group: "Service") -> None:
+        self._group = group
+        self._waiting: dict[Slot, None] = {}
+        self._running = 0
+        self._failures = 0
+
+    def add(self, slot: Slot) -> None:
+        group = self._group
+        self._waiting[slot] = None
+        # A pool's spent worker takes no calls, so making it wait would only leave it idle.
+        expendable = slot.generation.spec.kind.expendable
+        if self._running < (group.count if expendable else rules.recycling_width(group.count)):
+            self._running += 1
+            group.runtime.launch(self._work())
+
+    async def _work(self) -> None:
+        try:
+            while self._waiting:
+                del self._waiting[slot := next(iter(self._waiting))]
+                if pause := await self._recycle(slot):
+                    await asyncio.sleep(pause)
+                    self._waiting[slot] = None
+        finally:
+            self._running -= 1
+
+    async def _recycle(self, slot: Slot) -> float:
+        """Returns how long to wait before another try, if it failed."""
+        group = self._group
+        async with group.runtime.lock.reader:
+            worker, generation = slot.worker, slot.generation
+            if not worker or not worker.life.retiring or slot.successor:
+                return 0
+            replace = _stop_first if is_stop_first(generation.settings) else _start_first
+            try:
+                await replace(group, [slot], generation, worker.life.retiring, True, 0)
+            except StartError as error:
+                if slot.worker is not worker:
+                    return 0
+                self._failures += 1
+                log.error("cannot recycle %s, so it stays: %s", worker, error.message)
+                cap = group.settings.max_backoff
+                return rules.backoff(self._failures + 1, cap, random.random()) or 0.1
+            self._failures = 0
+            return 0

@@ -1,0 +1,60 @@
+"""Judging how a worker ended, and saying it in words. No I/O."""
+
+import signal
+from typing import NamedTuple
+
+from aproc._text import plural
+from aproc._wire.kinds import Kind
+from aproc._wire.messages import Ending
+
+
+class Exit(NamedTuple):
+    """How a worker ended."""
+
+    code: int | None  # negative for a signal; None if it is not known
+    reason: str  # completes "worker.3 (PID 42) ..."
+    failed: bool
+    trace: str = ""
+    forced: bool = False  # the master had to cancel or kill it
+
+
+def cutting_off(jobs: int) -> str:
+    return f", cutting off {plural(jobs, 'job')}" if jobs else ""
+
+
+def describe_code(code: int | None) -> str:
+    if code is None:
+        return "ended, and its status was lost with its template"
+    if code >= 0:
+        return f"exited with code {code}"
+    if -code == signal.SIGXCPU:
+        return "was killed by SIGXCPU: it has used up its limit of CPU time (RLIMIT_CPU)"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+def judge(
+    code: int | None,
+    ending: Ending | None,
+    verdict: str | None,
+    drained: str | None,
+    kind: Kind,
+    open_jobs: int,
+) -> Exit:
+    """The master's own verdict counts first, then the worker's last words, then its exit code."""
+    if code is None and ending and not verdict:
+        code = ending.code
+    _, reason, trace, place = ending or Ending(0)
+    if verdict:
+        return Exit(code, verdict + (f"; it was at {place}" if place else ""), True, trace, True)
+    if reason:
+        return Exit(code, f"failed: {reason}", True, trace)
+    obeyed = kind.program and code in (-signal.SIGTERM, 128 + signal.SIGTERM, None)
+    if drained and (code == 0 or obeyed):
+        how = f"was cancelled at {place}" if place else "stopped"
+        return Exit(code, f"{how} ({drained})", False)
+    if code == 0:
+        return Exit(0, "finished", False)
+    return Exit(code, describe_code(code) + cutting_off(open_jobs), True)

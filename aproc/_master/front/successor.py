@@ -1,0 +1,54 @@
+"""The master that a restart will turn this one into: trying it first, and becoming it.
+
+It may be of another release, so all that passes between the two is a command line, two variables
+and some descriptors. docs/reference.md has their format.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from aproc._host import system
+from aproc._host.launcher import HANDOVER, TRIAL, Launcher
+from aproc.errors import AprocError
+
+
+async def try_successor(launcher: Launcher) -> None:
+    """Have the new aproc read the settings and import every target. Raises what it would."""
+    token = os.urandom(8).hex()
+    try:
+        trial = subprocess.Popen(
+            launcher.command_line(),
+            cwd=launcher.directory,
+            env={**os.environ, "PWD": launcher.directory, TRIAL: token},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            process_group=0,
+        )
+    except OSError as error:
+        raise AprocError(f"cannot run {error.filename}: {error.strerror}") from None
+    try:
+        output, errors = await asyncio.to_thread(trial.communicate)
+    except asyncio.CancelledError:
+        system.signal_group(trial.pid, signal.SIGKILL)
+        raise
+    # Not its exit code, which this master's own reaping may have taken.
+    if token.encode() not in output:
+        text = errors.decode(errors="replace")[-20_000:].strip()
+        raise AprocError(text.removeprefix("aproc: ") or "the new master ended without a word")
+
+
+def become_successor(
+    launcher: Launcher, variables: dict[str, str], kept: dict[str, Any]
+) -> NoReturn:
+    """By exec, so the PID stays, as a shell, systemd or a container needs it to."""
+    with suppress(OSError):
+        os.chdir(launcher.directory)
+    command = launcher.command_line()
+    more = {"PWD": launcher.directory, HANDOVER: json.dumps(kept)}
+    os.execve(command[0], command, {**os.environ, **variables, **more})

@@ -1,0 +1,62 @@
+"""The kinds of worker, as a table. Other code asks a kind for a trait, never for its name."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from aproc._config.settings import GroupSettings
+
+
+class Ready(Enum):
+    """What makes a worker ready."""
+
+    AT_FORK = auto()
+    BY_AGE = auto()  # announcing it, or running for a second
+    BY_WORD = auto()  # only announcing it
+
+
+class OnStop(Enum):
+    """What a drain does to the user's code, short of its deadline."""
+
+    FINISH_TURN = auto()  # cancels it where that loses nothing, unless it watches for the drain
+    LET_FINISH = auto()  # nothing: the whole run is one job
+    INTERRUPT = auto()  # cancels it at once, as Ctrl+C does to a script
+    HANG_UP = auto()  # nothing: whoever feeds it closes its line
+
+
+class Kind(NamedTuple):
+    """How one sort of worker is started, judged and ended."""
+
+    name: str
+    runner: str  # a module of aproc.child.runners
+    ready: Ready
+    on_stop: OnStop = OnStop.FINISH_TURN
+    label: str = "{group}.{index}"
+    batch: bool = False  # it runs to an end, and its exit code is its outcome
+    foreground: bool = False  # it stands in for a command that the user typed
+    expendable: bool = False  # what it is given can spend or kill it, through no fault of its own
+    helper: bool = False  # it works for aproc: it gets no listeners, and no count includes it
+
+    @property
+    def program(self) -> bool:
+        """Whether it is another program, with no line to the master."""
+        return self.runner == "program"
+
+
+FUNCTION = Kind("function", "function", Ready.BY_AGE)
+ASGI = Kind("asgi", "asgi", Ready.BY_WORD)
+PROGRAM = Kind("program", "program", Ready.BY_AGE)
+POOL = Kind("pool", "pool", Ready.BY_WORD, OnStop.HANG_UP, expendable=True)
+PROBE = Kind("probe", "probe", Ready.BY_WORD, label="{group}.probe", helper=True)
+CRON = Kind("cron", "batch", Ready.AT_FORK, OnStop.LET_FINISH, "{group}", batch=True)
+CRON_PROGRAM = CRON._replace(name="cron program", runner="program")
+ONCE = CRON._replace(name="once", on_stop=OnStop.INTERRUPT, foreground=True)
+ONCE_PROGRAM = ONCE._replace(name="once program", runner="program")
+
+KINDS = {kind.name: kind for kind in list(globals().values()) if isinstance(kind, Kind)}
+
+
+def kind_of(settings: GroupSettings) -> Kind:
+    """The kind that a group's settings ask for."""
+    if settings.cron:
+        return CRON_PROGRAM if settings.command else CRON
+    return PROGRAM if settings.command else ASGI if settings.asgi else FUNCTION

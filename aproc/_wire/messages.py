@@ -1,0 +1,243 @@
+"""All that a master, its templates and their workers say to each other.
+
+A template forks for no master of another version, so these may change in any release. The few that
+do cross between releases say so, and may only gain fields that have defaults.
+
+A worker is named by an id that its master never uses again, so word of one that has gone cannot
+land on another. Its row on the board is only storage.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from aproc._wire.channel import Fd
+
+UPGRADED = "aproc itself has been upgraded; use `aproc restart`"
+
+MAIN_ALIAS = "__mp_main__"  # what a host's script is called in a child, as in multiprocessing
+
+BACKLOG = 4096  # the length of a listener's queue
+
+# Where a template finds its descriptors. Output goes to the last two once the master is dead.
+CHANNEL_FD, LIFELINE_FD, LAST_OUT_FD, LAST_ERR_FD = 3, 4, 5, 6
+
+
+class Milestone(IntEnum):
+    """How far a worker has got. A successor is ready only when it has got as far."""
+
+    NONE = 0
+    WORKING = 1  # it has looked at `stopping`, or is in its loop
+    ANNOUNCED = 2  # it has said that it is ready, serves, or has fetched
+
+
+class LogStyle(NamedTuple):
+    """How `ctx.log` looks."""
+
+    format: str = "text"
+    level: str = "info"
+    labelled: bool = False  # the master puts the worker's label before each line itself
+
+
+class Caller(NamedTuple):
+    """What a worker needs of the Python program that asked for it."""
+
+    args: str | None = None  # a pickle, as Latin-1 text
+    path: list[str] | None = None  # its sys.path
+    main: dict[str, str] | None = None  # its script's file and package
+    argv: list[str] | None = None
+
+
+# From the master to a template. `Setup` and `Define` each get `Done` or `Failed`.
+
+
+class Setup(NamedTuple):
+    """The first message. Any release answers one of another version with `Failed`."""
+
+    version: str
+    board: Fd
+    locks: list[Fd]  # the instance's, for every descendant to hold
+    kind: str  # of the first worker, whose runner is imported while we are still root
+    chdir: str
+    user: str | None
+    env: dict[str, str]  # the variables that outrank those of the user's account
+    descriptor_limit: int | None
+
+
+class Define(NamedTuple):
+    """Keep what it takes to start the workers of one generation."""
+
+    plan: int
+    settings: dict[str, Any]
+    kind: str
+    generation: int
+    caller: Caller
+    log: LogStyle
+    whole: bool = False  # import the app here
+
+
+class Forget(NamedTuple):
+    """No more workers of that generation will be asked for."""
+
+    plan: int
+
+
+class Fork(NamedTuple):
+    """Start a worker. The answer is `Forked` or `ForkFailed`."""
+
+    worker: int
+    plan: int
+    kind: str
+    slot: int
+    group_count: int
+    row: int
+    channel: Fd
+    lifeline: Fd
+    lifeline_hold: Fd  # the write end, which the template keeps
+    output: list[Fd]  # none, one for both streams, or one each
+    output_read: list[Fd]  # for the template, should the master die
+    guards: list[Fd]
+    sockets: list[Fd]  # listeners, or a pool's line
+
+    @property
+    def for_worker(self) -> list[int]:
+        return [self.channel, self.lifeline, *self.output, *self.sockets]
+
+    @property
+    def for_template(self) -> list[int]:
+        return [self.lifeline_hold, *self.output_read, *self.guards]
+
+
+class Deadlines(NamedTuple):
+    """When to cancel and to kill a worker that holds a lease, unless later ones come first."""
+
+    worker: int
+    cancel_at: float
+    kill_at: float
+
+
+class Load(NamedTuple):
+    """What a 0.1 master sends in place of `Setup`, to try the app before a restart."""
+
+    settings: dict[str, Any]
+    number: int
+    preload: Any = "auto"
+
+
+# From a template to the master.
+
+
+class Loaded(NamedTuple):
+    """The answer to `Load`."""
+
+
+class Done(NamedTuple):
+    """The request was carried out."""
+
+    leftover: str | None = None  # what an import left that every fork will share
+
+
+class Failed(NamedTuple):
+    """The request was not. Crosses releases."""
+
+    reason: str
+    trace: str = ""
+    code: int = 1
+
+
+class Forked(NamedTuple):
+    """The worker has a process."""
+
+    worker: int
+    pid: int
+
+
+class ForkFailed(NamedTuple):
+    """The worker will never have one."""
+
+    worker: int
+    reason: str
+
+
+class Suspended(NamedTuple):
+    """A signal has stopped the worker, as Ctrl+Z does."""
+
+    worker: int
+    signal: int
+
+
+class Exited(NamedTuple):
+    """The worker and its process group have ended."""
+
+    worker: int
+    code: int
+
+
+# From the master to a worker.
+
+
+class PleaseDrain(NamedTuple):
+    """Finish what is in hand, and end. A patient drain waits for that however long it takes."""
+
+    patient: bool = False
+
+
+class Page(NamedTuple):
+    """For the probe: call the alert function."""
+
+    group: str
+    firing: bool
+    backlog: int | None
+    message: str
+
+
+# From a worker to the master.
+
+
+class Running(NamedTuple):
+    """The user's function has begun, and has taken its listeners if it has any."""
+
+
+class Reached(NamedTuple):
+    """It has got this far."""
+
+    milestone: Milestone
+
+
+class Retire(NamedTuple):
+    """Replace me, and then drain me."""
+
+    reason: str
+
+
+class Leaving(NamedTuple):
+    """It has begun to drain, whether or not the master asked."""
+
+    reason: str
+
+
+class Ending(NamedTuple):
+    """The user's function is over; threads and exit hooks may follow."""
+
+    code: int
+    reason: str = ""
+    trace: str = ""
+    cancelled_at: str | None = None
+
+
+class Stacks(NamedTuple):
+    """Where its threads and tasks are."""
+
+    text: str
+
+
+class Backlog(NamedTuple):
+    """From the probe: a reading, or why there is none."""
+
+    size: int | None = None
+    error: str = ""
+
+
+TO_TEMPLATE = (Setup, Define, Forget, Fork, Deadlines, Load)
+FROM_TEMPLATE = (Done, Failed, Forked, ForkFailed, Suspended, Exited)
+TO_WORKER = (PleaseDrain, Page)
+FROM_WORKER = (Running, Reached, Retire, Leaving, Ending, Stacks, Backlog)

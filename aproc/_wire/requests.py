@@ -1,0 +1,61 @@
+"""What a command asks of a master over its control socket, and the replies.
+
+After an upgrade the command is newer than the master, so all of these cross releases: a field may
+be added if it has a default, and none may change its meaning.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Status(NamedTuple):
+    """Report on every group and worker."""
+
+
+class Health(NamedTuple):
+    """Say whether every group is ready."""
+
+
+class Dump(NamedTuple):
+    """Collect every worker's stacks."""
+
+
+class Stop(NamedTuple):
+    """Drain and end, or with `force` kill and end."""
+
+    force: bool = False
+
+
+class Reload(NamedTuple):
+    """Move to the code and the config on disk."""
+
+
+class Restart(NamedTuple):
+    """Replace the master too."""
+
+
+class Scale(NamedTuple):
+    """Change a group's count."""
+
+    count: int  # type: ignore[assignment]  # 0.1 gave it the name of a tuple's method
+    group: str | None = None
+
+
+class Accepted(NamedTuple):
+    """The request has been read. Its outcome follows."""
+
+
+class Done(NamedTuple):
+    """The request was carried out."""
+
+    result: Any = None
+
+
+class Error(NamedTuple):
+    """The request failed. `code` is for the command to exit with."""
+
+    message: str
+    code: int = 1
+
+
+REQUESTS = (Status, Health, Dump, Stop, Reload, Restart, Scale)
+REPLIES = (Accepted, Done, Error)

@@ -1,0 +1,72 @@
+"""What aproc needs of uvicorn beyond `Config`: its protocols, without its listening and signals."""
+
+import asyncio
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from aproc.errors import SettingsError, missing_extra
+
+OLDEST = (0, 30)
+
+try:
+    import uvicorn
+except ImportError:
+    raise missing_extra("serving HTTP", "asgi") from None
+
+if tuple(map(int, re.findall(r"\d+", uvicorn.__version__)[:2])) < OLDEST:
+    raise SettingsError(
+        f"uvicorn {uvicorn.__version__} is too old: aproc needs {OLDEST[0]}.{OLDEST[1]} or later"
+    )
+
+Config = uvicorn.Config
+
+
+class Engine:
+    """One worker's share of a uvicorn server: a lifespan, and the connections that it is given."""
+
+    def __init__(self, config: Config, app: Callable[..., Any]) -> None:
+        """`app` stands in for the loaded one, which it is expected to call."""
+        config.loaded_app = app
+        self._config = config
+        self._server = uvicorn.Server(config)
+        self._state = self._server.server_state
+        self._lifespan = config.lifespan_class(config)
+        self.requests: set[asyncio.Task[Any]] = self._state.tasks
+
+    def protocol_factory(self) -> Callable[[], asyncio.Protocol]:
+        make: Any = self._config.http_protocol_class
+        return partial(
+            make, config=self._config, server_state=self._state, app_state=self._lifespan.state
+        )
+
+    async def start_up(self) -> bool:
+        """Run the start of the lifespan. False if it failed."""
+        await self._lifespan.startup()
+        return not self._lifespan.should_exit
+
+    async def shut_down(self) -> None:
+        await self._lifespan.shutdown()
+
+    async def tick(self) -> None:
+        """Bring the Date header up to date."""
+        await self._server.on_tick(0)
+
+    @property
+    def connections(self) -> set[Any]:
+        return self._state.connections
+
+    def open_websockets(self) -> Iterator[Any]:
+        """Those that are past their handshake. Closing one earlier would answer it with a 500."""
+        websocket: Any = self._config.ws_protocol_class
+        for connection in self.connections:
+            if type(connection) is websocket:
+                shaken = getattr(connection, "handshake_completed_event", None)  # ws=websockets
+                if shaken.is_set() if shaken else connection.handshake_complete:
+                    yield connection
+
+    @staticmethod
+    def close_gently(connection: Any) -> None:
+        """Lets a request finish, and closes a WebSocket with 1012."""
+        connection.shutdown()

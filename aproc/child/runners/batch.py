@@ -1,0 +1,37 @@
+"""A worker that is one run of a function, plain or async, which may want the context."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from aproc._functions import is_async, takes
+from aproc.child.plan import Entry, Plan
+from aproc.child.runners import function as functions
+from aproc.child.worker.internals import Internals
+
+
+def load(plan: Plan) -> Entry:
+    function, args = functions.find(plan), functions.arguments(plan)
+    wanted = _wants_context(function, len(args))
+    functions.check_shape(plan.settings.job, function, wanted, len(args))
+
+    def call(internals: Internals) -> Any:
+        return function(*[internals.ctx] * wanted, *args)
+
+    async def call_in_loop(internals: Internals) -> Any:
+        return await call(internals)
+
+    return call_in_loop if is_async(function) and not _is_plain_wrapper(function) else call
+
+
+def _is_plain_wrapper(function: Callable[..., Any]) -> bool:
+    """Such a decorator may run the coroutine itself, with `asyncio.run`, so it gets no loop."""
+    return inspect.isfunction(function) and not function.__code__.co_flags & inspect.CO_COROUTINE
+
+
+def _wants_context(function: Callable[..., Any], count: int) -> bool:
+    with suppress(ValueError):
+        if next(iter(inspect.signature(function).parameters), "") in ("ctx", "context"):
+            return True
+    return not takes(function, count) and takes(function, count + 1)

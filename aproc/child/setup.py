@@ -1,0 +1,43 @@
+"""Making a template's process what its workers should inherit: user, directory and limits."""
+
+import os
+import resource
+import sys
+
+from aproc._host import accounts
+from aproc._host.pidfile import TEMPLATES, join_family
+from aproc._wire.board import Board
+from aproc._wire.kinds import KINDS
+from aproc._wire.messages import Setup
+from aproc.child.plan import Inheritance, runner_of
+from aproc.errors import AprocError
+
+
+def set_up(request: Setup) -> Inheritance:
+    board = Board(request.board)
+    os.close(request.board)
+    for fd in request.locks:
+        join_family(fd, TEMPLATES)
+    runner_of(KINDS[request.kind])  # now, since another user may not be able to read it
+    if request.descriptor_limit:
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (request.descriptor_limit, hard))
+    move_in(request.chdir, request.user, request.env)
+    return Inheritance(board, request.locks)
+
+
+def move_in(directory: str, user: str | None, env: dict[str, str]) -> None:
+    if user:
+        try:
+            account = accounts.look_up(user)
+            accounts.become(account)
+        except (OSError, ValueError) as error:
+            reason = "only root can do that" if isinstance(error, OSError) else f"it {error}"
+            raise AprocError(f"cannot run as user {user!r}: {reason}") from None
+        os.environ.update(account.variables | env)
+    try:
+        os.chdir(directory)
+    except OSError as error:
+        raise AprocError(f"cannot enter {directory}: {error.strerror}") from None
+    os.environ["PWD"] = directory
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
