@@ -1,9 +1,16 @@
-"""When a cron group is due. No I/O: the caller says what time it is."""
+"""When a cron group is due. The caller says what time it is."""
 
-from datetime import datetime
-from zoneinfo import ZoneInfo
+import io
+import os
+import re
+import struct
+from collections.abc import Iterator
+from datetime import datetime, tzinfo
+from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
+
+from aproc.errors import SettingsError
 
 _ALIASES = {
     "@hourly": "0 * * * *",
@@ -20,6 +27,7 @@ def check_expression(given: str) -> str:
     expression = _ALIASES.get(given.strip().lower(), " ".join(given.split()))
     if expression.startswith("@"):
         raise ValueError(f"is not a cron expression; the names are {', '.join(_ALIASES)}")
+    expression = re.sub(r"(?i)(?<!sun)-sun\b", "-7", expression)  # Sunday ends a week, too
     try:
         next(CronSim(expression, datetime.now()))
     except (CronSimError, ValueError) as error:
@@ -31,29 +39,50 @@ def check_expression(given: str) -> str:
 
 def check_zone(name: str) -> str:
     try:
-        ZoneInfo(name)
+        return ZoneInfo(name).key
     except (KeyError, ValueError, OSError):
-        raise ValueError("is not a known time zone, like Europe/Paris or UTC") from None
-    return name
+        for known in available_timezones():
+            if known.lower() == name.lower():
+                return known
+    raise ValueError("is not a known time zone, like Europe/Paris or UTC")
+
+
+def _local_zone() -> tzinfo:
+    from tzlocal import get_localzone
+
+    try:
+        return get_localzone()
+    except (KeyError, ValueError, OSError):
+        rule = os.environ.get("TZ", "")
+    # TZ may be a POSIX rule, such as JST-9. zoneinfo reads those only at the end of a zone file,
+    # so give it the least file that there is: one type of time, and no transition (RFC 8536).
+    block = b"TZif2" + bytes(15) + struct.pack(">6l", 0, 0, 0, 0, 1, 1) + bytes(7)
+    try:
+        return ZoneInfo.from_file(io.BytesIO(block * 2 + f"\n{rule}\n".encode()), key=rule)
+    except ValueError:
+        raise SettingsError(f"TZ={rule!r} is not a time zone; fix it, or set timezone") from None
 
 
 class Schedule:
     """Ticks on the wall clock: at most one per look, however far the clock has been stepped."""
 
     def __init__(self, expression: str, zone: str | None, now: float) -> None:
-        from tzlocal import get_localzone
-
-        self._expression = expression
-        self._zone = ZoneInfo(zone) if zone else get_localzone()
+        self.zone = ZoneInfo(zone) if zone else _local_zone()
+        # cronsim follows daylight saving only for five fields, so the seconds are added here.
+        fields = expression.split()
+        self._minutes = " ".join(fields[-5:])
+        self._seconds = sorted(CronSim(expression, datetime.now()).seconds) if fields[5:] else [0]
         self._last = 0.0
         self._looked = now
         self.next = self._after(now)
 
+    def _ticks_from(self, moment: float) -> Iterator[float]:
+        for minute in CronSim(self._minutes, datetime.fromtimestamp(moment - 60, self.zone)):
+            yield from (minute.timestamp() + second for second in self._seconds)
+
     def _after(self, moment: float) -> float:
-        ticks = CronSim(self._expression, datetime.fromtimestamp(moment, self._zone))
         # In the hour that autumn repeats, the next time by the wall can lie in the past.
-        stamps = (tick.timestamp() for tick in ticks)
-        return next(stamp for stamp in stamps if stamp > moment and stamp != self._last)
+        return next(tick for tick in self._ticks_from(moment) if moment < tick != self._last)
 
     def due(self, now: float) -> float | None:
         """The tick that has come since the last look, if one has."""

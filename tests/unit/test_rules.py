@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aproc._config.schedule import Schedule
+from aproc._config.schedule import Schedule, check_expression, check_zone
 from aproc._master.core import rules
 
 SCALE = {"min": 2, "max": 16, "per_worker": 100, "down_after": 30}
@@ -57,10 +57,11 @@ def _ticks(schedule, moments):
 
 
 @pytest.mark.parametrize("start", [(2027, 3, 26), (2027, 10, 29)], ids=["spring", "autumn"])
-def test_a_daily_job_runs_once_a_day_through_daylight_saving(start):
+@pytest.mark.parametrize("expression", ["30 2 * * *", "15 30 2 * * *"])
+def test_a_daily_job_runs_once_a_day_through_daylight_saving(start, expression):
     zone = ZoneInfo("Europe/Berlin")
     begin = datetime(*start, tzinfo=zone).timestamp()
-    schedule = Schedule("30 2 * * *", "Europe/Berlin", begin)
+    schedule = Schedule(expression, "Europe/Berlin", begin)
     ticks = _ticks(schedule, (begin + 60 * minute for minute in range(5 * 24 * 60 - 120)))
     days = [datetime.fromtimestamp(tick, zone).date() for tick in ticks]
     assert len(days) == len(set(days)) == 5
@@ -78,3 +79,10 @@ def test_stepping_the_wall_clock_brings_no_burst_no_gap_and_no_repeat():
     assert len(_ticks(minutely, [day + n for n in range(190)])) == 2
     daily = Schedule("30 0 * * *", "UTC", day)
     assert len(_ticks(daily, [*range(day, day + 3600, 10)] * 2)) == 1
+
+
+def test_a_week_may_end_on_sunday_and_a_zone_be_in_any_case():
+    day = 1_800_057_600
+    schedule = Schedule(check_expression("0 3 * * MON-SUN"), check_zone("utc"), day)
+    assert len(_ticks(schedule, range(day, day + 7 * 86400, 3600))) == 7
+    assert check_zone("europe/paris") == "Europe/Paris"
