@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Account(NamedTuple):
+    """A user and its groups, with the variables that a login would set."""
+
     uid: int
     gid: int
     groups: list[int]

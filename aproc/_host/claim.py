@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from aproc._config.settings import GroupSettings
 from aproc._host import system
-from aproc._host.pidfile import PidFile
+from aproc._host.pidlock import PidLock
 from aproc._host.rundir import run_file
 
 
@@ -14,7 +14,7 @@ class Claim:
     """PID files that are held together, one for each name that the thing goes by."""
 
     def __init__(self, paths: Iterable[str], what: str, **notes: object) -> None:
-        files = (PidFile(path, what=what, **notes) for path in paths)
+        files = (PidLock(path, what=what, **notes) for path in paths)
         self.files = list({file.path: file for file in files}.values())
 
     @property
@@ -29,7 +29,7 @@ class Claim:
                 taken.callback(file.release)
             taken.pop_all()
         for path, fds in kept.items():  # names that it no longer goes by
-            (old := PidFile(path)).acquire(fds)
+            (old := PidLock(path)).acquire(fds)
             old.release()
 
     def try_out(self, successor: "Claim") -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from aproc._host.claim import Claim, directory_names
-from aproc._host.pidfile import Holder, PidFile
+from aproc._host.pidlock import Holder, PidLock
 from aproc._host.rundir import current_directory, run_directory, run_file, write_file
 from aproc.errors import AprocError, NotRunning, SettingsError
 
@@ -20,7 +20,7 @@ def named_pidfile(name: str) -> str:
     return run_file(name, "instance", name, suffix=".pid")
 
 
-def _companion(pidfile: PidFile, suffix: str) -> str:
+def _companion(pidfile: PidLock, suffix: str) -> str:
     return run_file("master", pidfile.path, suffix=suffix)
 
 
@@ -36,7 +36,7 @@ class Instance:
             run_file(label, "instance", place, key, suffix=".pid")
             for place in directory_names(directory)
         ]
-        first = PidFile(paths[0])
+        first = PidLock(paths[0])
         self.socket = _companion(first, ".sock")
         self.claim = Claim(paths, self.name, socket=self.socket)
         self._entry_path = _companion(first, ".json")
@@ -51,7 +51,7 @@ class Instance:
     def acquire(self, kept: dict[str, list[int]]) -> None:
         for path in kept.keys() - {self._entry["pidfile"]}:
             with suppress(OSError):
-                os.unlink(_companion(PidFile(path), ".json"))
+                os.unlink(_companion(PidLock(path), ".json"))
         self.claim.acquire(kept)
         try:
             write_file(self._entry_path, json.dumps(self._entry) + "\n")
@@ -78,7 +78,7 @@ class Running(NamedTuple):
     name: str
     directory: str
     started_from: list[str]
-    pidfile: PidFile
+    pidfile: PidLock
     holder: Holder
 
     @property
@@ -92,7 +92,7 @@ def running() -> list[Running]:
         try:
             with open(os.path.join(folder, file), "rb") as source:
                 entry = json.loads(source.read(1 << 16))
-            pidfile = PidFile(entry["pidfile"])
+            pidfile = PidLock(entry["pidfile"])
             places = [str(place) for place in entry["started_from"]]
             if holder := pidfile.holder():
                 found.append(Running(entry["name"], entry["directory"], places, pidfile, holder))
@@ -117,7 +117,7 @@ def locate(name: str | None, path: str | None) -> Running:
             raise SettingsError(f"choose one of these with --name or --pidfile:{choices}")
         if not name:
             raise NotRunning("not running: no instance was started from this directory")
-    pidfile = PidFile(path or named_pidfile(name or ""))
+    pidfile = PidLock(path or named_pidfile(name or ""))
     if holder := pidfile.holder():
         return Running(name or pidfile.path, "", [], pidfile, holder)
     raise NotRunning(f"{path or name} is not running")

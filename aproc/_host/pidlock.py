@@ -18,7 +18,7 @@ import stat
 import time
 from _thread import RLock
 from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from aproc._host import system
 from aproc._host.rundir import digest, write_file
@@ -30,19 +30,21 @@ FORMAT = 1
 # Bytes of the lock file. The owner locks the first; its templates and workers share the others.
 OWNER, TEMPLATES, WORKERS = range(3)
 
-_held: dict[str, "PidFile"] = {}
+_held: dict[str, "PidLock"] = {}
 _mutex = RLock()
 
 
 class Holder(NamedTuple):
+    """The process that holds a lock."""
+
     pid: int  # 0 if it lives in another PID namespace
     record: dict[str, Any]  # empty if the lock file is lost or describes another process
     survivor: bool = False  # the owner is dead, and this process of its tree is still draining
     worker: int | None = None
 
 
-class PidFile:
-    """`with PidFile(path):` runs the block in one process at a time, or raises AlreadyRunning."""
+class PidLock:
+    """A PID file, its lock and its beacon: taking them, or asking who holds them."""
 
     def __init__(self, path: str | os.PathLike[str], *, what: str = "", **notes: object) -> None:
         folder, name = os.path.split(os.path.abspath(path))
@@ -53,13 +55,6 @@ class PidFile:
         self._fd = -1
         self._beacon: socket.socket | None = None
         self.family_fd = -1  # read-only, for the owner's descendants to lock
-
-    def __enter__(self) -> Self:
-        self.acquire()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
 
     def acquire(self, kept: list[int] | None = None) -> None:
         """`kept` is what `hand_over` returned before this process's exec."""

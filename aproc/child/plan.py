@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from aproc._config.settings import GroupSettings
 from aproc._host import system
-from aproc._host.pidfile import WORKERS, join_family
+from aproc._host.pidlock import WORKERS, join_family
 from aproc._wire.board import Board
 from aproc._wire.kinds import KINDS, PROBE, Kind
 from aproc._wire.messages import Define, Fork

@@ -5,7 +5,7 @@ import resource
 import sys
 
 from aproc._host import accounts
-from aproc._host.pidfile import TEMPLATES, join_family
+from aproc._host.pidlock import TEMPLATES, join_family
 from aproc._wire.board import Board
 from aproc._wire.kinds import KINDS
 from aproc._wire.messages import Setup

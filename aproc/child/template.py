@@ -22,7 +22,7 @@ from typing import NoReturn
 
 import aproc
 from aproc._host import system
-from aproc._host.pidfile import TEMPLATES, join_family
+from aproc._host.pidlock import TEMPLATES, join_family
 from aproc._wire import channel, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.messages import Fork

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from lab import APROC, alive, until
 
 import aproc
-from aproc._host import pidfile, system
+from aproc._host import pidlock, system
 from aproc._master.front.control import Control
 
 HOLDER = """
@@ -38,7 +38,7 @@ def test_a_leftover_file_fools_nobody(lab, stranger, content):
         content, content
     )
     lab.write("m.pid", f"{pid}\n")
-    lab.write("m.pid.lock", json.dumps(pidfile._identity(stranger.pid)))
+    lab.write("m.pid.lock", json.dumps(pidlock._identity(stranger.pid)))
     lab.app()
     assert lab.aproc("status", "--pidfile", "m.pid").returncode == 3
     assert lab.aproc("reload", "--pidfile", "m.pid").returncode == 3
@@ -107,7 +107,7 @@ def test_deleting_every_file_admits_no_second_master_and_is_mended(lab):
 
 async def test_a_control_socket_is_mended_only_until_it_is_closed(lab):
     path = lab.dir / "c.sock"
-    control = Control(str(path), {})
+    control = Control(str(path), None)
     await control.open()
     path.unlink()
     await control.mend()
@@ -132,11 +132,11 @@ def test_a_holder_with_a_changed_title_is_recognised_only_with_proof(lab, env):
 
 
 def test_identity_needs_the_same_boot_and_start_time():
-    record = pidfile._identity(os.getpid())
-    assert pidfile.is_same(record | {"cmdline": "other"}, os.getpid())
-    assert not pidfile.is_same(record | {"boot_id": "earlier"}, os.getpid())
-    assert not pidfile.is_same(record | {"start_time": "1"}, os.getpid())
-    assert not pidfile.is_same(record | {"boot_id": None, "cmdline": "other"}, os.getpid())
+    record = pidlock._identity(os.getpid())
+    assert pidlock.is_same(record | {"cmdline": "other"}, os.getpid())
+    assert not pidlock.is_same(record | {"boot_id": "earlier"}, os.getpid())
+    assert not pidlock.is_same(record | {"start_time": "1"}, os.getpid())
+    assert not pidlock.is_same(record | {"boot_id": None, "cmdline": "other"}, os.getpid())
 
 
 def test_a_run_directory_that_is_not_ours_is_its_own_error(lab, root):
@@ -203,7 +203,7 @@ with aproc.PidFile("m.pid"):
 """
     holder = lab.spawn([sys.executable, "-c", script])
     until(lambda: "forked" in holder.log)
-    assert aproc.PidFile(lab.dir / "m.pid").holder().pid == holder.pid
+    assert pidlock.PidLock(lab.dir / "m.pid").holder().pid == holder.pid
     holder.signal(signal.SIGKILL)
     holder.wait()
     with aproc.PidFile(lab.dir / "m.pid"):
@@ -269,4 +269,9 @@ def test_a_refused_second_entry_leaves_the_first_its_lock(lab):
             pass
         assert lab.aproc("once", "--pidfile", "m.pid", "--", "true").returncode == 75
     with shared:
-        assert shared.holder().pid == os.getpid()
+        assert pidlock.PidLock(shared.path).holder().pid == os.getpid()
+
+
+def test_a_pid_file_takes_no_option_that_it_would_ignore(scratch):
+    with pytest.raises(TypeError, match="timeout"):
+        aproc.PidFile(scratch / "m.pid", timeout=5)

@@ -6,7 +6,7 @@ import shutil
 import signal
 from typing import NoReturn
 
-from aproc._host.pidfile import WORKERS, join_family
+from aproc._host.pidlock import WORKERS, join_family
 from aproc._wire import channel, messages, signals
 from aproc.child.plan import Plan
 from aproc.errors import AprocError
