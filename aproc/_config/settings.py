@@ -46,6 +46,12 @@ class Setting(NamedTuple):
     help: str
 
 
+def _brief(value: object) -> str:
+    import reprlib
+
+    return repr(value[:200]) if isinstance(value, str) else reprlib.repr(value)
+
+
 def setting(default: Any, parse: values.Parser, metavar: str, help: str) -> Any:
     return Setting(default, parse, metavar, help)
 
@@ -80,9 +86,9 @@ class Settings:
                     parsed[key] = cls.fields[key].parse(value)
                 elif key == "stall_timeout":  # the only limit that is on unless turned off
                     parsed[key] = None
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 value = value[0] if isinstance(value, list) and len(value) == 1 else value
-                shown = "the value" if key in ("lock", "env") else redact(repr(value)[:200])
+                shown = "the value" if key in ("lock", "env") else redact(_brief(value))
                 raise SettingsError(f"{spell(key)}: {shown} {error}") from None
         return parsed
 
@@ -145,7 +151,7 @@ class GroupSettings(Settings):
     )
     bind: list[str] = setting(
         [],
-        values.several(values.address),
+        values.addresses,
         "ADDRESS...",
         "Listen on PORT, HOST:PORT, unix:PATH or systemd.",
     )

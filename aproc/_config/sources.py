@@ -1,6 +1,7 @@
 """Settings from flags, APROC_* variables and a file, in that order of precedence."""
 
 import os
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -10,10 +11,14 @@ from aproc._host.claim import job_key
 from aproc.errors import SettingsError
 
 FILE_LIMIT = 1 << 20
+_DEEPEST = 32  # tomllib takes time by the square of a key's parts
+_DEEP_KEY = rf"""(?m)(?:^|[{{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{_DEEPEST}}}"""
 _PER_GROUP = ("name", "run", "command", "after")  # no variable sets these for every group
 
 
 class Config(NamedTuple):
+    """All the settings of one instance."""
+
     master: MasterSettings
     groups: list[GroupSettings]
     directory: str
@@ -85,6 +90,8 @@ def _read(path: str) -> tuple[dict[str, Any], str]:
             text = file.read(FILE_LIMIT + 1)
         if len(text) > FILE_LIMIT:
             raise SettingsError("it is larger than 1 MiB")
+        if re.search(_DEEP_KEY, text):
+            raise SettingsError(f"it has a key of more than {_DEEPEST} parts")
         table = tomllib.loads(text)
     except OSError as error:
         raise SettingsError(f"cannot read it: {error.strerror}") from None

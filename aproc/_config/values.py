@@ -124,10 +124,12 @@ def target(value: Any) -> str:
     return f"{module}:{attribute}"
 
 
-def several(parse: Parser) -> Parser:
+def several(parse: Parser, separator: str = ",") -> Parser:
+    """A list, or one text that the pattern `separator` divides."""
+
     def parse_all(value: Any) -> list[Any]:
         given = value if isinstance(value, list | tuple) else [value]
-        parts = [p for v in given for p in (v.split(",") if isinstance(v, str) else [v])]
+        parts = [p for v in given for p in (re.split(separator, v) if isinstance(v, str) else [v])]
         return list(dict.fromkeys(map(parse, parts)))
 
     return parse_all
@@ -156,6 +158,10 @@ def address(value: Any) -> str:
     if not found or int(found[2]) > 65535:
         raise ValueError("is not an address; write 8000, 0.0.0.0:8000, [::1]:8000 or unix:PATH")
     return f"{found[1] or '127.0.0.1'}:{int(found[2])}"
+
+
+# A path may hold a comma, so only one that comes before another address divides them.
+addresses = several(address, r",(?=\s*(?:unix:|systemd|\.?/|[^,/]{0,300}\d\s*(?:,|$)))")
 
 
 def anchor(address: str, directory: str) -> str:

@@ -53,6 +53,8 @@ def test_a_file_reads_the_same_however_it_was_saved(lab, name, content):
         ("[[workers]]", "like [workers.NAME]"),
         ("[workers.web]", "either run"),
         ("", "no group"),
+        (PLAIN + "env" + ".a" * 3000 + " = 1", "more than 32 parts"),
+        (PLAIN + "env = {a" + ".a" * 3000 + " = 1}", "more than 32 parts"),
         ("#" * (2 << 20), "larger than"),
         (PLAIN.encode("utf-16"), "save it as UTF-8"),
     ],
