@@ -1,6 +1,7 @@
-"""`nox` runs the tests, the linter and the type checker. `bench` and `chaos` run on request."""
+"""`nox` runs the tests, the linter and the type checker. The other sessions run on request."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import nox
 
 nox.options.sessions = ["tests", "lint", "types"]
+
+VERSIONS = ("3.11", "3.12", "3.13", "3.14")
 
 
 def interpreter(version):
@@ -20,7 +23,7 @@ def interpreter(version):
     return None
 
 
-PRESENT = {version: path for version in ("3.11", "3.12", "3.13") if (path := interpreter(version))}
+PRESENT = {version: path for version in VERSIONS if (path := interpreter(version))}
 
 
 @nox.session
@@ -29,6 +32,30 @@ def tests(session):
     """The test suite, on each supported Python that is present."""
     session.install("-e", ".[test]")
     session.run("pytest", "-n", "6", *session.posargs)
+
+
+@nox.session(python=PRESENT.get("3.11"))
+def lowest(session):
+    """The test suite, with each dependency at the lower bound that pyproject.toml gives it."""
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    extras = project["optional-dependencies"]
+    bounds = project["dependencies"] + [
+        each for extra in ("asgi", "metrics", "redis", "watch") for each in extras[extra]
+    ]
+    session.install("-e", ".[test]")
+    session.install(*(re.sub(">=", "==", bound, count=1) for bound in bounds))
+    session.run("pytest", "-n", "6", *session.posargs)
+
+
+@nox.session
+def coverage(session):
+    """The test suite under coverage.py, masters and workers included."""
+    session.install("-e", ".[test]")
+    env = {"COVERAGE_FILE": str(Path(".coverage").resolve())}
+    session.run("coverage", "erase", env=env)
+    session.run("coverage", "run", "-m", "pytest", "-n", "4", *session.posargs, env=env)
+    session.run("coverage", "combine", "--quiet", env=env)
+    session.run("coverage", "report", "--skip-covered", env=env)
 
 
 @nox.session

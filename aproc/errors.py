@@ -46,6 +46,7 @@ class AlreadyRunning(AprocError):
 
     @classmethod
     def of(cls, what: str, pid: int, since: float | None, host: str = "") -> "AlreadyRunning":
+        """The error for a holder, saying as much of it as is known."""
         text = f"{what} is already running"
         if pid:
             text += f" as PID {pid}"
@@ -66,10 +67,3 @@ class WorkerDied(AprocError):
 
 class PoolFull(AprocError):
     """`max_queue` calls are already waiting."""
-
-
-def missing_extra(feature: str, extra: str) -> SettingsError:
-    return SettingsError(
-        f"{feature} needs aproc's '{extra}' extra: pip install '.[{extra}]' in a clone,"
-        f" or 'aproc[{extra}] @ git+URL'"
-    )

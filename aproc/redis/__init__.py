@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from aproc.errors import missing_extra
+from aproc._extras import missing_extra
 
 if not find_spec("redis"):
     raise ImportError(missing_extra("aproc.redis", "redis").message)

@@ -5,17 +5,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
+import redis
 from redis.asyncio import Redis
 from redis.client import NEVER_DECODE
 from redis.exceptions import NoScriptError, ResponseError
 
 from aproc._config import values
+from aproc._extras import check_version
 from aproc.errors import AprocError
 from aproc.redis import scripts
 from aproc.redis.session import Item, Session
 
 if TYPE_CHECKING:
     from aproc.child.worker.context import Context
+
+check_version("redis", redis.__version__)
 
 Data = TypeVar("Data")
 
@@ -28,6 +32,8 @@ def _command(client: Redis, *words: object) -> Any:
 
 
 class Queue(ABC, Generic[Data]):
+    """What a Stream and a ListQueue have in common."""
+
     _scripts: ClassVar[dict[str, str]]
     _keys: ClassVar[tuple[str, ...]]
 
@@ -106,6 +112,7 @@ class Stream(Queue[dict[Any, Any]]):
     _keys = scripts.STREAM_KEYS
 
     async def put(self, fields: Mapping[Any, Any]) -> None:
+        """Add an item, as XADD does."""
         if not isinstance(fields, Mapping):
             raise TypeError(f"a stream's item is a dict of fields, not {type(fields).__name__}")
         await self.client.xadd(self.name, dict(fields))
@@ -126,6 +133,7 @@ class ListQueue(Queue[Any]):
     _keys = scripts.LIST_KEYS
 
     async def put(self, value: bytes | str) -> None:
+        """Add an item, as LPUSH does."""
         await _command(self.client, "LPUSH", self.name, value)
 
     async def _wait(self, position: bytes) -> None:

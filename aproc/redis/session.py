@@ -43,12 +43,19 @@ _TROUBLE = (RedisError, OSError)
 
 @dataclass(slots=True)
 class Item(Generic[Data]):
+    """One delivery of one item, as a handler gets it."""
+
     id: str
-    data: Data  # bytes, or text if the client decodes responses
-    attempt: int  # from 1
+    """The same in every delivery of the item."""
+    data: Data
+    """A stream entry's fields, or a list's value. Bytes, or text if the client decodes."""
+    attempt: int
+    """Which delivery this is, from 1."""
 
 
 class Session(Generic[Data]):
+    """One call of `consume`."""
+
     def __init__(
         self,
         queue: "Queue[Data]",

@@ -1,4 +1,4 @@
-"""Two ways of waiting that asyncio does not offer as they are."""
+"""Small things that asyncio does not offer as they are."""
 
 import asyncio
 from collections.abc import Coroutine, Iterable
@@ -23,3 +23,9 @@ async def wait_briefly(event: asyncio.Event, until: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(left):
                 await event.wait()
+
+
+def hang_up(writer: asyncio.StreamWriter) -> None:
+    """Drop a connection. asyncio's `abort` raises on one that closed after a long write."""
+    if not writer.is_closing() or writer.transport.get_write_buffer_size():
+        writer.transport.abort()

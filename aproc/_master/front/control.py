@@ -13,6 +13,7 @@ from typing import Any
 
 from aproc._host import system
 from aproc._master.core.runtime import log
+from aproc._master.core.tasks import hang_up
 from aproc._wire import channel, requests
 from aproc._wire.channel import Message
 from aproc.errors import AprocError
@@ -75,7 +76,7 @@ class Control:
         except (OSError, EOFError, asyncio.LimitOverrunError):
             pass
         finally:
-            writer.transport.abort()
+            hang_up(writer)
 
     async def _answer(self, request: Message) -> Message:
         if isinstance(request, channel.Malformed):

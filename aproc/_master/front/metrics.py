@@ -12,17 +12,19 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from typing import Any, get_args
 
+from aproc._extras import missing_extra
+from aproc._master.core.tasks import hang_up
 from aproc._master.core.tree import Tree
 from aproc._master.io.listeners import Listener
-from aproc.errors import missing_extra
 from aproc.reports import GroupStatus, State
 
 try:
-    from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+    from prometheus_client import generate_latest
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 except ImportError:
     raise missing_extra("metrics", "metrics") from None
 
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _HEAD_LIMIT = 16384
 _PATIENCE = 5.0
 _MOST_CLIENTS = 64
@@ -74,7 +76,7 @@ class Metrics:
         task = asyncio.create_task(self._converse(reader, writer))
         self._clients[task] = None
         task.add_done_callback(lambda _: self._clients.pop(task, None))
-        task.add_done_callback(lambda _: writer.transport.abort())
+        task.add_done_callback(lambda _: hang_up(writer))
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, EOFError, ValueError, asyncio.LimitOverrunError):
@@ -120,7 +122,7 @@ class _Exchange(BaseHTTPRequestHandler):
         path, tree = self.path.partition("?")[0], self._metrics.tree
         code, kind, body = 200, "text/plain", b"ok\n"
         if path == "/metrics":
-            kind, body = CONTENT_TYPE_PLAIN_0_0_4, generate_latest(self._metrics)
+            kind, body = _TEXT_FORMAT, generate_latest(self._metrics)
         elif path == "/readyz" and not tree.ready:
             code, body = 503, f"not ready ({tree.state})\n".encode()
         elif path not in ("/readyz", "/healthz"):

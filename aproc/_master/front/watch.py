@@ -5,8 +5,8 @@ import logging
 import os
 from collections.abc import Callable
 
+from aproc._extras import missing_extra
 from aproc._master.core.runtime import log
-from aproc.errors import missing_extra
 
 try:
     from watchfiles import PythonFilter, awatch

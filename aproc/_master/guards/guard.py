@@ -3,10 +3,10 @@
 import asyncio
 from typing import Protocol
 
+from aproc._extras import check_version, missing_extra
 from aproc._host.claim import Claim, directory_names, job_claim
 from aproc._master.core.runtime import Runtime, Spec
 from aproc._master.process.worker import Worker
-from aproc.errors import missing_extra
 
 
 class Guard(Protocol):
@@ -63,9 +63,10 @@ async def open_guard(runtime: Runtime, spec: Spec) -> Guard:
     if not spec.settings.lock:
         return HostGuard(job_claim(spec.settings, spec.caller.args, supervised=True))
     try:
-        await asyncio.to_thread(__import__, "redis.asyncio")  # too slow to do on the loop
+        redis = await asyncio.to_thread(__import__, "redis.asyncio")  # too slow for the loop
     except ImportError:
         raise missing_extra("lock", "redis") from None
+    check_version("redis", redis.__version__)
     from aproc._master.guards.lease import Lease
 
     return Lease(runtime, spec)

@@ -1,24 +1,18 @@
 """What aproc needs of uvicorn beyond `Config`: its protocols, without its listening and signals."""
 
 import asyncio
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from aproc.errors import SettingsError, missing_extra
-
-OLDEST = (0, 30)
+from aproc._extras import check_version, missing_extra
 
 try:
     import uvicorn
 except ImportError:
     raise missing_extra("serving HTTP", "asgi") from None
 
-if tuple(map(int, re.findall(r"\d+", uvicorn.__version__)[:2])) < OLDEST:
-    raise SettingsError(
-        f"uvicorn {uvicorn.__version__} is too old: aproc needs {OLDEST[0]}.{OLDEST[1]} or later"
-    )
+check_version("uvicorn", uvicorn.__version__)
 
 Config = uvicorn.Config
 
