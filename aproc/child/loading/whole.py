@@ -8,7 +8,9 @@ import time
 import warnings
 
 from aproc._host import system
+from aproc._wire.messages import CHANNEL_FD
 from aproc.child.loading import heap
+from aproc.child.loading.descriptors import kept_open
 from aproc.child.plan import Plan
 from aproc.child.worker import exits
 from aproc.child.worker.process import loop_maker
@@ -20,7 +22,7 @@ def prepare(plan: Plan) -> str | None:
     before = system.open_descriptors()
     if plan.definition.whole:
         plan.enter()
-        with heap.few_collections():
+        with kept_open(CHANNEL_FD), heap.few_collections():
             for kind in plan.python_kinds:
                 plan.load(kind)
     if any(map(_shared_state, system.open_descriptors() - before)):

@@ -19,6 +19,7 @@ from aproc._wire import board, channel, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.kinds import KINDS, OnStop
 from aproc.child.compat import cpython
+from aproc.child.loading.descriptors import kept_open
 from aproc.child.plan import Entry, Plan
 from aproc.child.worker import exits, forks, stacks
 from aproc.child.worker.internals import Identity, Internals
@@ -99,7 +100,8 @@ class WorkerProcess:
             plan.enter()
         else:
             exits.reseed()
-        entry = plan.load(self._kind)
+        with kept_open(self._sock.fileno()):
+            entry = plan.load(self._kind)
         self._loopless = False
         if imports:
             self._handle_signals()  # again, since the app may have set its own
