@@ -12,6 +12,8 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
 class Formatter(logging.Formatter):
+    """One record as a line of text, or as a JSON object."""
+
     def __init__(self, style: str, label: str, **fields: object) -> None:
         super().__init__()
         self._json = style == "json"

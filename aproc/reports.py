@@ -12,63 +12,92 @@ EventKind = Literal[
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
-    """One process, or a slot that has none (`pid` is None)."""
+    """One process, or a slot that has none."""
 
     pid: int | None
+    """None for a slot that has no process now."""
     index: int
+    """Its slot, from 0."""
     state: State
     generation: int
+    """The version of the code that it runs."""
     restarts: int = 0
+    """How often its slot has been filled again after a worker ended unasked."""
     last_exit: str | None = None
-    kind: str = "plain"  # how it drains: cooperative, jobs, plain or program
+    """How the last of those ended."""
+    kind: str = "plain"
+    """How it drains: cooperative, jobs, plain or program."""
     uptime: float = 0.0
-    cpu: float = 0.0  # percent of one core, since the previous status
+    cpu: float = 0.0
+    """Percent of one core, since the previous status."""
     cpu_seconds: float = 0.0
-    memory: int = 0  # resident bytes
-    jobs: int = 0  # finished without error
+    memory: int = 0
+    """Resident bytes."""
+    jobs: int = 0
+    """Jobs that finished without error."""
     running: int = 0
+    """Jobs that are open now."""
     failed: int = 0
     timed_out: int = 0
-    lag: float = 0.0  # seconds by which its loop was, or is, late
+    lag: float = 0.0
+    """Seconds by which its loop was, or is, late."""
 
 
 @dataclass(frozen=True, slots=True)
 class GroupStatus:
-    """A group. Its counters include the workers that have gone."""
+    """A group. Its counters include the workers that have gone, so they never fall."""
 
     name: str
     count: int
+    """How many workers it should have."""
     generation: int
+    """The version of the code, from 1. Each reload adds one."""
     workers: list[WorkerStatus]
     ready: bool
+    """Whether it is doing what is wanted of it."""
     jobs: int
+    """Jobs that finished without error."""
     failed: int
     timed_out: int
     restarts: int
     addresses: list[str]
+    """Where it listens, with the real port if `bind` was 0."""
     backlog: int | None = None
-    standby: str | None = None  # why a singleton is not running here
-    next_run: float | None = None  # this and the rest are for cron groups
+    """The last reading of `backlog_probe`; None if there is none, or it is failing."""
+    standby: str | None = None
+    """Why a singleton is not running here."""
+    next_run: float | None = None
+    """For a cron group: the Unix time of its next tick."""
     last_outcome: str | None = None
+    """For a cron group: how its last run ended."""
     skipped: int = 0
+    """For a cron group: the ticks that did not run."""
     state: GroupState = "running"
+    """What it is actually doing."""
 
 
 @dataclass(frozen=True, slots=True)
 class Status:
+    """A master and all its groups, at one moment."""
+
     pid: int
     state: Literal["starting", "running", "reloading", "stopping"]
     ready: bool
+    """Whether every group is."""
     uptime: float
     groups: list[GroupStatus]
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """Something that has happened to a group or to one of its workers."""
+
     kind: EventKind
     time: float
+    """Unix time."""
     group: str
     detail: str = ""
+    """The reason or the outcome, for people to read."""
     pid: int | None = None
     index: int | None = None
 
@@ -78,8 +107,10 @@ class Alert:
     """The argument of an alert function. `str(alert)` is a line to send."""
 
     group: str
-    firing: bool  # False when the trouble is over
-    backlog: int | None  # None while the probe is failing
+    firing: bool
+    """False when the trouble is over."""
+    backlog: int | None
+    """None while the probe is failing."""
     message: str
 
     def __str__(self) -> str:

@@ -19,6 +19,8 @@ _BUFFER = 4 << 20  # asked of the kernel, which may give less
 
 
 class Call:
+    """One call, from when it is made until it is answered."""
+
     __slots__ = (
         "function",
         "future",
@@ -69,6 +71,8 @@ def rebuild_error(body: bytes) -> Exception:
 
 
 class Line:
+    """The socket and the ticket pipe between a pool and one worker."""
+
     def __init__(
         self, worker: Worker, on_frames: Callable[["Line", list[frames.Frame]], None], depth: int
     ) -> None:

@@ -41,11 +41,19 @@ def _checked(key: str, value: Any, parse: values.Parser) -> Any:
 
 
 class Pool:
-    """`size` workers, by default one for each usable CPU, for the life of an `async with` block.
+    """A pool of supervised processes, for the life of an `async with` block.
 
-    `setup()` runs once in each worker, and calls get what it returned from `setup_result()`.
-    `concurrency` is how many async calls one worker runs at a time. With `max_queue` calls
-    waiting, the next raises PoolFull.
+        async with aproc.Pool(4) as pool:
+            page = await pool.call(render, document, timeout=5)
+
+    Leaving the block finishes the calls that have been made.
+
+    Args:
+        size: The number of processes. By default, one for each usable CPU.
+        setup: Runs once in each worker. Calls get what it returned from `aproc.setup_result()`.
+        concurrency: How many async calls one worker runs at a time.
+        max_queue: With this many calls waiting, the next raises PoolFull.
+        settings: Those of a group's settings that make sense for a pool.
     """
 
     def __init__(
@@ -107,6 +115,7 @@ class Pool:
                 dispatcher.close()
 
     def status(self) -> GroupStatus:
+        """The pool's workers and its counts of calls, now."""
         return self._group.status()
 
     def _open(self) -> Dispatcher:
@@ -137,7 +146,17 @@ class Pool:
     async def call(  # type: ignore[misc]  # mypy cannot match *Args against Any here
         self, function: Any, /, *args: Any, timeout: Any = None, **kwargs: Any
     ) -> Any:
-        """`function(*args, **kwargs)` in a worker. The timeout counts from when it starts there."""
+        """Run `function(*args, **kwargs)` in a worker, and return or raise what it does.
+
+        The function may be plain or async, and must be at the top level of a file. Cancelling this
+        stops the call. `timeout` counts from when the call starts in its worker.
+
+        Raises:
+            CallTimeout: It ran past `timeout`, and was stopped.
+            WorkerDied: Its process ended. The call is not run again.
+            PoolFull: `max_queue` calls are already waiting.
+            pickle.PicklingError: An argument or the result cannot cross between processes.
+        """
         dispatcher = self._open()
         timeout = _vet(function, timeout)
         if dispatcher.unfinished >= self._limit:
@@ -180,7 +199,9 @@ class Pool:
     ) -> AsyncGenerator[Any, None]:
         """`function(item)` for each item, taking items only as results are read.
 
-        Each `chunksize` items are one call, with one timeout and one fate.
+        `items` may be plain or async. Results come in its order unless `ordered` is False. The
+        first failure is raised, and cancels the rest. Each `chunksize` items are one call, with
+        one timeout and one fate.
         """
         dispatcher = self._open()
         timeout = _vet(function, timeout)

@@ -43,6 +43,8 @@ class Packer:
 
 
 class Reader:
+    """Cuts what a socket brings into frames."""
+
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
         self._rest = b""

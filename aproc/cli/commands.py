@@ -9,6 +9,8 @@ from aproc._config.settings import flag as flag
 
 
 class Option(NamedTuple):
+    """One flag."""
+
     key: str
     metavar: str  # as in Setting
     help: str
@@ -21,6 +23,8 @@ class Option(NamedTuple):
 
 
 class Command(NamedTuple):
+    """One subcommand."""
+
     module: str  # in this package; it has a function of the command's name
     help: str
     options: list[Option]

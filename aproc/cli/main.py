@@ -16,6 +16,8 @@ from aproc.errors import AprocError, SettingsError
 
 
 class CommandLine(NamedTuple):
+    """A command line that has been read, with its values not yet parsed."""
+
     command: str
     words: list[str]
     given: Given

@@ -22,6 +22,8 @@ _POINTS = 60
 
 
 class Graphs:
+    """The recent history of each group, as bars."""
+
     def __init__(self, bars: str = "▁▂▃▄▅▆▇█") -> None:
         self._bars = bars
         self._series: dict[tuple[str, str], deque[float]] = defaultdict(

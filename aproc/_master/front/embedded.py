@@ -58,11 +58,19 @@ class Group:
             raise error
 
     def status(self) -> GroupStatus:
+        """The group and its workers, now."""
         return self._group.status()
 
 
 class Supervisor:
-    """Supervised worker processes for the life of an `async with` block."""
+    """Supervised worker processes for the life of an `async with` block.
+
+        async with aproc.Supervisor() as supervisor:
+            group = await supervisor.start(worker, count=4)
+
+    Leaving the block drains every group. It changes none of the host's signal handlers, logging or
+    loop, and never forks the host. If the host is killed, the workers drain and end.
+    """
 
     def __init__(self) -> None:
         self._open: Tree | None = None
@@ -118,7 +126,15 @@ class Supervisor:
     ) -> Group:
         """Run `target(ctx, *args)` in each worker, and return once they are ready.
 
-        `target` is a top-level function or "module:function". The keywords are a group's settings.
+        Args:
+            target: A function at the top level of a file, or "module:function". Leave it out to
+                run a `command`.
+            args: Passed after the context. They are pickled.
+            settings: A group's settings, as in docs/reference.md.
+
+        Raises:
+            SettingsError: A setting is wrong, or the name is taken.
+            StartError: The target cannot be imported, or no worker became ready.
         """
         return await self._start(make_spec(target, args, dict(settings)))
 
@@ -130,10 +146,14 @@ class Supervisor:
         return Group(tree, tree.groups[spec.settings.name])
 
     def status(self) -> Status:
+        """Every group and worker, now."""
         return self._tree.status()
 
     def events(self) -> AsyncIterator[Event]:
-        """What happens from this call on, until the supervisor has stopped."""
+        """What happens from this call on, until the supervisor has stopped.
+
+        A reader that falls 1,000 events behind loses the oldest, and gets one of kind "dropped".
+        """
         return self._tree.runtime.events.subscribe()
 
 
