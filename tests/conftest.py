@@ -12,7 +12,7 @@ import psutil
 import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
-from lab import Lab, RedisServer
+from lab import ROOT, Lab, RedisServer
 
 settings.register_profile(
     "seeded",
@@ -72,6 +72,17 @@ def redis_server(lab):
     lab.env["REDIS_URL"] = server.url
     yield server
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def release_0_1(tmp_path_factory):
+    """A folder with the package as 0.1.1 was released, from the repository's history."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(["git", "archive", "5e6ef20", "aproc"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        missing("the history of the repository is not here")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
 
 
 def missing(reason):

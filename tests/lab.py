@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+import inspect
 import itertools
 import json
 import os
@@ -61,9 +62,21 @@ def until(condition, timeout=40):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout}s"
+        assert time.monotonic() < deadline, f"after {timeout}s, {_what_was_seen(condition, value)}"
         time.sleep(0.01)
     return value
+
+
+def _what_was_seen(condition, value):
+    """The condition, and the state of each master and lab that it looks at."""
+    lines = [f"this gave {value!r}: {inspect.getsource(condition).strip()}"]
+    cells = getattr(condition, "__closure__", None) or ()
+    for thing in [getattr(condition, "__self__", None), *(cell.cell_contents for cell in cells)]:
+        if isinstance(thing, Master):
+            lines.append(thing.ask("status").stdout)
+        elif isinstance(thing, Lab):
+            lines.append(f"notes: {dict(Counter(note.kind for note in thing.notes()))}")
+    return "\n".join(lines)
 
 
 def alive(pid):

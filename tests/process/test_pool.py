@@ -219,13 +219,15 @@ async def main(pool: aproc.Pool) -> None:
     reveal_type(await pool.call(waits, a=1))
     reveal_type([x async for x in pool.map(waits, [1])])
     await pool.call(plain, "wrong")
+    await aproc.Supervisor().start("a:b", cuont="four")
+    aproc.Pool(grace=[1])
 """)
     command = [sys.executable, "-m", "mypy", "--cache-dir", scratch / "cache", scratch / "use.py"]
     report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.replace(
         "builtins.", ""
     )
     assert all(f'is "{kind}"' in report for kind in ("bytes", "float", "list[float]"))
-    assert report.count("error:") == 1 and "use.py:9" in report
+    assert report.count("error:") == 3 and all(f"use.py:{n}" in report for n in (9, 10, 11))
 
 
 async def test_frozen_and_falsy_exceptions_and_iterators(lab):

@@ -264,3 +264,20 @@ async def test_a_timeout_may_be_a_duration_and_a_wrong_one_opens_no_job():
         with pytest.raises(ValueError, match="timeout: 'soon'"):
             await ctx.consume(None, None, timeout="soon")
         assert not ctx._internals.jobs.busy
+
+
+async def test_a_wait_takes_a_duration_and_a_limit_may_be_none():
+    async with run_worker(idle) as ctx:
+        assert await ctx.wait_stop("10ms") is False
+        async with ctx.timers.timeout(None) as timer:
+            await asyncio.sleep(0.01)
+        assert not timer.active
+
+
+async def test_a_job_cannot_be_entered_twice():
+    async with run_worker(idle, grace=5) as ctx:
+        job = ctx.job(100)
+        async with job:
+            with pytest.raises(RuntimeError, match="only once"):
+                await job.__aenter__()
+        assert counts(ctx) == [1, 0, 0, 0]

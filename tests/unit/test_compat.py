@@ -1,0 +1,114 @@
+"""Each private name of CPython and of uvicorn that aproc uses. A failure here means it changed."""
+
+import ast
+import asyncio
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from lab import ROOT
+
+from aproc.child.compat import cpython
+from aproc.child.compat.uvicorn import Config, Engine
+
+DOCUMENTED = {"os._exit", "sys._current_frames", "sys._getframe", "sys._xoptions"}
+
+
+def printed_by(script):
+    source = "from aproc.child.compat import cpython\n" + textwrap.dedent(script)
+    result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert not result.stderr
+    return result.stdout.split()
+
+
+def test_no_private_name_of_a_library_is_used_outside_compat():
+    found = []
+    for path in set(ROOT.glob("aproc/**/*.py")) - set(ROOT.glob("aproc/child/compat/*.py")):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        modules = {a.name for node in nodes if isinstance(node, ast.Import) for a in node.names}
+        names = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
+        names = [name for name in names if name.partition(".")[0] in modules and "(" not in name]
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and not node.module.startswith("aproc"):
+                names += [f"{node.module}.{alias.name}" for alias in node.names]
+        private = [n for n in names if "._" in n.replace(".__", ".") or n.startswith("uvicorn")]
+        found += [f"{path.name}: {name}" for name in set(private) - DOCUMENTED]
+    assert not found
+
+
+async def test_the_running_loop_can_be_put_aside():
+    loop = asyncio.get_running_loop()
+    cpython.set_running_loop(None)
+    try:
+        with pytest.raises(RuntimeError):
+            asyncio.get_running_loop()
+    finally:
+        cpython.set_running_loop(loop)
+    assert asyncio.get_running_loop() is loop
+
+
+def test_threads_are_joined_and_exit_hooks_run_on_request():
+    assert printed_by("""
+        import atexit, os, threading
+        atexit.register(print, "hook", flush=True)
+        threading.Timer(0.05, print, ["thread"]).start()
+        cpython.join_threads()
+        cpython.run_exit_hooks()
+        os._exit(0)
+    """) == ["thread", "hook"]
+
+
+def test_finalizers_made_so_far_can_be_disowned():
+    assert printed_by("""
+        import weakref
+        old = weakref.finalize(print, print, "old")
+        cpython.disown_finalizers()
+        new = weakref.finalize(print, print, "new")
+    """) == ["new"]
+
+
+@pytest.mark.parametrize("ws", ["auto", "websockets"])
+@pytest.mark.filterwarnings("ignore")
+async def test_an_engine_serves_a_lifespan_a_request_and_a_websocket(ws):
+    from websockets.asyncio.client import connect
+
+    heard, release = [], asyncio.Event()
+
+    async def app(scope, receive, send):
+        heard.append(scope["type"])
+        if scope["type"] == "lifespan":
+            for _ in range(2):
+                await send({"type": (await receive())["type"] + ".complete"})
+        elif scope["type"] == "http":
+            assert len(engine.requests) == 1
+            await send({"type": "http.response.start", "status": 204})
+            await send({"type": "http.response.body"})
+        else:
+            await receive()
+            assert not list(engine.open_websockets())
+            await send({"type": "websocket.accept"})
+            await release.wait()
+
+    config = Config(app, ws=ws, log_config=None)
+    config.load()
+    engine = Engine(config, config.loaded_app)
+    assert await engine.start_up()
+    await engine.tick()
+    async with await asyncio.get_running_loop().create_server(
+        engine.protocol_factory(), "127.0.0.1"
+    ) as server:
+        host, port = server.sockets[0].getsockname()
+        reader, writer = await asyncio.open_connection(host, port)
+        writer.write(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert b"\r\ndate:" in await reader.readuntil(b"\r\n\r\n")
+        engine.close_gently(*engine.connections)
+        assert await reader.read() == b""
+        writer.close()
+        async with connect(f"ws://{host}:{port}") as client:
+            engine.close_gently(*engine.open_websockets())
+            await client.wait_closed()
+            assert client.close_code == 1012
+            release.set()
+    await engine.shut_down()
+    assert heard == ["lifespan", "http", "websocket"]
