@@ -8,7 +8,7 @@ import re
 
 from aproc.errors import SettingsError
 
-OLDEST = {"uvicorn": "0.30", "redis": "5.0.1"}
+OLDEST = {"uvicorn": "0.30", "redis": "5.0.8"}
 
 
 def missing_extra(feature: str, extra: str) -> SettingsError:

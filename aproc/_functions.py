@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 
@@ -13,12 +14,19 @@ def is_async(function: Any) -> bool:
     """
     while isinstance(function, partial):
         function = function.func
-    candidates = (function, type(function).__call__, inspect.unwrap(function))
-    return any(map(inspect.iscoroutinefunction, candidates))
+    if inspect.iscoroutinefunction(function):
+        return True
+    return any(
+        map(inspect.iscoroutinefunction, (type(function).__call__, inspect.unwrap(function)))
+    )
 
 
 def takes(function: Callable[..., Any], count: int) -> bool:
     """Whether it can be called with this many positional arguments."""
+    if type(function) is FunctionType and not vars(function):  # the usual case, and far cheaper
+        code = function.__code__
+        if code.co_argcount == count and not code.co_kwonlyargcount:
+            return True
     try:
         inspect.signature(function).bind(*range(count))
     except TypeError:

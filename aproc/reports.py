@@ -5,6 +5,7 @@ from typing import Literal
 
 State = Literal["starting", "ready", "draining", "backoff", "done"]
 GroupState = Literal["starting", "running", "stopping", "stopped", "done", "failed"]
+Preload = Literal["libraries", "app", "none"]
 EventKind = Literal[
     "spawned", "ready", "draining", "exited", "scaled", "reloaded", "failed", "alert", "dropped"
 ]
@@ -74,6 +75,8 @@ class GroupStatus:
     """For a cron group: the ticks that did not run."""
     state: GroupState = "running"
     """What it is actually doing."""
+    preload: Preload = "none"
+    """What its workers find already imported."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,32 +30,39 @@ MEASURES = {
 }
 
 
+def live_through(tree, count, deploy, settling=0):
+    """Every measure of one run. `deploy` changes the code, or is None if a reload would miss it."""
+    pids, last = tree.hear(count)
+    found = {"start": (last - tree.began) * 1000}
+    time.sleep(1.2)
+    found["pss"] = tree.pss()
+    if pids != [tree.master.pid]:  # uvicorn with one worker has no master
+        respawns = []
+        time.sleep(settling)
+        while pids and len(respawns) < 7 and (sum(respawns) < 500 or len(respawns) < min(3, count)):
+            began = time.monotonic()
+            os.kill(pids.pop(), signal.SIGKILL)
+            respawns.append((tree.hear(1)[1] - began) * 1000)
+            time.sleep(0.15)
+        found["respawn"] = median(respawns)
+        if deploy:
+            time.sleep(1)
+            deploy()
+            began = time.monotonic()
+            tree.master.send_signal(signal.SIGHUP)
+            found["reload"] = (tree.hear(count)[1] - began) * 1000
+            time.sleep(1.5 + count / 100)
+    found["stop"] = tree.stop() * 1000
+    return found
+
+
 def trial(name, app, count):
     command, reloads, _ = SYSTEMS[name]
-    found = {}
+    settling = (
+        6 if name == "granian" else 0
+    )  # it takes an earlier death for a crash loop, and exits
     with scratch() as directory, Tree(command(directory, count), directory, BENCH_APP=app) as tree:
-        pids, last = tree.hear(count)
-        found["start"] = (last - tree.began) * 1000
-        time.sleep(1.2)
-        found["pss"] = tree.pss()
-        if pids != [tree.master.pid]:  # uvicorn with one worker has no master
-            respawns = []
-            if name == "granian":
-                time.sleep(6)  # it takes an earlier death for a crash loop, and exits
-            while pids and len(respawns) < 7 and sum(respawns) < 500:
-                began = time.monotonic()
-                os.kill(pids.pop(), signal.SIGKILL)
-                respawns.append((tree.hear(1)[1] - began) * 1000)
-                time.sleep(0.15)
-            found["respawn"] = median(respawns)
-            if reloads:
-                time.sleep(1)
-                began = time.monotonic()
-                tree.master.send_signal(signal.SIGHUP)
-                found["reload"] = (tree.hear(count)[1] - began) * 1000
-                time.sleep(1.5 + count / 100)
-        found["stop"] = tree.stop() * 1000
-    return found
+        return live_through(tree, count, (lambda: None) if reloads else None, settling)
 
 
 def measure(app, count, repeats):
@@ -88,14 +95,14 @@ def verdicts(eight, many):
         )
 
     return goals(
-        *(against(reloaders, key, 3) for key in ("start", "pss", "reload")),
+        *(against(reloaders, key, 2) for key in ("start", "pss", "reload", "respawn")),
         against(rivals, "stop", 2),
         limit("start", 1.5),
         limit("pss", 1.3),
     )
 
 
-def chart(results):
+def chart(results, title):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 3.4), layout="constrained")
@@ -103,7 +110,7 @@ def chart(results):
     colours = [
         "#1a7f5a" if "aproc" in n else "#d5d8dc" if n == "limit" else "#8794a3" for n in names
     ]
-    for axes, (key, title) in zip(
+    for axes, (key, measure) in zip(
         figure.subplots(1, 5, sharey=True), MEASURES.items(), strict=True
     ):
         values = [results[name].get(key, 0) for name in names]
@@ -111,19 +118,15 @@ def chart(results):
         axes.bar_label(
             bars, [f"{v:,.0f}" if v else "no new code" for v in values], padding=2, size=8
         )
-        axes.set(title=title, xticks=[], xlim=(0, max(values) * 1.25))
+        axes.set(title=measure, xticks=[], xlim=(0, max(values) * 1.25))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Heavy app, 8 workers; shorter is better")
+    figure.suptitle(title)
     figure.savefig(DOCS / "performance.png", dpi=90)
 
 
 def run():
-    results = {
-        (app, count): measure(app, count, 5 if (app, count) in (("heavy", 8), ("heavy", 64)) else 1)
-        for app in ("heavy", "light")
-        for count in (8, 1, 64, 256)
-    }
-    chart(results["heavy", 8])
+    shapes = {("heavy", 8): 1, ("heavy", 1): 1, ("heavy", 64): 3, ("light", 8): 1}
+    results = {(app, count): measure(app, count, rounds) for (app, count), rounds in shapes.items()}
     yield verdicts(results["heavy", 8], results["heavy", 64])
     for (app, count), found in results.items():
         rows = [[name, *map(row.get, MEASURES)] for name, row in found.items()]

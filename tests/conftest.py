@@ -77,6 +77,9 @@ def redis_server(lab):
 @pytest.fixture(scope="session")
 def release_0_1(tmp_path_factory):
     """A folder with the package as 0.1.1 was released, from the repository's history."""
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("0.1.1 does not start on this build of Python")
+    pytest.importorskip("uvicorn", "0.58", "0.1.1 needs a later uvicorn")
     folder = tmp_path_factory.mktemp("release")
     archive = subprocess.run(["git", "archive", "5e6ef20", "aproc"], cwd=ROOT, capture_output=True)
     if archive.returncode:

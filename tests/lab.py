@@ -237,6 +237,11 @@ class Lab:
     def app(self, source="", name="app.py"):
         return self.write(name, PRELUDE + textwrap.dedent(source))
 
+    def library(self, name, source=""):
+        """Install a module, as far as aproc can tell."""
+        self.env["PYTHONPATH"] = str(self.dir / "site-packages")
+        return self.write(f"site-packages/{name}", "import os, sys\n" + textwrap.dedent(source))
+
     def flag(self, name):
         return self.write(name, "")
 

@@ -23,13 +23,25 @@ _ALIASES = {
 }
 
 
+def _split(expression: str) -> tuple[list[int], str]:
+    """Its seconds, and its other five fields. cronsim follows daylight saving only for five."""
+    fields = expression.split()
+    if len(fields) != 6:
+        return [0], expression
+    try:  # seconds have the same range as minutes
+        seconds = CronSim(f"{fields[0]} * * * *", datetime.now()).minutes
+    except CronSimError:
+        raise CronSimError("Bad second") from None
+    return sorted(seconds), " ".join(fields[1:])
+
+
 def check_expression(given: str) -> str:
     expression = _ALIASES.get(given.strip().lower(), " ".join(given.split()))
     if expression.startswith("@"):
         raise ValueError(f"is not a cron expression; the names are {', '.join(_ALIASES)}")
     expression = re.sub(r"(?i)(?<!sun)-sun\b", "-7", expression)  # Sunday ends a week, too
     try:
-        next(CronSim(expression, datetime.now()))
+        next(CronSim(_split(expression)[1], datetime.now()))
     except (CronSimError, ValueError) as error:
         raise ValueError(f"is not a cron expression: {str(error).lower()}") from None
     except StopIteration:
@@ -68,10 +80,7 @@ class Schedule:
 
     def __init__(self, expression: str, zone: str | None, now: float) -> None:
         self.zone = ZoneInfo(zone) if zone else _local_zone()
-        # cronsim follows daylight saving only for five fields, so the seconds are added here.
-        fields = expression.split()
-        self._minutes = " ".join(fields[-5:])
-        self._seconds = sorted(CronSim(expression, datetime.now()).seconds) if fields[5:] else [0]
+        self._seconds, self._minutes = _split(expression)
         self._last = 0.0
         self._looked = now
         self.next = self._after(now)

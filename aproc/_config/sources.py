@@ -12,7 +12,8 @@ from aproc.errors import SettingsError
 
 FILE_LIMIT = 1 << 20
 _DEEPEST = 32  # tomllib takes time by the square of a key's parts
-_DEEP_KEY = rf"""(?m)(?:^|[{{,])[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{_DEEPEST}}}"""
+_PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
+_DEEP_KEY = rf"(?m)(?:^|[{{,])[ \t\[]*+(?:{_PART}){{{_DEEPEST}}}"
 _PER_GROUP = ("name", "run", "command", "after")  # no variable sets these for every group
 
 

@@ -45,10 +45,22 @@ class Process(NamedTuple):
     memory: int  # resident bytes
 
 
+@cache
+def _c_function(name: str) -> Callable[..., int]:
+    import ctypes
+
+    return getattr(ctypes.CDLL(None, use_errno=True), name)  # type: ignore[no-any-return]
+
+
+def flush_c_streams() -> None:
+    """What native code has written with printf, which `os._exit` would lose."""
+    _c_function("fflush")(None)
+
+
 def _libc(function: str, *args: object) -> int:
     import ctypes
 
-    result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*args)
+    result = _c_function(function)(*args)
     if result < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return result
@@ -209,9 +221,21 @@ def end_children(kept: frozenset[int] = frozenset()) -> None:
                 kept |= {pid}
 
 
+def threads() -> set[int]:
+    """The ids of this process's threads; native ones too, where they can be seen."""
+    if _own_proc():
+        return set(map(int, os.listdir("/proc/self/task")))
+    import threading
+
+    return {thread.native_id or 0 for thread in threading.enumerate()}
+
+
 def thread_count() -> int:
-    """Native threads too, where they can be seen."""
-    return len(os.listdir("/proc/self/task")) if _own_proc() else len(sys._current_frames())
+    """A number that changes with `threads`, at a tenth of the cost."""
+    with suppress(OSError):
+        if LINUX:
+            return os.stat("/proc/self/task").st_nlink
+    return len(sys._current_frames())
 
 
 def open_descriptors() -> set[int]:

@@ -7,7 +7,7 @@ A worker is named by an id that its master never uses again, so word of one that
 land on another. Its row on the board is only storage.
 """
 
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
 from aproc._wire.channel import Fd
@@ -30,6 +30,23 @@ class Milestone(IntEnum):
     ANNOUNCED = 2  # it has said that it is ready, serves, or has fetched
 
 
+class Errand(Enum):
+    """What a scout is sent to do. Each also pins the project's sources, unless that is done."""
+
+    PIN = auto()  # import nothing
+    LEARN = auto()  # import the app, and report each library as it comes
+    CHECK = auto()  # import the app on this template's libraries, or say why they do not fit
+    TRY = auto()  # the same, but where they do not fit go on without them
+
+
+class Conditions(NamedTuple):
+    """What a library can see of its process as it is imported."""
+
+    env: dict[str, str | None]  # how it differs from the template's
+    path: list[str]
+    directory: str
+
+
 class LogStyle(NamedTuple):
     """How `ctx.log` looks."""
 
@@ -47,7 +64,7 @@ class Caller(NamedTuple):
     argv: list[str] | None = None
 
 
-# From the master to a template. `Setup` and `Define` each get `Done` or `Failed`.
+# From the master to a template. `Setup`, `Define` and `Seal` each get `Done` or `Failed`.
 
 
 class Setup(NamedTuple):
@@ -57,7 +74,8 @@ class Setup(NamedTuple):
     board: Fd
     locks: list[Fd]  # the instance's, for every descendant to hold
     kind: str  # of the first worker, whose runner is imported while we are still root
-    chdir: str
+    directory: str  # the real one, which stays when a deploy repoints a link
+    pwd: str  # as the user named it
     user: str | None
     env: dict[str, str]  # the variables that outrank those of the user's account
     descriptor_limit: int | None
@@ -72,7 +90,18 @@ class Define(NamedTuple):
     generation: int
     caller: Caller
     log: LogStyle
+    sources: Fd | None = None  # the project's, pinned; or an empty file to pin them in
     whole: bool = False  # import the app here
+
+
+class Learn(NamedTuple):
+    """Follow a scout, whose reports the master passes on, but leave out these modules."""
+
+    leave: list[str]
+
+
+class Seal(NamedTuple):
+    """Nothing more will be imported here: get ready to fork workers."""
 
 
 class Forget(NamedTuple):
@@ -97,6 +126,8 @@ class Fork(NamedTuple):
     output_read: list[Fd]  # for the template, should the master die
     guards: list[Fd]
     sockets: list[Fd]  # listeners, or a pool's line
+    errand: Errand | None = None
+    cold: bool = False  # start from a fresh interpreter, without the template's libraries
 
     @property
     def for_worker(self) -> list[int]:
@@ -133,7 +164,9 @@ class Loaded(NamedTuple):
 class Done(NamedTuple):
     """The request was carried out."""
 
-    leftover: str | None = None  # what an import left that every fork will share
+    # The modules whose import left something that every fork would share, and what that is.
+    spoilt_by: dict[str, str] | None = None
+    libraries: str = ""  # equal for two templates that hold the same ones
 
 
 class Failed(NamedTuple):
@@ -230,6 +263,31 @@ class Stacks(NamedTuple):
     text: str
 
 
+class Importing(NamedTuple):
+    """From a scout: the project, or a library's function, has begun to import this library."""
+
+    module: str
+    conditions: Conditions | None  # None if they cannot be made again, so it is left to workers
+    direct: bool  # the project's own code asked for it
+
+
+class Imported(NamedTuple):
+    """From a scout: that import is over."""
+
+    modules: list[str]  # what it brought in, in the order in which they ended
+    fragile: list[
+        str
+    ]  # and apart from those, the ones that came in under conditions of its own making
+    files: list[str]  # the other files that it read
+
+
+class Unfit(NamedTuple):
+    """The template's libraries are not as this app would have imported them."""
+
+    reason: str
+    stale: bool = False  # nor as any app would, since their files have changed
+
+
 class Backlog(NamedTuple):
     """From the probe: a reading, or why there is none."""
 
@@ -237,7 +295,18 @@ class Backlog(NamedTuple):
     error: str = ""
 
 
-TO_TEMPLATE = (Setup, Define, Forget, Fork, Deadlines, Load)
+TO_TEMPLATE = (Setup, Define, Forget, Learn, Importing, Imported, Seal, Fork, Deadlines, Load)
 FROM_TEMPLATE = (Done, Failed, Forked, ForkFailed, Suspended, Exited)
 TO_WORKER = (PleaseDrain, Page)
-FROM_WORKER = (Running, Reached, Retire, Leaving, Ending, Stacks, Backlog)
+FROM_WORKER = (
+    Running,
+    Reached,
+    Retire,
+    Leaving,
+    Ending,
+    Stacks,
+    Importing,
+    Imported,
+    Unfit,
+    Backlog,
+)

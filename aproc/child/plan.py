@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from aproc._config.settings import GroupSettings
 from aproc._host import system
 from aproc._host.pidlock import WORKERS, join_family
+from aproc._wire import pinned
 from aproc._wire.board import Board
 from aproc._wire.kinds import KINDS, PROBE, Kind
 from aproc._wire.messages import Define, Fork
+from aproc.child.loading.conditions import SLOT_VARIABLE, Surroundings
+from aproc.child.loading.project import Project
 
 if TYPE_CHECKING:
+    from aproc.child.loading.warmth import Warmth
     from aproc.child.worker.internals import Internals
 
 Entry = Callable[["Internals"], Any]
@@ -24,7 +28,18 @@ class Inheritance(NamedTuple):
     """What every worker of a template gets from it."""
 
     board: Board
+    board_fd: int
     locks: list[int]
+    warmth: "Warmth | None"  # None if it runs no Python, or has had to start afresh
+
+
+class Birth(NamedTuple):
+    """How one worker began, before any of the user's code could change it."""
+
+    fork: Fork
+    inherited: Inheritance
+    environment: dict[bytes, bytes]
+    directory: str
 
 
 def runner_of(kind: Kind) -> Any:
@@ -40,6 +55,10 @@ class Plan:
         self.kind = KINDS[definition.kind]
         self.caller = definition.caller
         self.entries: dict[Kind, Entry] = {}  # filled in the template, or else in each worker
+        self.argv = self.caller.argv or [self.settings.run or self.settings.name]
+        self.project = Project(self.settings)
+        self.birth: Birth | None = None  # set in a worker
+        self._sources: pinned.Pinned | None = None
 
     @property
     def python_kinds(self) -> list[Kind]:
@@ -49,9 +68,31 @@ class Plan:
     def enter(self) -> None:
         """Make this process look as `python` would to the app, before any of it is imported."""
         from aproc.child.loading import importing
+        from aproc.child.worker import exits
 
-        sys.argv[:] = self.caller.argv or [self.settings.run or self.settings.name]
+        exits.take_uncaught_errors()
+        self.use_sources()
+        sys.argv[:] = self.argv
         importing.set_path(self.caller.path, self.caller.main)
+
+    def open_sources(self) -> None:
+        """In the template, so that its workers share the index. They may not be pinned yet."""
+        fd = self.definition.sources
+        if fd is not None and not self._sources and os.fstat(fd).st_size:
+            self._sources = pinned.Pinned(fd)
+
+    def use_sources(self) -> None:
+        from aproc.child.loading import sources
+
+        self.open_sources()
+        sources.use(self._sources)
+
+    def pin(self) -> None:
+        """Pin the project's sources as they are on disk, unless that has been done."""
+        from aproc.child.loading import pinning
+
+        if self.definition.sources is not None and not self._sources:
+            pinning.pin(self.definition.sources, self.project)
 
     def load(self, kind: Kind) -> Entry:
         """Import what a worker of this kind runs, unless the template has."""
@@ -73,12 +114,17 @@ class Plan:
             os.dup2(fork.output[-1], 2)
             for fd in fork.output:
                 os.close(fd)
-        os.environ["APROC_WORKER_INDEX"] = str(fork.slot)
+        os.environ[SLOT_VARIABLE] = str(fork.slot)
         if KINDS[fork.kind].program:
             from aproc.child.runners import program
 
             program.become(self, fork, keep=[fork.lifeline, *inherited.locks, *fork.guards])
+        from aproc.child import cold
         from aproc.child.worker import process
 
+        now = Surroundings.now()
+        self.birth = birth = Birth(fork, inherited, now.env, now.directory)
+        if fork.cold:
+            cold.start_afresh(self, birth)
         system.set_title(f"worker {self.label(fork)}")
-        process.main(self, fork, inherited.board.row(fork.row))
+        process.main(self, birth)

@@ -15,18 +15,18 @@ from aproc.errors import AprocError
 
 def set_up(request: Setup) -> Inheritance:
     board = Board(request.board)
-    os.close(request.board)
     for fd in request.locks:
         join_family(fd, TEMPLATES)
     runner_of(KINDS[request.kind])  # now, since another user may not be able to read it
     if request.descriptor_limit:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (request.descriptor_limit, hard))
-    move_in(request.chdir, request.user, request.env)
-    return Inheritance(board, request.locks)
+    move_in(request.directory, request.pwd, request.user, request.env)
+    warmth = sys.modules.get("aproc.child.loading.warmth")  # a template of programs has none
+    return Inheritance(board, request.board, request.locks, warmth.Warmth() if warmth else None)
 
 
-def move_in(directory: str, user: str | None, env: dict[str, str]) -> None:
+def move_in(directory: str, pwd: str, user: str | None, env: dict[str, str]) -> None:
     if user:
         try:
             account = accounts.look_up(user)
@@ -38,6 +38,6 @@ def move_in(directory: str, user: str | None, env: dict[str, str]) -> None:
     try:
         os.chdir(directory)
     except OSError as error:
-        raise AprocError(f"cannot enter {directory}: {error.strerror}") from None
-    os.environ["PWD"] = directory
+        raise AprocError(f"cannot enter {pwd}: {error.strerror}") from None
+    os.environ["PWD"] = pwd
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

@@ -17,8 +17,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from importlib import import_module
 from math import inf
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import aproc
 from aproc._host import system
@@ -32,8 +33,22 @@ from aproc.child.plan import Inheritance, Plan, runner_of
 from aproc.child.relay import Relay
 from aproc.child.worker import exits, forks
 
+if TYPE_CHECKING:
+    from aproc.child.loading.follower import Follower
+
 _OWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _BATCH = 32
+# Imported while we are still root, and before an upgrade of aproc could bring in another version.
+_WORKERS_SIDE = (
+    *(
+        "loading.follower",
+        "loading.importing",
+        "loading.pinning",
+        "loading.whole",
+        "worker.process",
+    ),
+    *("runners.batch", "runners.probe", "runners.program", "runners.scout"),
+)
 
 
 class TemplateProcess:
@@ -52,11 +67,13 @@ class TemplateProcess:
         self._private |= {self._wake, self._wake_write}
         self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)  # for the workers
         self._inherited: Inheritance | None = None
+        self._follower: Follower | None = None
         self._alone = False  # the master has gone, or has let this template go
         self._keeps_daemons = False
 
     def run(self) -> NoReturn:
         system.adopt_orphans()
+        exits.before_forking(files_are_open=False)
         os.set_blocking(self._wake_write, False)
         self._poll.register(self._sock, select.POLLIN)
         self._poll.register(self._wake, select.POLLIN)
@@ -97,7 +114,21 @@ class TemplateProcess:
             case messages.Define() if self._inherited:
                 self._answer(partial(self._define, message))
             case messages.Forget(plan):
-                self._plans.pop(plan, None)
+                self._forget(plan)
+            case messages.Learn(leave) if self._inherited and self._inherited.warmth:
+                from aproc.child.loading.follower import Follower
+
+                (learner,) = self._plans.values()
+                sys.argv[:] = learner.argv
+                self._follower = Follower(self._inherited.warmth, learner.project, leave)
+            case messages.Importing() if self._follower:
+                with self._as_plain_process():
+                    self._follower.begin(message)
+            case messages.Imported() if self._follower:
+                with self._as_plain_process():
+                    self._follower.end(message)
+            case messages.Seal():
+                self._answer(self._seal)
             case messages.Deadlines():
                 self._children.set_deadlines(message)
             case messages.Load():
@@ -126,9 +157,8 @@ class TemplateProcess:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:
             # An import can hang. But workers that are draining still need their template.
-            with (
-                nullcontext() if self._children.by_pid else system.on_lifeline(messages.LIFELINE_FD)
-            ):
+            has_workers = not all(child.kind.helper for child in self._children.by_pid.values())
+            with nullcontext() if has_workers else system.on_lifeline(messages.LIFELINE_FD):
                 yield
         finally:
             signal.pthread_sigmask(signal.SIG_BLOCK, signals.HELD_SIGNALS)
@@ -146,18 +176,42 @@ class TemplateProcess:
         return messages.Done()
 
     def _define(self, definition: messages.Define) -> Message:
-        plan = Plan(definition)
-        system.set_title(f"template {plan.settings.name} (generation {definition.generation})")
+        assert self._inherited
+        if definition.sources == -1:
+            return messages.Failed("Too many open files")
+        self._private.update(filter(None, [definition.sources]))
+        plan = self._plans[definition.plan] = Plan(definition)
+        self._retitle()
         self._keeps_daemons = plan.kind.foreground  # a command may start one on purpose
+        runner = runner_of(plan.kind)
         if plan.kind.program:
-            runner_of(plan.kind).check(plan)
-        leftover = None
-        if plan.python_kinds:
+            runner.check(plan)
+        if self._inherited.warmth:
+            self._inherited.warmth.stamp_own_modules()
+        if definition.whole:
             from aproc.child.loading import whole
 
-            leftover = whole.prepare(plan)
-        self._plans[definition.plan] = plan
-        return messages.Done(leftover)
+            return whole.import_app(plan)
+        return messages.Done()
+
+    def _forget(self, plan_id: int) -> None:
+        if plan := self._plans.pop(plan_id, None):
+            self._close([plan.definition.sources or -1])
+            self._retitle()
+
+    def _retitle(self) -> None:
+        if names := dict.fromkeys(plan.settings.name for plan in self._plans.values()):
+            system.set_title(f"template {', '.join(names)}")
+
+    def _seal(self) -> Message:
+        from aproc.child.loading import heap, sources
+
+        follower, self._follower = self._follower, None
+        done = follower.seal() if follower else messages.Done()
+        sources.use(None)  # here once, since a change to a class copies many pages
+        sources.forget_finders(sys.path_importer_cache)
+        heap.freeze()
+        return done
 
     def _fork_all(self, wanted: list[Fork]) -> None:
         # Nothing else happens between these forks: each page that we wrote to in the meantime
@@ -181,6 +235,7 @@ class TemplateProcess:
         try:
             for fd in fork.guards:
                 join_family(fd, TEMPLATES)
+            self._plans[fork.plan].open_sources()
             return os.fork() or self._become_worker(fork)
         except OSError as error:
             return str(error.strerror)
@@ -191,10 +246,12 @@ class TemplateProcess:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._sock.close()
-            for fd in self._private.difference(fork.for_worker, fork.guards):
+            plan = self._plans[fork.plan]
+            own = [*fork.for_worker, *fork.guards, plan.definition.sources]
+            for fd in self._private.difference(own):
                 os.close(fd)
             resource.setrlimit(resource.RLIMIT_NOFILE, self._limit)
-            self._plans[fork.plan].start(fork, self._inherited)
+            plan.start(fork, self._inherited)
         except BaseException:
             sys.excepthook(*sys.exc_info())
         finally:
@@ -242,7 +299,6 @@ def main(warm: bool) -> NoReturn:
     if warm:  # while the master is still busy with its own imports
         import uvloop  # noqa: F401
 
-        import aproc.child.loading.whole
-        import aproc.child.runners.probe
-        import aproc.child.worker.process  # noqa: F401
+        for module in _WORKERS_SIDE:
+            import_module(f"aproc.child.{module}")
     TemplateProcess().run()

@@ -15,7 +15,7 @@ def try_app(request: Load) -> Loaded:
     kind = kind_of(settings)
     plan = Plan(Define(0, request.settings, kind.name, 1, Caller(), LogStyle()))
     runner = runner_of(kind)
-    move_in(settings.chdir, settings.user, settings.env)
+    move_in(settings.chdir, settings.chdir, settings.user, settings.env)
     if kind.program:
         runner.check(plan)
     if request.preload:

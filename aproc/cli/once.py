@@ -7,6 +7,7 @@ from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._config.sources import overrides
 from aproc._host import system
 from aproc._host.claim import Claim, job_claim, pack_args
+from aproc._host.launcher import own_interpreter
 from aproc._host.rundir import current_directory
 from aproc._master.process.spawn import Boot, spawn_template
 from aproc._wire.signals import ONCE_SIGNALS
@@ -52,7 +53,7 @@ def once_command(words: list[str], given: Given) -> int:
     _acquire(claim, wait)
     try:
         try:
-            early = spawn_template(Boot.of(group), pipes=0)
+            early = spawn_template(Boot.of(group, own_interpreter()), pipes=0)
         except OSError as error:
             raise AprocError(f"cannot start a process: {error.strerror}") from None
 

@@ -61,7 +61,7 @@ def run_command(words: list[str], given: Given) -> int:
             limits = resource.getrlimit(resource.RLIMIT_NOFILE)
             with suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (min(limits[1], 1 << 20), limits[1]))
-            early = _spawn_early(loaded.groups)
+            early = _spawn_early(loaded.groups, launcher.interpreter())
 
             import asyncio
 
@@ -135,11 +135,16 @@ def _acquire(instance: Instance, kept: dict[str, list[int]]) -> None:
         time.sleep(0.02)
 
 
-def _spawn_early(groups: list[GroupSettings]) -> list[tuple[Boot, Spawned]]:
-    early = []
+def _spawn_early(groups: list[GroupSettings], python: str) -> list[tuple[Boot, Spawned]]:
+    """One for each template that will probably be needed."""
+    early, seen = [], set()
     with suppress(OSError):  # the master tries again, and reports it
-        for group in groups:
-            early.append((boot := Boot.of(group), spawn_template(boot, output_pipes())))
+        for group in sorted(groups, key=lambda group: bool(group.cron)):
+            boot = Boot.of(group, python)
+            module = (group.run or "").rpartition(":")[0]
+            if (boot.key, None if group.cron else module) not in seen:
+                seen |= {(boot.key, module), (boot.key, None)}
+                early.append((boot, spawn_template(boot, output_pipes())))
     return early
 
 

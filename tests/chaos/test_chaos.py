@@ -119,7 +119,6 @@ class Service:
         self.lab.app(APP + flaw, "next.py").rename(self.lab.dir / "app.py")
         self.master.ask("reload")  # it may join one that has read the good code
         self.lab.app(APP, "next.py").rename(self.lab.dir / "app.py")
-        self.master.signal(signal.SIGHUP)  # for a template that was replaced meanwhile
 
     def scale(self):
         group = self.chance.choice(["web", "consume"])
@@ -137,7 +136,7 @@ class Service:
                 [worker["state"] for worker in workers]
                 == ["ready"] * sum(group["count"] for group in status["groups"])
                 and {worker["pid"] for worker in workers} == set(self.titled("worker"))
-                and len(self.titled("template")) == 3
+                and 1 <= len(self.titled("template")) <= 3
                 and {process.pid for process in tree} | {self.master.pid} == set(self.titled(""))
                 and all(process.status() != psutil.STATUS_ZOMBIE for process in tree)
             )

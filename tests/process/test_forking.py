@@ -1,4 +1,4 @@
-"""What workers do and do not inherit from the import."""
+"""What workers inherit from the import under `preload = true`, and what they never do."""
 
 import pytest
 from lab import until
@@ -14,7 +14,7 @@ from lab import until
         ("import numpy", None),
     ],
 )
-def test_nothing_opened_at_import_is_shared(lab, source, cause):
+def test_what_a_whole_import_leaves_is_named(lab, source, cause):
     lab.app(f"""
         {source}
         importer = os.getpid()
@@ -22,23 +22,24 @@ def test_nothing_opened_at_import_is_shared(lab, source, cause):
             note("own", own=importer == os.getpid())
             await idle(ctx)
     """)
-    master = lab.run("app:worker", "-n", 2)
-    assert [note.own for note in lab.noted("own", 2)] == [bool(cause)] * 2
-    assert master.log.count("each worker imports it") == bool(cause)
-    assert (cause or "") in master.log
+    master = lab.run("app:worker", "-n", 2, "--preload", "true")
+    assert [note.own for note in lab.noted("own", 2)] == [False] * 2
+    assert master.group()["preload"] == "app"
+    assert master.log.count("WARNING") == bool(cause) and (cause or "") in master.log
 
 
-def test_workers_do_not_repeat_each_others_random_numbers(lab):
+@pytest.mark.parametrize("preload", ["auto", "true"])
+def test_workers_do_not_repeat_each_others_random_numbers(lab, preload):
     lab.app("""
         import random, numpy.random
         async def worker(ctx):
             note("drew", values=[random.random(), numpy.random.random()])
     """)
-    lab.aproc("run", "app:worker", "-n", 3)
+    lab.aproc("run", "app:worker", "-n", 3, "--preload", preload)
     assert len({value for note in lab.notes("drew") for value in note.values}) == 6
 
 
-def test_exit_hooks_and_buffers_belong_to_the_process_that_made_them(lab):
+def test_every_worker_runs_the_exit_hooks_and_leaves_the_templates_files_alone(lab):
     lab.app("""
         import atexit, tempfile
         atexit.register(print, "import hook")
@@ -56,13 +57,13 @@ def test_exit_hooks_and_buffers_belong_to_the_process_that_made_them(lab):
                 await wait_for_flag("go")
             note("shared", there=os.path.isdir(shared.name))
     """)
-    master = lab.start("run", "app:worker", "-n", 2, "--pidfile", "m.pid")
+    master = lab.start("run", "app:worker", "-n", 2, "--pidfile", "m.pid", "--preload", "true")
     until(lambda: "finished" in master.log)
     assert (lab.dir / "m.pid").read_text() == f"{master.pid}\n"
     lab.flag("go")
     assert master.wait() == 0
     counts = [master.log.count(text) for text in ("import hook", "unflushed", "worker hook")]
-    assert counts == [1, 1, 2]
+    assert counts == [3, 1, 2]
     assert (lab.dir / "audit").read_text() == "import line\n" + "worker line\n" * 2
     assert (lab.dir / "f1").read_text() == "unclosed"
     assert all(note.there for note in lab.notes("shared"))

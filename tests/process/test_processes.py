@@ -31,7 +31,7 @@ def test_workers_run_under_titles_and_stop_cleanly(lab, env, loop):
     titles = [" ".join(p.cmdline()).strip() for p in (psutil.Process(master.pid), *master.tree())]
     assert sorted(titles) == [
         "aproc: master app:worker",
-        "aproc: template worker (generation 1)",
+        "aproc: template worker",
         *(f"aproc: worker worker.{index}" for index in range(3)),
     ]
     victim = master.pids()[0]
@@ -170,11 +170,11 @@ def test_workers_outlive_their_template_but_not_both_parents(lab):
     """)
     master = lab.run("app:worker", "-n", 3)
     pids = master.pids()
-    kill(master.templates()[0])
-    until(lambda: master.group()["generation"] == 2)
+    kill(first := master.templates()[0])
+    until(lambda: master.templates() not in ([], [first]))
     assert master.pids() == pids
     kill(pids[0])
-    until(lambda: [w["generation"] for w in master.group()["workers"]] == [2, 1, 1])
+    until(lambda: len(set(master.pids()) - {pids[0]}) == 3)
     assert f"(PID {pids[0]}) was killed by SIGKILL" in master.log
     until(lambda: not alive(next(n.child for n in lab.notes("child") if n.pid == pids[0])))
     lab.flag("block")
@@ -184,16 +184,16 @@ def test_workers_outlive_their_template_but_not_both_parents(lab):
     until(lambda: not lab.processes(), 10)
 
 
-def test_without_a_template_broken_code_keeps_the_survivors(lab):
-    lab.app()
+def test_while_no_template_can_be_made_the_survivors_go_on(lab):
+    lab.app("assert not flag('down')")
     master = lab.run("app:idle", "-n", 2, "--max-backoff", 0.2)
     survivor, victim = master.pids()
-    lab.app("def (")
+    down = lab.flag("down")
     kill(master.templates()[0])
     kill(victim)
     until(lambda: "keeping the workers that are left" in master.log)
     assert [w["state"] for w in master.group()["workers"]] == ["ready", "backoff"]
-    lab.app()
+    down.unlink()
     until(lambda: len(master.pids()) == 2)
     assert survivor in master.pids()
 

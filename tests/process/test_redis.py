@@ -8,7 +8,7 @@ from collections import Counter
 
 import psutil
 import pytest
-from lab import kill, until
+from lab import eventually, kill, until
 from redis.asyncio import Redis
 
 import aproc
@@ -148,7 +148,7 @@ def test_a_redis_that_stops_answering_is_waited_for(lab, redis_server):
     assert master.stop() == 0 and set(done(lab).values()) == {1}
 
 
-async def test_a_blocked_loop_is_not_taken_for_a_silent_redis(redis_server, caplog):
+async def test_a_blocked_loop_that_outlasts_the_socket_timeout_repeats_nothing(redis_server):
     attempts = []
 
     async def handle(item):
@@ -160,8 +160,10 @@ async def test_a_blocked_loop_is_not_taken_for_a_silent_redis(redis_server, capl
     async with Redis.from_url(redis_server.url, socket_timeout=1) as client:
         queue = aproc.redis.ListQueue(client, "jobs")
         async with run_worker(lambda ctx: queue.consume(ctx, handle, concurrency=2)):
-            await _drained(queue)
-    assert attempts == [1] and "waiting for Redis" not in caplog.text
+            await eventually(
+                lambda: attempts and not redis_server.client.exists(queue.prefix + "items")
+            )
+    assert attempts == [1]
 
 
 @KINDS

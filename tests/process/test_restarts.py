@@ -100,7 +100,7 @@ def test_a_failed_fork_is_retried(lab):
             return fork()
         os.fork = limited
     """)
-    master = lab.run("app:idle", "-n", 1, "--max-backoff", 0.2)
+    master = lab.run("app:idle", "-n", 1, "--max-backoff", 0.2, "--preload", "true")
     full = lab.flag("full")
     kill(master.pids()[0])
     until(lambda: master.log.count("could not be started: Resource temporarily") >= 3)

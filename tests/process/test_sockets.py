@@ -242,7 +242,9 @@ def test_a_drain_answers_with_connection_close_and_closes_websockets_properly(la
         idle.request("GET", "/")
         idle.getresponse().read()
         busy.request("GET", "/slow")
-        websocket = stack.enter_context(connect(f"ws://127.0.0.1:{port}/ws", proxy=None))
+        websocket = stack.enter_context(
+            connect("ws://localhost/ws", sock=socket.create_connection(("127.0.0.1", port)))
+        )
         websocket.send("hi")
         assert websocket.recv() == "hi"
         lab.noted("slow")

@@ -2,6 +2,8 @@
 
 import ast
 import asyncio
+import secrets
+import socket
 import subprocess
 import sys
 import textwrap
@@ -12,7 +14,7 @@ from lab import ROOT
 from aproc.child.compat import cpython
 from aproc.child.compat.uvicorn import Config, Engine
 
-DOCUMENTED = {"os._exit", "sys._current_frames", "sys._getframe", "sys._xoptions"}
+DOCUMENTED = ("os._exit", "sys._current_frames", "sys._getframe", "sys._xoptions")
 
 
 def printed_by(script):
@@ -33,7 +35,7 @@ def test_no_private_name_of_a_library_is_used_outside_compat():
             if isinstance(node, ast.ImportFrom) and not node.module.startswith("aproc"):
                 names += [f"{node.module}.{alias.name}" for alias in node.names]
         private = [n for n in names if "._" in n.replace(".__", ".") or n.startswith("uvicorn")]
-        found += [f"{path.name}: {name}" for name in set(private) - DOCUMENTED]
+        found += [f"{path.name}: {name}" for name in private if not name.startswith(DOCUMENTED)]
     assert not found
 
 
@@ -105,10 +107,45 @@ async def test_an_engine_serves_a_lifespan_a_request_and_a_websocket(ws):
         engine.close_gently(*engine.connections)
         assert await reader.read() == b""
         writer.close()
-        async with connect(f"ws://{host}:{port}") as client:
+        async with connect("ws://localhost", sock=socket.create_connection((host, port))) as client:
             engine.close_gently(*engine.open_websockets())
             await client.wait_closed()
-            assert client.close_code == 1012
+            assert client.protocol.close_code == 1012
             release.set()
     await engine.shut_down()
     assert heard == ["lifespan", "http", "websocket"]
+
+
+def test_imports_can_be_watched_as_they_are_asked_for_and_as_they_run():
+    assert printed_by("""
+        import importlib, json
+        def load(spec, load):
+            print("run:" + spec.name)
+            return load(spec)
+        with cpython.before_each_import(lambda name: name[0] == "_" or print(name)), cpython.around_each_load(load):
+            from json import decoder
+            importlib.import_module(".scanner", "json")
+            import colorsys
+        import netrc
+    """) == [*("json", "json.decoder", "json.scanner", "colorsys", "run:colorsys")]
+
+
+def test_the_environment_and_system_randomness_can_be_watched(monkeypatch):
+    before, drawn = cpython.environment(), []
+    monkeypatch.setenv("LAB_NEW", "1")
+    assert cpython.environment() == before | {b"LAB_NEW": b"1"}
+    with cpython.before_system_random(lambda: drawn.append(1)):
+        secrets.token_hex()
+    secrets.token_hex()
+    assert drawn == [1]
+
+
+def test_tracebacks_can_be_given_their_lines():
+    assert printed_by("""
+        import linecache, traceback
+        cpython.supply_lines(lambda path: ["supplied\\n"] if path == "gone.py" else None)
+        try:
+            exec(compile("1 / 0", "gone.py", "exec"))
+        except ZeroDivisionError as error:
+            print(traceback.extract_tb(error.__traceback__)[-1].line)
+    """) == ["supplied"]

@@ -1,18 +1,24 @@
-"""One version of a group: its settings, its listeners, and a template to fork it from."""
+"""One version of a group: its settings, its listeners, its sources, and a template.
+
+The sources are pinned when it loads. If its template dies, another is made from those same sources.
+"""
 
 import asyncio
+import os
 import random
 from collections.abc import Callable
 from itertools import count
 
-from aproc._master.core import rules
+from aproc._host import system
+from aproc._master.core import housing, rules
 from aproc._master.core.runtime import Runtime, Spec, log
 from aproc._master.io.listeners import Listener
 from aproc._master.process.spawn import Boot
 from aproc._master.process.template import Template, start_error
 from aproc._text import seconds
-from aproc._wire import messages
+from aproc._wire import messages, pinned
 from aproc.errors import StartError
+from aproc.reports import Preload
 
 
 class Generation:
@@ -24,11 +30,20 @@ class Generation:
         self.settings = spec.settings
         self.number = number
         self.id = next(runtime.serials)
-        self.boot = Boot.of(spec.settings)
+        self.boot = Boot.of(spec.settings, runtime.options.interpreter())
         self.listeners: list[Listener] = []
         self.template: Template | None = None
         self.on_revival: Callable[[], None] = lambda: None
-        self._whole = bool(spec.settings.preload) and not spec.settings.command
+        self.directory = os.path.realpath(spec.settings.chdir)  # a deploy may repoint the link
+        self.module = (spec.settings.run or spec.settings.backlog_probe or "").rpartition(":")[0]
+        self.preload = _preload_of(spec)
+        self.cold = False  # its workers do without the template's libraries
+        self.sources: int | None = None  # the file of its pinned sources
+        self.loaded = asyncio.Event()  # `load` is over, whatever came of it
+        # Only generations with equal keys can share a template.
+        place = self.directory, pinned.stamp(self.directory)[:1]
+        self.key = self.boot.key, spec.settings.user, spec.settings.chdir, place, self.preload
+        self._is_pinned = False
         self._reviving: asyncio.Task[None] | None = None
 
     def listen(self) -> None:
@@ -39,35 +54,50 @@ class Generation:
 
     async def load(self) -> None:
         """Get a template ready. Raises StartError."""
-        name, runtime = self.settings.name, self.runtime
+        self.loaded.clear()
+        self.runtime.loading.append(self)
         try:
-            template = Template(self)
+            self._open_sources()
+            self.template = await housing.house(self)
+            self.seal_sources()
+        finally:
+            self.runtime.loading.remove(self)
+            self.loaded.set()
+
+    def _open_sources(self) -> None:
+        if self.sources is not None or not self.boot.warm or self.spec.kind.foreground:
+            return
+        # A Pool inside a worker is part of that worker's code, and must not pick up a newer one.
+        inherited = pinned.in_use if self.number == 1 else None
+        try:
+            self.sources = os.dup(inherited.fd) if inherited else system.nameless_file()
         except OSError as error:
-            raise start_error(name, str(error.strerror)) from None
-        template.users.add(self)
-        labelled = bool(runtime.output.pipes) and runtime.output.errors.is_terminal
-        definition = messages.Define(
+            raise start_error(self.settings.name, str(error.strerror)) from None
+        self._is_pinned = bool(inherited)
+
+    def clear_sources(self) -> None:
+        """A scout that was killed may have written a part of them."""
+        if self.sources is not None and not self._is_pinned:
+            os.ftruncate(self.sources, 0)
+
+    def seal_sources(self) -> None:
+        if self.sources is not None:
+            system.seal(self.sources, content=True)
+            self._is_pinned = True
+
+    def definition(self) -> messages.Define:
+        options, output = self.runtime.options, self.runtime.output
+        labelled = bool(output.pipes) and output.errors.is_terminal
+        return messages.Define(
             self.id,
             vars(self.settings) | {"lock": None},  # its URL may hold a password
             self.spec.kind.name,
             self.number,
             self.spec.caller,
-            messages.LogStyle(runtime.options.log_format, runtime.options.log_level, labelled),
-            self._whole,
+            messages.LogStyle(options.log_format, options.log_level, labelled),
+            self.sources,
+            whole=self.preload == "app",
         )
-        try:
-            cause = (await template.ask(self, definition)).leftover
-            if not template.alive:
-                raise start_error(name, "its template ended as soon as it had loaded")
-        except BaseException:
-            template.release(self)
-            raise
-        if cause and self.settings.preload == "auto":
-            log.warning("importing %s left %s, so each worker imports it by itself", name, cause)
-            template.release(self)
-            self._whole = False
-            return await self.load()
-        self.template = template
 
     def lose_template(self, template: Template, how: str) -> None:
         template.users.discard(self)
@@ -76,7 +106,6 @@ class Generation:
         text = "the template of %s (PID %d) %s; its workers go on, and a new one is starting"
         log.error(text, self.settings.name, template.pid, how)
         self.template = None
-        self.number += 1
         self._reviving = self.runtime.launch(self._revive())
 
     async def _revive(self) -> None:
@@ -104,3 +133,13 @@ class Generation:
             template.release(self)
         self.runtime.listeners.release(self.listeners)
         self.listeners = []
+        sources, self.sources = self.sources, None
+        if sources is not None:
+            os.close(sources)
+
+
+def _preload_of(spec: Spec) -> Preload:
+    settings = spec.settings
+    if not settings.preload or not (settings.run or settings.backlog_probe):
+        return "none"
+    return "libraries" if settings.preload == "auto" else "app"

@@ -171,6 +171,7 @@ class BaseGroup(ABC):
             state=self.state,
             generation=self.generation.number,
             ready=self.ready,
+            preload="none" if self.generation.cold else self.generation.preload,
             addresses=[listener.name for listener in self.generation.listeners],
             **fields | self._details(),
         )
@@ -197,7 +198,7 @@ def worker_status(worker: Worker, restarts: int = 0, last_exit: str | None = Non
         worker.pid,
         worker.index,
         state,
-        worker.number,
+        worker.generation.number,
         restarts,
         last_exit,
         **worker.health.figures(),

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import os
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from aiorwlock import RWLock
 
 from aproc._config.settings import GroupSettings
+from aproc._host.launcher import own_interpreter
 from aproc._master.core.events import Events
 from aproc._master.core.lifecycle import Change
 from aproc._master.io.listeners import Listeners
@@ -23,6 +25,7 @@ from aproc.errors import AprocError
 from aproc.timers import Timer, TimerWheel
 
 if TYPE_CHECKING:
+    from aproc._master.core.generation import Generation
     from aproc._master.process.template import Template
     from aproc._master.process.worker import Worker
 
@@ -67,6 +70,7 @@ class Options:
     descriptor_limit: int | None = None  # the soft limit that children get
     locks: list[int] = field(default_factory=list)  # the instance's, for every descendant to hold
     early: list[tuple[Boot, Spawned]] = field(default_factory=list)  # started ahead of the loop
+    interpreter: Callable[[], str] = own_interpreter  # the Python for a generation that loads now
 
 
 class Runtime:
@@ -83,6 +87,8 @@ class Runtime:
         # Work on one group shares this lock; a reload takes it alone.
         self.lock = RWLock()
         self.templates: set[Template] = set()
+        self.loading: list[Generation] = []  # in the order in which they began
+        self.unforkable: dict[object, set[str]] = {}  # modules that have spoilt a template, by key
         self.workers: set[Worker] = set()
         self.tasks: set[asyncio.Task[Any]] = set()  # those that a stop cancels
         self.stopping = False
@@ -99,6 +105,14 @@ class Runtime:
             if wanted == boot:
                 return early.pop(place)[1]
         return spawn_template(boot, self.output.pipes)
+
+    def dismiss_early(self) -> None:
+        """Those that turned out not to be needed end when their channel closes."""
+        while self.options.early:
+            _, (_, sock, lifeline, output) = self.options.early.pop()
+            sock.close()
+            for fd in (lifeline, *output):
+                os.close(fd)
 
     @contextmanager
     def vital(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from time import monotonic
 from typing import Any, Literal, TypeVar
@@ -24,6 +24,7 @@ from aproc._master.core.service import Service
 from aproc._master.core.tasks import together
 from aproc._master.io.output import SinkHandler
 from aproc._text import plural
+from aproc._wire.kinds import Ready
 from aproc._wire.messages import Exited
 from aproc.errors import AprocError, SettingsError
 from aproc.reports import Status
@@ -164,7 +165,7 @@ class Tree:
         try:
             for generation in generations.values():
                 generation.listen()
-            await together(generation.load() for generation in generations.values())
+            await _load(generations.values())
             await together(map(bring_up, groups))
         except BaseException:
             await self._abandon(generations, set(groups.values()) - new, new)
@@ -198,7 +199,7 @@ class Tree:
         """Import every target and start nothing. Raises what a start would."""
         generations = [Generation(self.runtime, spec, 1) for spec in specs]
         try:
-            await self.operate(together(generation.load() for generation in generations))
+            await self.operate(_load(generations))
         finally:
             for generation in generations:
                 generation.retire()
@@ -297,6 +298,15 @@ class Tree:
     def status(self) -> Status:
         groups = [group.status() for group in self._all()]
         return Status(os.getpid(), self.state, self.ready, monotonic() - self._born, groups)
+
+
+async def _load(generations: Iterable[Generation]) -> None:
+    """Those that need the most go first, since the others may be able to share their templates."""
+
+    def need(generation: Generation) -> tuple[bool, bool]:
+        return generation.spec.kind.batch, generation.spec.kind.ready is not Ready.BY_WORD
+
+    await together(generation.load() for generation in sorted(generations, key=need))
 
 
 def _summary(group: BaseGroup) -> str:

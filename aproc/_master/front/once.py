@@ -29,7 +29,7 @@ class Once:
         self._spec = spec
         self._name = spec.settings.run or spec.settings.name
         options = Options(False, settings.log_format, settings.log_level)
-        options.early.append((Boot.of(spec.settings), early))
+        options.early.append((Boot.of(spec.settings, options.interpreter()), early))
         self._tree = Tree(options)
         self._tree.log_to_stderr(settings, "aproc")
         self._worker: Worker | None = None

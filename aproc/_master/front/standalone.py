@@ -72,6 +72,7 @@ class Standalone:
                 launch.descriptor_limit,
                 locks,
                 launch.early,
+                launch.launcher.interpreter,
             )
         )
         self._runtime = self._tree.runtime
@@ -169,6 +170,7 @@ class Standalone:
             self._report(error)
             log.info("waiting for a file to change")
         self._up = True
+        self._runtime.dismiss_early()
         self._runtime.listeners.close_unused()
         launch.on_outcome(None)
         self._notifier.ready()

@@ -1,6 +1,6 @@
 """The master that a restart will turn this one into: trying it first, and becoming it.
 
-It may be of another release, so all that passes between the two is a command line, two variables
+It may be of another release, so all that passes between the two is a command line, a few variables
 and some descriptors. docs/reference.md has their format.
 """
 
@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from aproc._host import system
-from aproc._host.launcher import HANDOVER, TRIAL, Launcher
+from aproc._host.launcher import HANDOVER, TRIAL, WAY, Launcher
 from aproc.errors import AprocError
 
 
@@ -50,5 +50,5 @@ def become_successor(
     with suppress(OSError):
         os.chdir(launcher.directory)
     command = launcher.command_line()
-    more = {"PWD": launcher.directory, HANDOVER: json.dumps(kept)}
+    more = {"PWD": launcher.directory, WAY: launcher.way, HANDOVER: json.dumps(kept)}
     os.execve(command[0], command, {**os.environ, **variables, **more})

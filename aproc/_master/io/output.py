@@ -106,6 +106,21 @@ class Sink:
             self._thread.join()
 
 
+class Muted(Sink):
+    """Keeps the last of what it is given, and writes nothing unless asked."""
+
+    def __init__(self, output: "Output") -> None:
+        super().__init__(output.errors.fd, output)
+        self._tail = b""
+
+    def write(self, data: bytes, source: object) -> None:
+        self._tail = (self._tail + data)[-_CHUNK:]
+
+    def pass_on(self) -> None:
+        if self._tail:
+            self._output.errors.write(self._tail, self)
+
+
 class Pipe:
     """One pipe from one child."""
 
@@ -209,8 +224,10 @@ class Output:
         """Whether children may be waiting for the reader, through no fault of theirs."""
         return any(sink.paused for sink in self._sinks)
 
-    def relay(self, fds: list[int], label: str) -> list[Pipe]:
-        return [Pipe(fd, sink, label, self) for fd, sink in zip(fds, self._sinks, strict=False)]
+    def relay(self, fds: list[int], label: str, muted: Muted | None = None) -> list[Pipe]:
+        return [
+            Pipe(fd, muted or sink, label, self) for fd, sink in zip(fds, self._sinks, strict=False)
+        ]
 
     def make_room(self) -> None:
         self.pause_at = _PAUSE_AT_WHEN_STOPPING

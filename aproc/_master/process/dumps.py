@@ -11,8 +11,7 @@ _PATIENCE = 0.4
 class StackReader:
     """Asks one worker for its stacks, and collects the answer."""
 
-    def __init__(self, send_signal: Callable[[int], None]) -> None:
-        self._send_signal = send_signal
+    def __init__(self) -> None:
         self._lines: list[str] = []
         self._heard = asyncio.Event()
         self._turn = asyncio.Lock()
@@ -22,14 +21,14 @@ class StackReader:
             self._lines.append(text[:100_000].rstrip())
             self._heard.set()
 
-    async def read(self) -> str:
+    async def read(self, send_signal: Callable[[int], None]) -> str:
         async with self._turn:
             self._lines = []
             # Python's own handler knows the tasks and the source lines, but cannot run while C
             # code holds the GIL. faulthandler can, and writes line by line with no end mark.
-            self._send_signal(signals.STACKS)
+            send_signal(signals.STACKS)
             if not await self._more(_PATIENCE):
-                self._send_signal(signals.RAW_STACKS)
+                send_signal(signals.RAW_STACKS)
                 if await self._more(_PATIENCE):
                     while await self._more(0.05):
                         pass

@@ -8,12 +8,12 @@ import fcntl
 import os
 import signal
 import socket
-import sys
 from contextlib import ExitStack
 from typing import NamedTuple
 
 import aproc
 from aproc._config.settings import GroupSettings
+from aproc._host.launcher import interpreter_flags
 from aproc._wire import messages, signals
 
 # The path is for a host that found aproc by editing its own sys.path. The spaces make room for
@@ -32,9 +32,13 @@ class Boot(NamedTuple):
     warm: bool  # it will fork Python workers, so it may as well import their side at once
 
     @classmethod
-    def of(cls, settings: GroupSettings) -> "Boot":
+    def of(cls, settings: GroupSettings, python: str) -> "Boot":
         warm = bool(settings.run or settings.backlog_probe)
-        return cls(sys.executable, {**os.environ, **settings.env}, warm)
+        return cls(python, {**os.environ, **settings.env}, warm)
+
+    @property
+    def key(self) -> object:
+        return self.python, frozenset(self.environment.items()), self.warm
 
 
 class Spawned(NamedTuple):
@@ -86,7 +90,7 @@ def spawn_template(boot: Boot, pipes: int) -> Spawned:
         hangup = [signal.SIGHUP] if pipes else []  # a batch under nohup keeps ignoring it
         pid = os.posix_spawn(
             boot.python,
-            [boot.python, *["-O"] * sys.flags.optimize, "-P", "-c", script],
+            [boot.python, *interpreter_flags(), "-P", "-c", script],
             boot.environment,
             file_actions=actions,
             setpgroup=0,  # Ctrl+C is for the master alone

@@ -32,6 +32,10 @@ class Template:
     def __init__(self, first: "Generation") -> None:
         """Raises OSError if the system is out of processes or descriptors."""
         self._runtime = runtime = first.runtime
+        self.key = first.key
+        self.libraries = ""
+        self.sealed_at = 0  # a serial; until then it is not ready for other generations
+        self.stale = False  # the files of a module that it holds have changed
         self.gone = asyncio.Event()
         self.users: set[Generation] = set()
         self.workers: dict[int, Worker] = {}
@@ -59,6 +63,17 @@ class Template:
     @property
     def alive(self) -> bool:
         return not self.gone.is_set()
+
+    def __str__(self) -> str:
+        return f"the template with PID {self.pid}"
+
+    @property
+    def is_open(self) -> bool:
+        """Whether another generation may try it."""
+        return bool(self.sealed_at and self.users and not self.stale and not self.link.closed)
+
+    def open_to_others(self, libraries: str = "") -> None:
+        self.libraries, self.sealed_at = libraries, next(self._runtime.serials)
 
     def _request(self, message: Message) -> "asyncio.Future[Done | Failed]":
         self.link.send(message)
@@ -113,7 +128,9 @@ class Template:
     def _end_if_unused(self) -> None:
         if not self.alive and not self.workers:
             vars(self).pop("board", None)  # the mapping holds a descriptor
-        elif self._answers and not self.users:  # nobody wants what it is importing
+        elif self._answers and not (
+            self.users or self.workers
+        ):  # nobody wants what it is importing
             self.kill()
         elif not (self.users or self.workers or self.link.closed):
             self.link.close()
@@ -179,7 +196,8 @@ def _setup(first: "Generation", memory: int) -> messages.Setup:
         board=memory,
         locks=options.locks,
         kind=first.spec.kind.name,
-        chdir=settings.chdir,
+        directory=first.directory,
+        pwd=settings.chdir,
         user=settings.user,
         env=settings.env,
         descriptor_limit=options.descriptor_limit,

@@ -9,6 +9,7 @@ import asyncio
 import os
 import signal
 import socket
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from math import inf
@@ -20,7 +21,7 @@ from aproc._master.core import lifecycle
 from aproc._master.core.lifecycle import Action, Change, Event, Notice, Phase, Terms
 from aproc._master.core.runtime import log
 from aproc._master.core.verdicts import Exit
-from aproc._master.io.output import Pipe
+from aproc._master.io.output import Muted, Pipe
 from aproc._master.process.dumps import StackReader
 from aproc._master.process.health import Health
 from aproc._master.process.link import ExitWatch, Link, close_all
@@ -31,6 +32,7 @@ from aproc._wire.messages import Milestone
 
 if TYPE_CHECKING:
     from aproc._master.core.generation import Generation
+    from aproc._master.process.template import Template
 
 
 class Post(NamedTuple):
@@ -41,6 +43,8 @@ class Post(NamedTuple):
     group_count: int = 1
     bar: Milestone = Milestone.NONE  # how far its predecessor had got
     guards: Sequence[int] = ()
+    errand: messages.Errand | None = None  # for a scout, as is the next
+    template: "Template | None" = None  # one that is not yet its generation's
 
 
 class Worker:
@@ -49,10 +53,10 @@ class Worker:
     def __init__(
         self, generation: "Generation", post: Post, owner: Callable[["Worker", Change], None]
     ) -> None:
-        assert generation.template
+        template = post.template or generation.template
+        assert template
         self.generation = generation
-        self.template = generation.template
-        self.number = generation.number
+        self.template = template
         self.settings = generation.settings
         self.kind = post.kind
         self.index = post.slot
@@ -61,7 +65,7 @@ class Worker:
         self.pid: int | None = None
         self.row = board.private_row()
         self.pipes: list[Pipe] = []
-        self.health = Health(self)
+        self.health = Health(weakref.proxy(self))
         self.on_message: Callable[[Message], object] = lambda _: None  # for what is not ours
         self.called_off = False  # it was a successor that never got to be ready
         self.decided = asyncio.Event()  # it is no longer starting
@@ -70,7 +74,8 @@ class Worker:
         self.id = next(runtime.serials)
         self._post = post
         self._owner = owner
-        self._stacks = StackReader(self._signal)
+        self._stacks = StackReader()
+        self._muted = Muted(runtime.output) if post.errand else None
         self._link: Link | None = None
         self._watch: ExitWatch | None = None
         self._held: list[int] = []  # the lifeline, and until the fork the output
@@ -126,6 +131,8 @@ class Worker:
                 output_read=[read for read, _ in output],
                 guards=list(post.guards),
                 sockets=[each.socket(self.index).fileno() for each in listeners] + line,
+                errand=post.errand,
+                cold=generation.cold and not post.errand,
             )
             self.template.link.send(request)
         except OSError as error:
@@ -153,14 +160,21 @@ class Worker:
             self._link.send(message)
 
     async def stacks(self) -> str:
-        return "(not a Python worker)" if self.kind.program else await self._stacks.read()
+        return (
+            "(not a Python worker)" if self.kind.program else await self._stacks.read(self._signal)
+        )
+
+    def show_output(self) -> None:
+        """A scout's output would only repeat the workers', so it is shown only if it fails."""
+        if self._muted:
+            self._muted.pass_on()
 
     def feed(self, event: Event) -> None:
         """Take one step. The state changes at once; the actions queue behind any under way."""
-        if self.exit:
-            return
         if self._link and (isinstance(event, messages.Exited) or self.life.status_by < inf):
             self._link.catch_up()  # its last words count towards how it ended
+        if self.exit:
+            return
         now, idle = monotonic(), not self._actions
         self.life, _ = lifecycle.step(self.life, self.health.observe(), now)
         self.life, actions = lifecycle.step(self.life, event, now)
@@ -235,7 +249,7 @@ class Worker:
         self.feed(forked)
 
     def _relay_output(self) -> None:
-        self.pipes += self._runtime.output.relay(self._held[1:], self.label)
+        self.pipes += self._runtime.output.relay(self._held[1:], self.label, self._muted)
         del self._held[1:]
 
     def _hear(self, message: Message) -> None:
@@ -243,6 +257,9 @@ class Worker:
         match message:
             case messages.Stacks(text) | Malformed(text):  # faulthandler writes plain lines
                 self._stacks.hear(text)
+            case messages.Unfit(reason) if not self._post.errand:
+                if self._runtime.unseen(reason):
+                    log.info("%s imports its libraries by itself, since %s", self, reason)
             case _ if isinstance(message, Event):
                 self.feed(message)
             case _:
@@ -263,6 +280,9 @@ class Worker:
             for part in (self._link, self._watch):
                 if part:
                     part.close()
+            # With no cycle left it is freed at once, however seldom the collector runs.
+            self._link = self._watch = None
+            del self._timer, self._owner
             self.row = board.private_row()
             self.template.discharge(self)
             self.gone.set()

@@ -1,7 +1,13 @@
 """What aproc needs of CPython that has no public name."""
 
 import atexit
+import builtins
+import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
 
 
 def set_running_loop(loop: object) -> None:
@@ -19,13 +25,82 @@ def run_exit_hooks() -> None:
     atexit._run_exitfuncs()
 
 
-def forget_exit_hooks() -> None:
-    atexit._clear()
-
-
 def disown_finalizers() -> None:
     """Leave the finalizers made so far, such as a TemporaryDirectory's, to the parent process."""
     if weakref := sys.modules.get("weakref"):
         for finalizer in list(weakref.finalize._registry):
             finalizer.atexit = False
-        weakref.finalize._registered_with_atexit = False
+
+
+def environment() -> dict[bytes, bytes]:
+    """A copy of `os.environ` that takes a microsecond to make and to compare."""
+    return dict(os.environ._data)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def replaced(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Put `wrap(original)` in an attribute's place for the length of a block."""
+    original = vars(owner)[name]
+    setattr(owner, name, stand_in := wrap(original))
+    try:
+        yield
+    finally:
+        if vars(owner)[name] is stand_in:  # or else someone has wrapped it in turn
+            setattr(owner, name, original)
+
+
+def around_each_load(
+    wrapper: Callable[..., Any],
+) -> AbstractContextManager[None]:
+    """Have `wrapper(spec, load)` run each module that an import has found and must execute."""
+    bootstrap = sys.modules["_frozen_importlib"]
+    return replaced(bootstrap, "_load_unlocked", lambda load: partial(wrapper, load=load))
+
+
+@contextmanager
+def before_each_import(notice: Callable[[str], None]) -> Iterator[None]:
+    """Call `notice(name)` for each module that is asked for, even one that is already there."""
+
+    def statement(original: Any, name: str, *args: Any, **options: Any) -> Any:
+        given = dict(zip(("globals", "locals", "fromlist", "level"), args, strict=False), **options)
+        whole = name
+        if level := given.get("level"):
+            package = (given.get("globals") or {}).get("__package__") or ""
+            whole = f"{package.rsplit('.', level - 1)[0]}.{name}".rstrip(".")
+        notice(whole)
+        for part in given.get("fromlist") or ():
+            notice(f"{whole}.{part}")
+        return original(name, *args, **options)
+
+    def call(original: Any, name: str, package: str | None = None, level: int = 0) -> Any:
+        notice(f"{package.rsplit('.', level - 1)[0]}.{name}" if level and package else name)
+        return original(name, package, level)
+
+    with (
+        replaced(builtins, "__import__", lambda original: partial(statement, original)),
+        replaced(sys.modules["_frozen_importlib"], "_gcd_import", lambda f: partial(call, f)),
+    ):
+        yield
+
+
+def before_system_random(notice: Callable[[], None]) -> AbstractContextManager[None]:
+    """`secrets` and `SystemRandom` draw through a name of their own for `os.urandom`."""
+
+    def draw(original: Callable[[int], bytes], size: int) -> bytes:
+        notice()
+        return original(size)
+
+    return replaced(sys.modules["random"], "_urandom", lambda original: partial(draw, original))
+
+
+def supply_lines(lines_of: Callable[[str], list[str] | None]) -> None:
+    """Have tracebacks and `inspect` ask `lines_of(path)` before they read a file."""
+    import linecache
+
+    def update(path: str, module_globals: Any = None) -> list[str]:
+        if (lines := lines_of(path)) is None:
+            return from_disk(path, module_globals)
+        linecache.cache[path] = 0, None, lines, path  # with no mtime it is never checked again
+        return lines
+
+    from_disk, linecache.updatecache = linecache.updatecache, update  # type: ignore[assignment]

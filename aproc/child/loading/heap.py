@@ -29,14 +29,14 @@ def freeze() -> None:
     gc.collect()  # finds nothing now, but hands the interpreter's free lists back
     # An import leaves small holes all over the heap. A worker that allocated into them would copy
     # a page for each, so fill them, and its own objects go side by side on fresh pages.
-    _fill(16, object)
-    _fill(32, partial(complex, 1, 1))
-    for size in range(48, 513, 16):
-        _fill(size, partial(b"x".__mul__, size - _BYTES_OVERHEAD))
+    if _fill(16, object):  # or else this is another allocator, as under -X dev
+        _fill(32, partial(complex, 1, 1))
+        for size in range(48, 513, 16):
+            _fill(size, partial(b"x".__mul__, size - _BYTES_OVERHEAD))
     gc.freeze()
 
 
-def _fill(size: int, allocate: Callable[[], object]) -> None:
+def _fill(size: int, allocate: Callable[[], object]) -> bool:
     made: list[object] = []
     last = run = 0
     while run < _RUN and len(made) < _MOST:
@@ -44,3 +44,4 @@ def _fill(size: int, allocate: Callable[[], object]) -> None:
         run = run + size if id(filler) == last + size else 0
         last = id(filler)
     _fillers.append(made)
+    return run >= _RUN

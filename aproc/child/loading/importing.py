@@ -1,38 +1,17 @@
-"""Finding the user's code, as it is on disk now."""
+"""Finding the object that a target names."""
 
 import importlib
-import importlib.machinery as machinery
 import importlib.util
 import os
 import sys
 import types
-from contextlib import suppress
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from aproc._wire.messages import MAIN_ALIAS
+from aproc.child.loading import sources
+from aproc.child.loading.project import names_a_file
 from aproc.errors import AprocError
-
-
-class _FreshLoader(machinery.SourceFileLoader):
-    """Python trusts bytecode if the source has the same size and the same second of change."""
-
-    def get_data(self, path: str) -> bytes:
-        if path != self.path and path.endswith(".pyc"):
-            with suppress(FileNotFoundError):
-                if os.stat(self.path).st_ctime_ns >= os.stat(path).st_mtime_ns:
-                    raise OSError("the source has changed since this was compiled")
-        return super().get_data(path)
-
-
-def _find_fresh(folder: str) -> machinery.FileFinder:
-    if "site-packages" in folder or folder.startswith(os.path.dirname(os.__file__)):
-        raise ImportError  # installers rewrite the bytecode along with the source
-    hook = machinery.FileFinder.path_hook(
-        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-        (_FreshLoader, machinery.SOURCE_SUFFIXES),
-        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
-    )
-    return hook(folder)  # type: ignore[return-value]
 
 
 def set_path(host_path: list[str] | None, main: dict[str, str] | None) -> None:
@@ -40,8 +19,6 @@ def set_path(host_path: list[str] | None, main: dict[str, str] | None) -> None:
     # The real directory: a lazy import must not follow a link that a deploy has since repointed.
     here = os.getcwd()
     sys.path[:] = [*host_path, here] if host_path else [here, *sys.path]
-    sys.path_hooks.insert(0, _find_fresh)
-    sys.path_importer_cache.clear()
     if main:
         sys.modules["__main__"] = _HostScript(main)
 
@@ -73,8 +50,8 @@ class _HostScript(types.ModuleType):
         module.__package__ = self.__origin["package"]
         module.__aproc_importing__ = True  # type: ignore[attr-defined]
         try:
-            with open(file, "rb") as source:
-                exec(compile(source.read(), file, "exec", dont_inherit=True), vars(module))
+            source = SourceFileLoader(MAIN_ALIAS, file).get_data(file)
+            exec(compile(source, file, "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[MAIN_ALIAS]
             raise
@@ -84,8 +61,7 @@ class _HostScript(types.ModuleType):
 def resolve(target: str) -> Any:
     """The object that `module:attribute` or `path.py:attribute` names."""
     source, _, attribute = target.rpartition(":")
-    is_file = source.endswith(".py") or os.sep in source
-    found: Any = _import_file(source) if is_file else _import_module(source)
+    found: Any = _import_file(source) if names_a_file(source) else _import_module(source)
     for part in attribute.split("."):
         try:
             found = getattr(found, part)
@@ -112,23 +88,30 @@ def _import_module(name: str) -> types.ModuleType:
         raise
 
 
-def _import_file(path: str) -> types.ModuleType:
+def locate(path: str) -> tuple[str, str, list[str]]:
+    """A target's file, the folder to import it from, and the parts of its module's name."""
     file = os.path.abspath(path if os.path.isfile(path) else path.removesuffix(".py") + ".py")
-    if not os.path.isfile(file):
-        raise AprocError(f"no file {file}")
     folder, name = os.path.split(file.removesuffix(".py"))
     parts = [name]
-    while os.path.exists(os.path.join(folder, "__init__.py")):  # so that relative imports work
+    while sources.exists(os.path.join(folder, "__init__.py")):  # so that relative imports work
         folder, package = os.path.split(folder)
         parts.insert(0, package)
-    sys.path.insert(0, os.path.realpath(folder))
+    return file, os.path.realpath(folder), parts
+
+
+def _import_file(path: str) -> types.ModuleType:
+    file, folder, parts = locate(path)
+    if not sources.exists(file) and not os.path.isfile(file):
+        raise AprocError(f"no file {file}")
+    name = parts[-1]
+    sys.path.insert(0, folder)
     module = None if "." in name else importlib.import_module(".".join(parts))
-    if module and os.path.samefile(module.__file__ or os.devnull, file):
+    if module and os.path.realpath(module.__file__ or os.devnull) == os.path.realpath(file):
         return module
     # The file's name is taken, as queue.py's is, or cannot be a module's.
     name = f"_aproc_{name.replace('.', '_')}"
     if name not in sys.modules:
-        loader = _FreshLoader(name, file)
+        loader = SourceFileLoader(name, file)
         spec = importlib.util.spec_from_file_location(name, file, loader=loader)
         assert spec
         sys.modules[name] = importlib.util.module_from_spec(spec)

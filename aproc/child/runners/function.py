@@ -15,7 +15,7 @@ from aproc.errors import AprocError
 
 def load(plan: Plan) -> Entry:
     target, function, args = plan.settings.job, find(plan), arguments(plan)
-    if not args and not takes(function, 1) and takes(function, 3):
+    if not takes(function, 1 + len(args)) and not args and takes(function, 3):
         raise AprocError(f"{target} looks like an ASGI app; add --asgi (asgi = true in a file)")
     check_shape(target, function, True, len(args))
     if not is_async(function):

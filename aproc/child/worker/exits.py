@@ -1,48 +1,80 @@
-"""Ending a forked process: its own exit hooks and output, once, and none of its template's.
+"""Ending a forked process as a Python program ends, without tearing the interpreter down.
 
-`sys.exit` would repeat the template's hooks and buffered output in every worker, and a bare
-`os._exit` would lose the worker's own.
+That would write to every page that it shares with its template, and take longer than the rest of
+a stop. So the steps that a program can observe are taken here, in Python's own order.
 """
 
 import gc
 import io
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import compress
+from types import TracebackType
 
+from aproc._host import system
 from aproc.child.compat import cpython
 
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
 _shared_files: list[io.IOBase] = []
-
-
-def _open_files() -> list[io.IOBase]:
-    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-    return [item for item in gc.get_objects() if type(item) in kinds]  # frozen ones are not listed
+_reported: list[BaseException] = []
 
 
 def _flush(files: list[io.IOBase]) -> None:
     for file in (*files, sys.stdout, sys.stderr):
         with suppress(Exception):
             file.flush()
+    system.flush_c_streams()
 
 
 def before_forking(files_are_open: bool) -> None:
+    """In the template, or each worker would write what is in its buffers once more."""
     if files_are_open:
-        _shared_files[:] = _open_files()
+        _shared_files[:] = [item for item in gc.get_objects() if type(item) in _FILES]
     _flush(_shared_files)
 
 
-def after_fork() -> None:
-    cpython.forget_exit_hooks()
-    cpython.disown_finalizers()
+def take_uncaught_errors() -> None:
+    """Before the app's import, so that a hook which passes an error on does not print it twice."""
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if previous is not sys.__excepthook__ or not any(error is each for each in _reported):
+            previous(kind, error, trace)
+
+    sys.excepthook = hook
 
 
-def run_hooks() -> None:
+def announce_uncaught(error: BaseException) -> None:
+    """Give `sys.excepthook` an error that the master has been told of, and will log."""
+    _reported.append(error)
+    try:
+        sys.excepthook(type(error), error, error.__traceback__)
+    except Exception:
+        sys.__excepthook__(*sys.exc_info())
+
+
+def run_hooks(is_own: Callable[[str], bool] = lambda _: False) -> None:
+    """`is_own(module)` says whose objects should have their `__del__`, besides temporary files."""
     cpython.run_exit_hooks()
-    if logging := sys.modules.get("logging"):
-        logging.shutdown()
-    _flush(_shared_files + _open_files())
+    gc.disable()
+    objects = gc.get_objects()  # the template's are frozen, and not listed
+    kinds = list(map(type, objects))
+    ids = list(map(id, kinds))  # a class need not be hashable
+    distinct = dict(zip(ids, kinds, strict=True))
+    wanted = {
+        key for key, kind in distinct.items() if kind in _FILES or _has_finalizer(kind, is_own)
+    }
+    found = list(compress(objects, map(wanted.__contains__, ids)))
+    for item in found:
+        with suppress(Exception):
+            if type(item) not in _FILES:
+                type(item).__del__(item)
+    _flush(_shared_files + [item for item in found if type(item) in _FILES])
 
 
-def reseed() -> None:
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()  # unlike `random`, it would repeat in every worker
+def _has_finalizer(kind: type, is_own: Callable[[str], bool]) -> bool:
+    method = next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)
+    module = getattr(method, "__module__", None)
+    return isinstance(module, str) and (module == "tempfile" or is_own(module))

@@ -18,9 +18,10 @@ from aproc._config.settings import GroupSettings
 from aproc._wire import board, channel, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.kinds import KINDS, OnStop
+from aproc.child import cold
 from aproc.child.compat import cpython
-from aproc.child.loading.descriptors import kept_open
-from aproc.child.plan import Entry, Plan
+from aproc.child.loading import entering, personal
+from aproc.child.plan import Birth, Entry, Plan
 from aproc.child.worker import exits, forks, stacks
 from aproc.child.worker.internals import Identity, Internals
 from aproc.child.worker.logger import make_logger
@@ -32,7 +33,7 @@ class Halted(BaseException):
     """Raised from a signal handler, in code that has no loop to be cancelled on."""
 
 
-def loop_maker(settings: GroupSettings) -> Callable[[], asyncio.AbstractEventLoop]:
+def _loop_maker(settings: GroupSettings) -> Callable[[], asyncio.AbstractEventLoop]:
     if settings.loop == "asyncio":
         return asyncio.new_event_loop
     import uvloop
@@ -43,8 +44,10 @@ def loop_maker(settings: GroupSettings) -> Callable[[], asyncio.AbstractEventLoo
 class WorkerProcess:
     """Runs one runner's entry, and turns the master's signals and messages into a drain."""
 
-    def __init__(self, plan: Plan, fork: messages.Fork, row: board.Row) -> None:
+    def __init__(self, plan: Plan, birth: Birth) -> None:
+        fork, row = birth.fork, birth.inherited.board.row(birth.fork.row)
         self._plan = plan
+        self._birth = birth
         self._settings = plan.settings
         self._kind = KINDS[fork.kind]
         self._sock = socket.socket(fileno=fork.channel)
@@ -52,7 +55,7 @@ class WorkerProcess:
         self._outbox: deque[bytes] = deque()
         self._sending = threading.Lock()
         self._row = row
-        self._loop = loop_maker(plan.settings)()
+        self._loop = _loop_maker(plan.settings)()
         self._internals = Internals(
             plan.settings,
             Identity(fork.slot, fork.group_count, plan.definition.generation),
@@ -70,7 +73,7 @@ class WorkerProcess:
 
     def run(self) -> int:
         self._handle_signals()
-        code, reason, trace = 0, "", ""
+        code, reason, trace, uncaught = 0, "", "", None
         try:
             result = self._call(self._load())
             if self._kind.batch and type(result) is int:
@@ -85,29 +88,37 @@ class WorkerProcess:
                 code = 128 + self._halted_by if self._kind.batch else 0
             else:
                 reason, trace, code = stacks.failure_of(error)
+                uncaught = error
         finally:
             self._loopless = False
         self._row[board.BEAT] = 0
         self._tell(messages.Ending(code, reason, trace, self._drain.cancelled_at))
+        if uncaught is not None:
+            exits.announce_uncaught(uncaught)
         self._wind_up()
         return code
 
     def _load(self) -> Entry:
         plan = self._plan
-        self._loopless = imports = not plan.entries
+        self._loopless = imports = not plan.entries and not self._birth.fork.errand
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if imports:
-            plan.enter()
-        else:
-            exits.reseed()
-        with kept_open(self._sock.fileno()):
-            entry = plan.load(self._kind)
-        self._loopless = False
-        if imports:
+            with entering.importing(plan, self._birth, self._start_afresh):
+                entry = plan.load(self._kind)
+            self._loopless = False
             self._handle_signals()  # again, since the app may have set its own
+        else:
+            entry = plan.load(self._kind)
+            personal.reseed([], with_torch=False)
         if not self._settings.bind:
             self._tell(messages.Running())
         return entry
+
+    def _start_afresh(self, reason: str) -> None:
+        self._tell(messages.Unfit(reason))
+        if self._drain.begun and self._kind.on_stop is not OnStop.LET_FINISH:
+            raise Halted
+        cold.start_afresh(self._plan, self._birth)
 
     def _call(self, entry: Entry) -> object:
         drain, loop = self._drain, self._loop
@@ -133,7 +144,7 @@ class WorkerProcess:
             with suppress(BaseException):
                 loop.run_until_complete(loop.shutdown_asyncgens())
         cpython.join_threads()
-        exits.run_hooks()
+        exits.run_hooks(self._plan.project.has_module)
 
     def _beat(self, due: float) -> None:
         if self._drain.main and self._drain.main.done():
@@ -235,6 +246,6 @@ def _is_our_doing(error: Any) -> bool:
     return isinstance(error, asyncio.CancelledError | Halted | KeyboardInterrupt)
 
 
-def main(plan: Plan, fork: messages.Fork, row: board.Row) -> NoReturn:
-    exits.after_fork()
-    os._exit(WorkerProcess(plan, fork, row).run())
+def main(plan: Plan, birth: Birth) -> NoReturn:
+    cpython.disown_finalizers()
+    os._exit(WorkerProcess(plan, birth).run())

@@ -1,0 +1,67 @@
+"""What a library can see of its process as it is imported: reading that, and making it so again."""
+
+import os
+import sys
+from typing import NamedTuple, Self
+
+from aproc._wire.messages import Conditions
+from aproc.child.compat import cpython
+
+SLOT_VARIABLE = "APROC_WORKER_INDEX"
+
+# What programs replace before they import a library that is to use the replacement: gevent,
+# truststore, pysqlite3, a logger class of their own, and their like.
+_PATCHABLE = [
+    *(("socket", "socket"), ("socket", "getaddrinfo"), ("ssl", "SSLContext"), ("select", "select")),
+    *(("threading", "Thread"), ("threading", "local"), ("time", "sleep"), ("time", "time")),
+    *(("queue", "Queue"), ("subprocess", "Popen"), ("asyncio", "run"), ("datetime", "datetime")),
+    *(("json", "dumps"), ("json", "loads"), ("json", "JSONEncoder"), ("builtins", "open")),
+]
+
+
+class Surroundings(NamedTuple):
+    """The same as `Conditions`, in a form that is quick to take and to compare."""
+
+    env: dict[bytes, bytes]
+    path: list[str]
+    directory: str
+
+    @classmethod
+    def now(cls) -> Self:
+        env = cpython.environment()
+        env.pop(SLOT_VARIABLE.encode(), None)
+        try:
+            directory = os.getcwd()
+        except FileNotFoundError:
+            directory = ""
+        return cls(env, [os.fspath(entry) for entry in sys.path], directory)
+
+    def against(self, base: "Surroundings") -> Conditions:
+        changed = {key for key, _ in self.env.items() ^ base.env.items()}
+        env = {os.fsdecode(k): os.fsdecode(self.env[k]) if k in self.env else None for k in changed}
+        return Conditions(env, self.path, self.directory)
+
+    def difference(self, other: "Surroundings") -> str:
+        """In words, with no value: those may be secret."""
+        if names := sorted(self.against(other).env):
+            return f"{', '.join(names[:3])} in the environment"
+        return "sys.path" if self.path != other.path else "the current directory"
+
+
+def impose(conditions: Conditions) -> None:
+    for key, value in conditions.env.items():
+        if value is None:
+            os.environ.pop(key, None)
+        else:
+            os.environ[key] = value
+    sys.path[:] = conditions.path
+    if conditions.directory and conditions.directory != Surroundings.now().directory:
+        os.chdir(conditions.directory)
+
+
+def patches() -> list[object]:
+    """Equal from one moment to the next unless something well known has been replaced."""
+    modules = sys.modules
+    found = [getattr(modules.get(module), name, None) for module, name in _PATCHABLE]
+    sqlite = getattr(modules.get("sqlite3"), "__name__", "sqlite3")
+    return [*found, sqlite, modules["logging"].getLoggerClass()]

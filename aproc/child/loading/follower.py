@@ -1,0 +1,184 @@
+"""The template's half of learning: importing each library that the scout reports, as it did.
+
+A module that fails here, wants the project's code or makes something personal is left to the
+workers, along with whatever imports it. That costs those modules alone. One that leaves a thread
+or a socket, or whose failure cannot be tidied away, spoils this template: the master starts
+another, which leaves it out from the beginning.
+"""
+
+import importlib
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from types import FunctionType, ModuleType
+from typing import Any
+
+from aproc._wire import pinned
+from aproc._wire.messages import Done, Imported, Importing
+from aproc.child.compat import cpython
+from aproc.child.loading import conditions, heap, personal
+from aproc.child.loading.conditions import Surroundings
+from aproc.child.loading.leftovers import Leftovers
+from aproc.child.loading.project import Project
+from aproc.child.loading.warmth import Lesson, LoggerState, Warmth
+from aproc.child.worker import exits
+
+
+class _Refused(BaseException):
+    """Unwinds an import that is to be left to the workers. No `except Exception` stops it."""
+
+
+class Follower:
+    """Fills a `Warmth`, one report at a time."""
+
+    def __init__(self, warmth: Warmth, project: Project, leave: list[str]) -> None:
+        self._warmth = warmth
+        self._project = project
+        self._leave = set(leave)
+        self._base = Surroundings.now()
+        self._leftovers = Leftovers()
+        self._watch = personal.Watch(lambda: self._stack[-1], self._refuse)
+        self._spoilt_by: dict[str, str] = {}
+        self._open: list[Lesson | None] = []  # begun, and not yet reported as over
+        self._stack = [""]  # the modules that are running
+        self._loaded: list[ModuleSpec] = []  # in the present attempt
+        self._failed: list[str] = []
+        self._refusal = ""
+
+    def begin(self, report: Importing) -> None:
+        warmth = self._warmth
+        warmth.known.add(report.module)
+        if not report.conditions:
+            self._open.append(None)
+            return
+        conditions.impose(report.conditions)
+        lesson = Lesson(report.module, Surroundings.now(), report.direct)
+        warmth.add(lesson)
+        self._open.append(lesson)
+        with self._taking(lesson):
+            if self._attempt(report.module, lesson):
+                lesson.after = Surroundings.now()
+
+    def end(self, report: Imported) -> None:
+        self._warmth.known.update(report.modules, report.fragile)
+        if not (lesson := self._open.pop()):
+            return
+        conditions.impose(lesson.before.against(self._base))
+        with self._taking(lesson):
+            self._warmth.stamps |= {path: pinned.stamp(path) for path in report.files}
+            for module in () if lesson.module in sys.modules else report.modules:
+                self._attempt(module, lesson)  # it failed, but most of what it needs can be had
+
+    @contextmanager
+    def _taking(self, lesson: Lesson) -> Iterator[None]:
+        """Import under watch, and keep for each worker what would have been its own to see."""
+        loggers = logging.root.manager.loggerDict
+        old = {name for name, each in loggers.items() if isinstance(each, logging.Logger)}
+
+        def keep(message: Any, category: Any, filename: str, line: int, *_: object) -> None:
+            lesson.warnings.append((message, category, filename, line))
+
+        self._leftovers.look("", closely=True)  # the template's own come and go between reports
+        try:
+            with (
+                heap.few_collections(),
+                self._watch.watching(),
+                cpython.around_each_load(self._load),
+                cpython.replaced(warnings, "showwarning", lambda _: keep),
+            ):
+                yield
+        finally:
+            self._leftovers.look(lesson.module, closely=True)
+            for name in loggers.keys() - old:
+                if isinstance(logger := loggers[name], logging.Logger):
+                    lesson.loggers.append(LoggerState.of(logger))
+            conditions.impose(self._base.against(Surroundings.now()))
+
+    def _attempt(self, module: str, lesson: Lesson) -> bool:
+        if module in sys.modules:
+            return True
+        self._loaded, self._failed, self._refusal = [], [], ""
+        warned = len(lesson.warnings)
+        try:
+            importlib.import_module(module)
+        except BaseException:
+            del lesson.warnings[warned:]
+            self._tidy_up()
+        for spec in self._loaded:
+            self._warmth.lesson_of.setdefault(spec.name, lesson)
+        return module in sys.modules
+
+    def _refuse(self, why: str) -> None:
+        self._refusal = self._refusal or why
+        raise _Refused(why)
+
+    def _load(self, spec: ModuleSpec, load: Callable[[ModuleSpec], Any]) -> Any:
+        name = spec.name
+        if name in self._leave or self._project.owns(spec):
+            self._refuse(f"imports {name}")
+        self._look()
+        if spec.has_location and spec.origin:
+            self._warmth.stamps[spec.origin] = pinned.stamp(spec.origin)
+        self._stack.append(name)
+        try:
+            module = load(spec)
+            self._look()
+            self._watch.before_end(name)
+            if self._refusal:  # a bare `except` has swallowed it, and the module went another way
+                raise _Refused(self._refusal)
+        except BaseException:
+            self._leftovers.look(name)
+            self._failed.append(name)
+            if isinstance(spec.loader, ExtensionFileLoader) and self._refusal:
+                self._spoilt_by[name] = "a native module half loaded"
+            raise
+        finally:
+            self._stack.pop()
+        self._loaded.append(spec)
+        self._watch.after_load(name)
+        return module
+
+    def _look(self) -> None:
+        if running := self._stack[-1]:
+            self._leftovers.look(running)
+            self._watch.look()
+
+    def _tidy_up(self) -> None:
+        """Forget the failed modules, and those that hold parts of them, so workers start clean."""
+        gone = set(self._failed)
+        self._warmth.has_failures |= bool(gone)
+        while more := [spec for spec in self._loaded if _holds_part_of(spec.name, gone)]:
+            for spec in more:
+                self._loaded.remove(spec)
+                gone.add(spec.name)
+                if isinstance(spec.loader, ExtensionFileLoader):  # few can be loaded twice
+                    self._spoilt_by[self._failed[-1]] = "a native module half loaded"
+        self._leave |= gone
+        for name in gone:
+            parent, _, child = name.rpartition(".")
+            if (module := sys.modules.pop(name, None)) and parent in sys.modules:
+                with suppress(AttributeError):
+                    if getattr(sys.modules[parent], child) is module:
+                        delattr(sys.modules[parent], child)
+
+    def seal(self) -> Done:
+        self._warmth.generators = self._watch.generators
+        spoilt_by = self._spoilt_by | self._leftovers.lasting()
+        exits.before_forking(self._leftovers.files_are_open)
+        return Done(spoilt_by or None, self._warmth.summary())
+
+
+def _holds_part_of(module: str, gone: set[str]) -> bool:
+    if module.rpartition(".")[0] in gone:
+        return True
+    # By type alone: to look at a lazy object's attributes, even its class, would evaluate it.
+    for value in list(getattr(sys.modules.get(module), "__dict__", {}).values()):
+        kind = type(value)
+        if kind is ModuleType and value.__name__ in gone:
+            return True
+        if (kind is FunctionType or issubclass(kind, type)) and value.__module__ in gone:
+            return True
+    return False

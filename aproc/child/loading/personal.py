@@ -1,0 +1,136 @@
+"""Noticing that a library's import makes something that each process must make for itself.
+
+A random id, the PID, a handler on the root logger and a look at Django's settings leave no thread
+and no socket behind. But a module that kept one would give every worker the template's.
+"""
+
+import gc
+import logging
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from traceback import walk_stack
+from types import FunctionType, ModuleType
+from typing import Any
+
+from aproc.child.compat import cpython
+from aproc.child.loading.project import is_installed, is_third_party
+
+# These take such things at import, and renew them after a fork or are renewed by `reseed`.
+_FORK_AWARE = {"billiard", "bson", "multiprocess", "numpy", "prometheus_client", "torch"}
+# Nothing that these do shows outside their process: the first two draw names for their own keys
+# and links, and Django's signals look at the settings only to check a receiver in debug mode.
+_HARMLESS = ("opentelemetry.context", "rich.style", "django.dispatch.dispatcher")
+
+
+class Watch:
+    """Calls `refuse(why)` from inside the module that is at fault."""
+
+    def __init__(self, running: Callable[[], str], refuse: Callable[[str], None]) -> None:
+        self.generators: list[random.Random] = []  # seeded by the system, so to be seeded again
+        self._running = running
+        self._refuse = refuse
+        self._undo = ExitStack()
+        self._pid = os.getpid()
+        self._asked_for_pid: set[str] = set()
+        self._dice = random.getstate()
+        self._root = logging.root.handlers.copy(), logging.root.level
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._undo as undo:
+            drawing = partial(self._object, "draws random bytes")
+            undo.enter_context(cpython.before_system_random(drawing))
+            self._precede(os, "urandom", lambda *_: drawing())
+            self._precede(os, "getpid", self._on_getpid)
+            self._precede(random.Random, "seed", self._on_seed)
+            for module in ("django.conf", "django.apps.registry"):
+                if module in sys.modules:
+                    self.after_load(module)
+            yield
+
+    def _precede(self, owner: object, name: str, notice: Callable[..., None]) -> None:
+        def call(original: Any, *args: Any, **options: Any) -> Any:
+            notice(*args, **options)
+            return original(*args, **options)
+
+        def wrap(original: Any) -> Any:
+            if isinstance(original, property):
+                return property(partial(call, original.fget))
+            if isinstance(owner, type):
+                return lambda *args, **options: call(original, *args, **options)
+            return partial(call, original)  # which, like a builtin, never becomes a method
+
+        self._undo.enter_context(cpython.replaced(owner, name, wrap))
+
+    def _object(self, why: str) -> None:
+        module = self._running()
+        if module and is_third_party(module) and module.partition(".")[0] not in _FORK_AWARE:
+            callers = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe()))
+            if not any(name in _HARMLESS for name in (module, *callers)):
+                self._refuse(why)
+
+    def _on_getpid(self) -> None:
+        if self._running() and is_installed(sys._getframe(2).f_code.co_filename):
+            self._asked_for_pid.add(self._running())
+
+    def _on_seed(self, generator: random.Random, a: object = None, version: int = 2) -> None:
+        if a is None and self._running():
+            self.generators.append(generator)
+
+    def after_load(self, module: str) -> None:
+        """Django answers differently once the project has set it up, and callers may not say so."""
+
+        def on_setting(_: object, name: str = "X") -> None:
+            if name.isupper():
+                self._object("reads Django's settings")
+
+        if module == "django.conf":
+            for name in ("__getattr__", "configured"):
+                self._precede(sys.modules[module].LazySettings, name, on_setting)
+        elif module == "django.apps.registry":
+            self._precede(sys.modules[module].Apps, "check_apps_ready", on_setting)
+
+    def before_end(self, module: str) -> None:
+        """Many ask for the PID only to read their /proc. It matters if they keep it."""
+        if module in self._asked_for_pid and _holds(
+            getattr(sys.modules.get(module), "__dict__", {}), self._pid, 3
+        ):
+            self._object("keeps its PID")
+
+    def look(self) -> None:
+        """For what no call announces. The module that is running has just done it."""
+        root = logging.root
+        if (root.handlers, root.level) != self._root:
+            root.handlers[:] = self._root[0]
+            root.setLevel(self._root[1])
+            self._refuse("sets up the root logger")
+        if (dice := random.getstate()) != self._dice:
+            self._dice = dice
+            self._object("draws random numbers")
+
+
+def _holds(value: object, pid: int, depth: int) -> bool:
+    kind = type(value)
+    if kind in (int, str, bytes):
+        return value == pid if kind is int else str(pid) in str(value)
+    if not depth or kind in (ModuleType, FunctionType):
+        return False
+    # Not by its attributes: to read those could run its code.
+    return any(_holds(part, pid, depth - 1) for part in gc.get_referents(value))
+
+
+def reseed(generators: list[random.Random], with_torch: bool = True) -> None:
+    """In a new worker. `random` itself does this at every fork; these would repeat.
+
+    An app that was imported whole may have seeded torch on purpose.
+    """
+    for generator in generators:
+        generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if with_torch and (torchs := getattr(sys.modules.get("torch"), "default_generator", None)):
+        torchs.seed()

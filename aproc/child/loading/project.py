@@ -1,0 +1,62 @@
+"""Which code is the project's own, and which is a library.
+
+The project is whatever is outside the standard library and the installed packages, and also the
+top-level package of each target, wherever that is.
+"""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec
+
+import aproc
+from aproc._config.settings import GroupSettings
+
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+_OURS = os.path.dirname(aproc.__file__) + os.sep
+
+
+def is_installed(path: str) -> bool:
+    path += os.sep
+    return "/site-packages/" in path or "/dist-packages/" in path
+
+
+def is_library(path: str) -> bool:
+    """By where a file or a folder is."""
+    return is_installed(path) or (path + os.sep).startswith((_STANDARD, _OURS))
+
+
+def is_third_party(module: str) -> bool:
+    top = module.partition(".")[0]
+    return (
+        top not in sys.stdlib_module_names and top != "aproc" and not top.startswith("_sysconfig")
+    )
+
+
+def names_a_file(source: str) -> bool:
+    """For the part of a target before its colon."""
+    return source.endswith(".py") or os.sep in source
+
+
+class Project:
+    """The project of one group."""
+
+    def __init__(self, settings: GroupSettings) -> None:
+        targets = (settings.run, settings.backlog_probe, settings.alert and settings.alert["call"])
+        self.targets = [target.partition("(")[0].rpartition(":")[0] for target in targets if target]
+        tops = (source.partition(".")[0] for source in self.targets if not names_a_file(source))
+        self.packages = set(filter(is_third_party, tops))
+
+    def owns(self, spec: ModuleSpec) -> bool:
+        if spec.name.partition(".")[0] in self.packages:
+            return True
+        places = [spec.origin] if spec.has_location else spec.submodule_search_locations or ()
+        return not all(is_library(place or "") for place in places)
+
+    def has_module(self, name: str) -> bool:
+        return self.has_frame(getattr(sys.modules.get(name), "__file__", None) or "<>", name)
+
+    def has_frame(self, filename: str, module: str) -> bool:
+        """Whether code from this file, running in this module, is the project's."""
+        if filename.startswith("<"):
+            return False
+        return not is_library(filename) or module.partition(".")[0] in self.packages

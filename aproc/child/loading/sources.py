@@ -1,0 +1,141 @@
+"""Importing the project's code as it was pinned, whatever is on disk now.
+
+Loaders and paths stay Python's own, so `__file__`, resources, coverage and debuggers see the real
+files. Only what a source file holds, and which modules a folder has, come from the pin.
+"""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from importlib import machinery
+from importlib.util import decode_source, spec_from_file_location
+from types import ModuleType
+from typing import Any
+
+from aproc._wire import pinned
+from aproc.child.compat import cpython
+from aproc.child.loading.project import is_library
+
+_Loader = machinery.SourceFileLoader
+_disk_data, _disk_stats = _Loader.get_data, _Loader.path_stats
+_COPY = 2_000_000_000  # nanoseconds; a copy of a tree reaches a source and its bytecode within this
+
+
+def use(sources: pinned.Pinned | None) -> None:
+    """From now on import through these sources, or with None from the disk."""
+    _hook_in()
+    if sources and not pinned.in_use:
+        pinned.in_use = sources
+        sys.path_hooks.insert(0, _Finder)
+        forget_finders(sys.path)
+
+
+def forget_finders(entries: Iterable[str]) -> None:
+    """A finder that was made for a folder of the project would go on reading the disk."""
+    for entry in list(entries):
+        if not is_library(entry):
+            sys.path_importer_cache.pop(entry, None)
+
+
+@cache
+def _hook_in() -> None:
+    _Loader.get_data, _Loader.path_stats = _get_data, _path_stats  # type: ignore[method-assign]
+    cpython.supply_lines(_lines)
+
+
+def exists(path: str) -> bool:
+    """Whether there is a source file at an absolute path."""
+    if (sources := pinned.in_use) and os.path.dirname(path) in sources.folders:
+        return path in sources.files
+    return os.path.isfile(path)
+
+
+def _lines(path: str) -> list[str] | None:
+    sources, path = pinned.in_use, os.path.abspath(path)
+    if sources and path in sources.files:
+        with suppress(SyntaxError, UnicodeError):
+            return [f"{line}\n" for line in decode_source(sources.source(path)).split("\n")]
+    return None
+
+
+def _path_stats(self: Any, path: str) -> Mapping[str, Any]:
+    if pinned.in_use and pinned.in_use.differs_on_disk(os.path.abspath(path)):
+        raise OSError("so no bytecode is read for it, and none is written")
+    return _disk_stats(self, path)
+
+
+def _get_data(self: Any, path: str) -> bytes:
+    if os.fspath(path).endswith(".pyc"):
+        if path != self.path and not is_library(self.path) and _is_outdated(path, self.path):
+            raise OSError("the source has changed since this was compiled")
+    elif pinned.in_use and (whole := os.path.abspath(path)) in pinned.in_use.files:
+        return pinned.in_use.source(whole)
+    return _disk_data(self, path)
+
+
+def _is_outdated(bytecode: str, source: str) -> bool:
+    """Python itself trusts bytecode if the source has the same size and second of change."""
+    made, edited = os.stat(bytecode), os.stat(source)
+    if made.st_ctime_ns - made.st_mtime_ns < 50_000_000:  # it was compiled right here
+        return edited.st_ctime_ns >= made.st_mtime_ns
+    # A copy, as into an image, renews each ctime in no useful order, and keeps each mtime.
+    edited_since = edited.st_ctime_ns > made.st_ctime_ns + _COPY
+    return edited.st_mtime_ns > made.st_mtime_ns or edited_since
+
+
+class _Finder:
+    """Finds the modules that one pinned folder had."""
+
+    def __init__(self, path: str) -> None:
+        assert pinned.in_use
+        self._sources = pinned.in_use
+        self._folder = os.path.abspath(path)
+        if self._folder not in self._sources.folders:
+            raise ImportError("not a pinned folder")
+        self._disk = machinery.FileFinder(
+            path,
+            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+            (_Loader, machinery.SOURCE_SUFFIXES),
+            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+        )
+        self.path = self._disk.path
+        self._expects_more = False
+
+    def invalidate_caches(self) -> None:
+        """This is how a program says that it has written a module of its own."""
+        self._expects_more = True
+        self._disk.invalidate_caches()
+
+    def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
+        sources, tail = self._sources, name.rpartition(".")[2]
+        known, shown = os.path.join(self._folder, tail), os.path.join(self.path, tail)
+        on_disk = self._disk.find_spec(name, target)
+        if on_disk and isinstance(on_disk.loader, machinery.ExtensionFileLoader):
+            return on_disk
+        if os.path.join(known, "__init__.py") in sources.files:
+            return spec_from_file_location(name, os.path.join(shown, "__init__.py"))
+        if known + ".py" in sources.files:
+            return spec_from_file_location(name, shown + ".py")
+        unsearched = known not in sources.folders and tail in sources.folders[self._folder]
+        sourceless = on_disk and isinstance(on_disk.loader, machinery.SourcelessFileLoader)
+        if unsearched or sourceless or (on_disk and self._expects_more):
+            return on_disk
+        if known not in sources.folders:
+            return None
+        portion = machinery.ModuleSpec(name, None)  # of a namespace package
+        portion.submodule_search_locations = [shown]
+        return portion
+
+    def iter_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
+        """For pkgutil."""
+        import pkgutil
+
+        names = {name for name, _ in pkgutil.iter_importer_modules(self._disk)}  # type: ignore[attr-defined]
+        names.update(self._sources.folders[self._folder])
+        files = self._sources.files
+        names.update(os.path.basename(p)[:-3] for p in files if os.path.dirname(p) == self._folder)
+        for name in sorted(names - {"__init__"}):
+            if "." not in name and (spec := self.find_spec(name)) and spec.loader:
+                yield prefix + name, spec.submodule_search_locations is not None

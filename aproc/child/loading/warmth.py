@@ -1,0 +1,178 @@
+"""The libraries that a template holds, and the check that they are what a worker would import.
+
+Nothing is taken on trust. Each worker, as the project's code first asks for a library, compares
+its own surroundings with those that the template imported that library under.
+"""
+
+import logging
+import os
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
+
+from aproc._wire import pinned
+from aproc.child.compat import cpython
+from aproc.child.loading import conditions
+from aproc.child.loading.conditions import Surroundings
+from aproc.child.loading.project import is_installed, is_third_party
+
+
+class LoggerState(NamedTuple):
+    """A logger as its library left it."""
+
+    logger: logging.Logger
+    level: int
+    propagate: bool
+    handlers: list[logging.Handler]
+
+    @classmethod
+    def of(cls, logger: logging.Logger) -> Self:
+        return cls(logger, logger.level, logger.propagate, logger.handlers.copy())
+
+    def restore(self) -> None:
+        """Undo what `dictConfig` has done to a logger that under `python` would not yet exist."""
+        logger = self.logger
+        if logger.disabled:
+            logger.disabled = False
+        if self.level and not logger.level:
+            logger.setLevel(self.level)
+        if logger.propagate and not self.propagate:
+            logger.propagate = False
+        for handler in self.handlers:
+            logger.addHandler(handler)
+
+
+class Lesson:
+    """One import that the template has repeated, with all the modules that came with it."""
+
+    def __init__(self, module: str, before: Surroundings, direct: bool) -> None:
+        self.module = module
+        self.before = self.after = before
+        self.direct = direct  # the project's own code asked for it
+        self.place = 0
+        self.loggers: list[LoggerState] = []
+        self.warnings: list[tuple[Any, Any, str, int]] = []
+
+    def replay(self) -> None:
+        """Have the effects that the import would have had at this point."""
+        if self.after is not self.before:
+            conditions.impose(self.after.against(self.before))
+        for state in self.loggers if "logging.config" in sys.modules else ():
+            state.restore()
+        for warning in self.warnings:
+            warnings.warn_explicit(*warning)
+
+
+def _listing(folder: str) -> set[str]:
+    try:
+        return set(os.listdir(folder)) - {"__pycache__"}
+    except OSError:
+        return set()
+
+
+class Warmth:
+    """All that a template knows about the modules that it has imported."""
+
+    def __init__(self) -> None:
+        self.lessons: list[Lesson] = []
+        self.lesson_of: dict[str, Lesson] = {}
+        self.known: set[str] = set()  # each module that the scout imported, held here or not
+        self.stamps: dict[str, pinned.Stamp] = {}
+        self.generators: list[random.Random] = []
+        self.has_failures = False  # an import ran part of the way here, and will run again
+        self._installed = {folder: _listing(folder) for folder in filter(is_installed, sys.path)}
+        self.stamp_own_modules()
+
+    def stamp_own_modules(self) -> None:
+        """Those that came in for aproc's sake."""
+        files = [
+            object.__getattribute__(m, "__dict__").get("__file__")
+            for m in sys.modules.values()
+            if isinstance(m, type(sys))
+        ]
+        for path in set(filter(None, files)) - self.stamps.keys():
+            self.stamps[path] = pinned.stamp(path)
+
+    def add(self, lesson: Lesson) -> None:
+        lesson.place = len(self.lessons)
+        if self.lessons and lesson.before == (same := self.lessons[-1].before):
+            lesson.before = lesson.after = same  # one copy, for fewer pages in each worker
+        self.lessons.append(lesson)
+        self.lesson_of.setdefault(lesson.module, lesson)
+
+    def changed_file(self) -> str | None:
+        """A new package counts too, since a library may have looked for it and done without."""
+        files = (path for path, seen in self.stamps.items() if pinned.stamp(path) != seen)
+        folders = (path for path, seen in self._installed.items() if _listing(path) != seen)
+        return next(files, None) or next(folders, None)
+
+    def summary(self) -> str:
+        from hashlib import blake2s
+
+        kept = [(each.module, each.before) for each in self.lessons if is_third_party(each.module)]
+        return blake2s(os.fsencode(repr(kept))).hexdigest()
+
+
+class Gate:
+    """One import of the project on a warm template. `unfit(why)` must not return."""
+
+    def __init__(self, warmth: Warmth, unfit: Callable[[str], None]) -> None:
+        self._warmth = warmth
+        self._unfit = unfit
+        self._seen: set[str] = set()
+        self._checked: set[int] = set()
+        self._replayed = 0  # this many lessons, from the first
+        self._last = Surroundings.now()
+        self._patches = conditions.patches()
+        self._open = False
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        self._open = True
+        try:
+            with cpython.before_each_import(self._notice):
+                yield
+            self._catch_up(len(self._warmth.lessons), Surroundings.now())
+        finally:
+            self._open = False  # a library may have kept our hook
+
+    def unused(self) -> set[str]:
+        """The libraries that the scout's project imported by name, and this one has not."""
+        lessons = self._warmth.lessons
+        wanted = {each.module.partition(".")[0] for each in lessons if each.direct}
+        return set(filter(is_third_party, wanted - self._seen))
+
+    def _notice(self, module: str) -> None:
+        if not self._open or module in self._seen:
+            return
+        self._seen.add(module)
+        if parent := module.rpartition(".")[0]:
+            self._notice(parent)
+        lesson = self._warmth.lesson_of.get(module)
+        if lesson and lesson.place not in self._checked:
+            self._checked.add(lesson.place)
+            self._catch_up(lesson.place, Surroundings.now())
+            self._require(lesson, Surroundings.now())
+            if conditions.patches() != self._patches:
+                self._unfit(f"the standard library was patched before {lesson.module} was imported")
+            self._catch_up(lesson.place + 1, lesson.before)
+
+    def _catch_up(self, count: int, now: Surroundings) -> None:
+        """A later library may have needed these, or a function have found them already there."""
+        while self._replayed < count:
+            lesson = self._warmth.lessons[self._replayed]
+            self._replayed += 1
+            if lesson.direct or lesson.before != self._last:
+                self._require(lesson, now)
+            if lesson.before == now:
+                lesson.replay()
+                now = lesson.after
+            self._last = lesson.after
+
+    def _require(self, lesson: Lesson, now: Surroundings) -> None:
+        if now != lesson.before and not (lesson.place < self._replayed and now == lesson.after):
+            what = now.difference(lesson.before)
+            self._unfit(f"{what} is not as it was when the template imported {lesson.module}")

@@ -1,0 +1,110 @@
+"""A helper that imports the app once, as `python -c "import app"` would, and then ends.
+
+It is what finds a broken import before any worker is touched, which libraries a template should
+hold, and whether an existing template's will do. Last, it pins the project's sources.
+"""
+
+import gc
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any, NoReturn
+
+from aproc._wire.messages import Errand, Unfit
+from aproc.child import cold
+from aproc.child.compat import cpython
+from aproc.child.loading import entering
+from aproc.child.loading.conditions import Surroundings
+from aproc.child.loading.project import is_library, is_third_party
+from aproc.child.loading.recorder import Recorder
+from aproc.child.loading.warmth import Warmth
+from aproc.child.plan import Entry, Plan
+from aproc.child.worker import exits
+from aproc.child.worker.internals import Internals
+
+
+def load(plan: Plan) -> Entry:
+    return partial(_scout, plan)
+
+
+def _scout(plan: Plan, internals: Internals) -> NoReturn:
+    assert plan.birth
+    errand, warmth = plan.birth.fork.errand, plan.birth.inherited.warmth
+    if errand is not Errand.LEARN and warmth and (path := warmth.changed_file()):
+        internals.tell(Unfit(f"{path} has changed", stale=True))
+        os._exit(0)
+    made_a_file: list[bool] = []
+    sys.addaudithook(
+        lambda event, _: made_a_file.append(True) if event == "tempfile.mkstemp" else None
+    )
+    if errand is Errand.PIN:
+        plan.enter()
+    elif errand is Errand.LEARN or not warmth:
+        _learn(plan, internals)
+    else:
+        _check(plan, internals, warmth)
+    gc.disable()
+    plan.pin()
+    internals.ctx.ready()
+    # These may undo what the import did. Looking for finalizers too would add a tenth to a start.
+    exits.run_hooks() if made_a_file else cpython.run_exit_hooks()
+    os._exit(0)
+
+
+def _import_app(plan: Plan) -> None:
+    for kind in plan.python_kinds:
+        plan.load(kind)
+
+
+def _learn(plan: Plan, internals: Internals) -> None:
+    assert plan.birth
+    tell = internals.tell if plan.birth.fork.errand is Errand.LEARN else lambda _: None
+    recorder = Recorder(plan.project, Surroundings.now(), tell)
+    with entering.importing(plan, plan.birth, print), recorder.recording():
+        _import_app(plan)
+
+
+def _check(plan: Plan, internals: Internals, warmth: Warmth) -> None:
+    assert plan.birth
+    birth, added = plan.birth, list[str]()
+
+    def unfit(reason: str) -> NoReturn:
+        internals.tell(Unfit(reason))
+        if birth.fork.errand is Errand.TRY:
+            cold.start_afresh(plan, birth)
+        os._exit(0)
+
+    def note(spec: ModuleSpec, load: Callable[[ModuleSpec], Any]) -> Any:
+        if (
+            is_third_party(spec.name)
+            and spec.name not in warmth.known
+            and not plan.project.owns(spec)
+        ):
+            added.append(spec.name)
+        return load(spec)
+
+    with entering.importing(plan, birth, unfit) as gate:
+        if name := _hidden_library(plan, warmth):
+            unfit(f"the project has a {name} of its own")
+        with cpython.around_each_load(note):
+            _import_app(plan)
+    if name := _hidden_library(plan, warmth):  # again, since the import may have added folders
+        unfit(f"the project has a {name} of its own")
+    if unused := gate and gate.unused():
+        internals.tell(Unfit(f"the app does not import {min(unused)}"))
+    elif added and birth.fork.errand is Errand.CHECK:
+        internals.tell(Unfit(f"the app imports {added[0]} as well"))
+
+
+def _hidden_library(plan: Plan, warmth: Warmth) -> str | None:
+    """A module that the template holds, where `python` would now find the project's own."""
+    first_library = next((at for at, entry in enumerate(sys.path) if is_library(entry)), None)
+    folders = [entry for entry in sys.path[:first_library] if not is_library(entry)]
+    for name in warmth.lesson_of:
+        if "." not in name and name in sys.modules:
+            spec = PathFinder.find_spec(name, folders)
+            if name in plan.project.packages or (spec and spec.loader):
+                return name
+    return None

@@ -1,0 +1,328 @@
+"""A template holds the libraries, and yet each worker sees what it would under `python`."""
+
+import json
+import sys
+
+import pytest
+from lab import kill, until
+
+# Says which process ran it, in a way that aproc cannot see.
+WITNESS = "importer = int(open('/proc/self/stat').read().split()[0])\n"
+REPORT = """
+async def worker(ctx):
+    shared = [n for n, m in sys.modules.copy().items() if vars(m).get("importer", os.getpid()) != os.getpid()]
+    note("report", value=value(), shared=sorted(shared))
+    await idle(ctx)
+"""
+
+
+def project(lab, source, name="app.py"):
+    path = lab.app(source, name)
+    path.write_text(path.read_text() + REPORT)
+
+
+def under_python(lab):
+    script = "import app, json; print(json.dumps(app.value()))"
+    return json.loads(lab.execute([sys.executable, "-c", script]).stdout)
+
+
+def through_a_life(lab, *words):
+    """What each worker reports after a start, a respawn and a reload."""
+    master = lab.run("app:worker", "-n", 2, *words)
+    kill(master.pids()[0])
+    lab.noted("report", 3)
+    assert master.ask("reload").returncode == 0
+    return master, lab.noted("report", 5)
+
+
+def test_what_the_project_makes_at_import_is_each_workers_own(lab):
+    lab.app("""
+        import atexit, random, tempfile, uuid
+        node, dice, unsent = uuid.uuid4().hex, random.Random(), []
+        scratch = tempfile.NamedTemporaryFile(dir=".", prefix="scratch")
+        index = os.environ["APROC_WORKER_INDEX"]
+        atexit.register(lambda: print("flushed", len(unsent)))
+        sys.excepthook = lambda kind, *_: print("hook", kind.__name__)
+        print("imported")
+
+        async def worker(ctx):
+            ctx.ready()
+            note("made", node=node, number=dice.random(), index=index)
+            unsent.append("an event")
+            raise ValueError
+    """)
+    result = lab.aproc("run", "app:worker", "-n", 3, "--restart", "never")
+    made = lab.notes("made")
+    assert len({each.node for each in made}) == len({each.number for each in made}) == 3
+    assert sorted(each.index for each in made) == ["0", "1", "2"]
+    assert sorted(result.stdout.splitlines()) == sorted(
+        ["imported", "hook ValueError", "flushed 1"] * 3
+    )
+    assert not list(lab.dir.glob("scratch*"))
+
+
+CASES = {
+    "a variable before the import": (
+        "mode = os.environ.get('MODE')",
+        "os.environ['MODE'] = 'set'; import lib; value = lambda: lib.mode",
+    ),
+    "a variable after it": (
+        "mode = os.environ.get('MODE')",
+        "import lib; os.environ['MODE'] = 'set'; value = lambda: lib.mode",
+    ),
+    "a variable that it sets": (
+        "os.environ['SET'] = os.environ.get('SET', '') + 'x'",
+        "before = os.environ.get('SET'); import lib; value = lambda: [before, os.environ['SET']]",
+    ),
+    "a path that it adds": (
+        "sys.path.append('/added')",
+        "import lib; value = lambda: sys.path[-1]",
+    ),
+    "a change of directory": (
+        "place = os.getcwd()",
+        "os.chdir('/'); import lib; value = lambda: lib.place",
+    ),
+    "loggers disabled before it": (
+        "import logging; log = logging.getLogger('lib.part'); log.setLevel(30)",
+        "import logging.config; logging.config.dictConfig({'version': 1, 'loggers': {'lib': {}}})\n"
+        "old = logging.getLogger('old'); logging.config.dictConfig({'version': 1})\n"
+        "import lib; value = lambda: [lib.log.disabled, lib.log.level, old.disabled]",
+    ),
+    "loggers disabled after it": (
+        "import logging; log = logging.getLogger('lib')",
+        "import lib, logging.config; logging.config.dictConfig({'version': 1}); value = lambda: lib.log.disabled",
+    ),
+    "a warning": (
+        "import warnings; warnings.warn('old')",
+        "import warnings\nwith warnings.catch_warnings(record=True) as seen: import lib\n"
+        "value = lambda: [str(each.message) for each in seen]",
+    ),
+    "an optional import that fails": (
+        "try: import not_installed\nexcept ImportError: not_installed = None",
+        "import lib; value = lambda: lib.not_installed",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_preloaded_library_sees_what_it_would_under_python(lab, case):
+    lab.library("lib.py", WITNESS + CASES[case][0])
+    project(lab, CASES[case][1])
+    master, reports = through_a_life(lab)
+    assert [each.value for each in reports] == [under_python(lab)] * 5
+    assert [each.shared for each in reports] == [["lib"]] * 5
+    assert master.group()["preload"] == "libraries" and len(master.templates()) == 1
+
+
+UNFORKABLE = {
+    "thread": (
+        "import threading, time; t = threading.Thread(target=time.sleep, args=[999], daemon=True); t.start()",
+        "lib.t.is_alive()",
+    ),
+    "socket": (
+        "import socket; s = socket.socket(socket.AF_UNIX)",
+        "os.fstat(lib.s.fileno()).st_ino",
+    ),
+    "id": ("import uuid; node = uuid.uuid4().hex", "lib.node"),
+    "token": ("import secrets; node = secrets.token_hex()", "lib.node"),
+    "number": ("import random; node = random.random()", "lib.node"),
+    "pid": ("names = {'log': f'x-{os.getpid()}'}", "lib.names['log']"),
+    "project": ("import settings", "lib.settings.pid"),
+    "swallowed": ("try: from settings import pid\nexcept: pid = 0", "lib.pid"),
+    "root logger": (
+        "import logging; logging.basicConfig(format='%(message)s')",
+        "logging.root.handlers[0].formatter._fmt == '%(name)s'",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNFORKABLE)
+def test_a_library_that_cannot_be_forked_costs_that_library_alone(lab, case):
+    lab.write("settings.py", "import os; pid = os.getpid()")
+    lab.library("lib/part.py", WITNESS)
+    lab.library("lib/__init__.py", f"{WITNESS}import below, lib.part\n{UNFORKABLE[case][0]}")
+    lab.library("above.py", f"{WITNESS}import lib")
+    for name in ("below", "beside"):
+        lab.library(f"{name}.py", WITNESS)
+    setup = "import logging; logging.basicConfig(format='%(name)s'); import above, beside, lib.part"
+    project(lab, f"{setup}\nvalue = lambda: lib.part and {UNFORKABLE[case][1]}")
+    _, reports = through_a_life(lab)
+    values = [each.value for each in reports]
+    assert values == [True] * 5 or len(set(values)) == 5
+    assert [each.shared for each in reports] == [["below", "beside"]] * 5
+
+
+def test_a_librarys_own_generator_is_seeded_again(lab):
+    lab.library(
+        "lib.py", f"{WITNESS}import random; dice, fixed = random.Random(), random.Random(1)"
+    )
+    project(lab, "import lib; value = lambda: [lib.dice.random(), lib.fixed.random()]")
+    _, reports = through_a_life(lab)
+    assert [len(set(each)) for each in zip(*(r.value for r in reports), strict=True)] == [5, 1]
+    assert reports[0].shared == ["lib"]
+
+
+def test_what_is_imported_after_a_patch_sees_the_patch(lab):
+    lab.library("early.py", WITNESS)
+    lab.library("lib.py", f"{WITNESS}from time import sleep")
+    project(
+        lab,
+        "import early; time.sleep = lambda _: 'patched'; import lib; value = lambda: lib.sleep(0)",
+    )
+    _, reports = through_a_life(lab)
+    assert [(each.value, each.shared) for each in reports] == [("patched", ["early"])] * 5
+
+
+def test_a_variable_that_differs_by_worker_reaches_the_library(lab):
+    lab.library("lib.py", "device = os.environ['DEVICE']")
+    project(lab, """
+        os.environ["DEVICE"] = os.environ["APROC_WORKER_INDEX"]
+        import lib
+        value = lambda: lib.device
+    """)  # fmt: skip
+    master = lab.run("app:worker", "-n", 3)
+    assert {each.pid: each.value for each in lab.notes("report")} == dict(
+        zip(master.pids(), "012", strict=True)
+    )
+    assert master.log.count("DEVICE in the environment") == 1
+    master.signal(9)
+    until(lambda: not lab.processes(), 10)
+
+
+def test_a_template_outlives_a_reload_until_a_library_or_its_environment_changes(lab):
+    def deploy(imports="lib", version=1, mode="a", text="x"):
+        if (
+            not (path := lab.dir / "site-packages/lib.py").exists()
+            or f"({version}," not in path.read_text()
+        ):
+            lab.library(
+                "lib.py", f"{WITNESS}seen = ({version}, os.environ['MODE'], open('rc').read())"
+            )
+        if not (lab.dir / "rc").exists() or (lab.dir / "rc").read_text() != text:
+            lab.write("rc", text)
+        project(lab, f"os.environ['MODE'] = {mode!r}; import {imports}; value = lambda: lib.seen")
+
+    def reload(**changes):
+        before = master.templates()
+        deploy(**state | changes)
+        state.update(changes)
+        assert master.ask("reload").returncode == 0
+        until(lambda: len(master.templates()) == 1)
+        report = lab.notes("report")[-1]
+        return master.templates() == before, report.value, report.shared
+
+    lab.library("other.py", WITNESS)
+    state = {}
+    deploy()
+    master = lab.run("app:worker", "-n", 1)
+    assert reload() == (True, [1, "a", "x"], ["lib"])
+    assert reload(version=2) == (False, [2, "a", "x"], ["lib"])
+    assert reload(mode="b") == (False, [2, "b", "x"], ["lib"])
+    assert reload(text="y") == (False, [2, "b", "y"], ["lib"])
+    assert reload(imports="lib, other") == (False, [2, "b", "y"], ["lib", "other"])
+    assert reload(imports="other, lib") == (True, [2, "b", "y"], ["lib", "other"])
+    assert reload(imports="lib") == (False, [2, "b", "y"], ["lib"])
+    lab.write("lib.py", "seen = 'the project has its own'")
+    assert reload() == (False, "the project has its own", [])
+
+
+def test_groups_share_a_template_and_a_cron_group_never_costs_one(lab):
+    lab.library("lib.py", f"{WITNESS}mode = os.environ.get('MODE')")
+    project(lab, "import lib; value = lambda: lib.mode")
+    project(lab, "import lib; value = lambda: lib.mode", "twin.py")
+    lab.app(
+        "def job():\n    os.environ['MODE'] = 'late'; import lib; note('ran', mode=lib.mode)",
+        "jobs.py",
+    )
+    lab.write("aproc.toml", """
+        [workers]
+        one = { run = "app:worker", count = 1 }
+        two = { run = "app:worker", count = 1 }
+        three = { run = "twin:worker", count = 1 }
+        warm = { run = "app:value", cron = "@yearly" }
+        cold = { run = "jobs:job", cron = "* * * * * *" }
+    """)  # fmt: skip
+    master = lab.run()
+    until(lambda: len(master.templates()) == 1)
+    assert [each.shared for each in lab.notes("report")] == [["lib"]] * 3
+    assert [group["preload"] for group in master.status()["groups"]] == ["libraries"] * 4 + ["none"]
+    assert lab.noted("ran")[0].mode == "late"
+    template = master.templates()
+    assert master.ask("reload").returncode == 0 and master.templates() == template
+
+
+def test_each_cron_run_and_each_pool_worker_draws_its_own_numbers(lab):
+    lab.app("""
+        import numpy
+        dice = numpy.random.default_rng()
+        def job(): note("drew", number=dice.random())
+        async def main():
+            async with aproc.Pool(2, setup=job) as pool:
+                print(pool.status().preload)
+        if __name__ == "__main__":
+            asyncio.run(main())
+    """)
+    assert lab.execute([sys.executable, "app.py"]).stdout == "libraries\n"
+    lab.run("app:job", "--cron", "* * * * * *")
+    assert len({note.number for note in lab.noted("drew", 4)[:4]}) == 4
+
+
+def test_the_scout_has_gone_before_a_worker_wants_what_it_held(lab):
+    lab.app("""
+        import fcntl
+        fcntl.flock(held := open("lock", "w"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        threading.Thread(target=time.sleep, args=[999]).start()
+    """)
+    assert lab.run("app:idle", "-n", 1).group()["restarts"] == 0
+
+
+def test_a_worker_ends_as_a_python_program_does(lab):
+    lab.app("""
+        import atexit, ctypes, multiprocessing
+
+        def slowly(word):
+            time.sleep(0.3)
+            print(word, flush=True)
+
+        class Held:
+            def __del__(self): print("finalized")
+
+        async def worker(ctx):
+            global held
+            held = Held()
+            threading.Thread(target=slowly, args=["thread"]).start()
+            multiprocessing.get_context("fork").Process(target=slowly, args=["child"]).start()
+            atexit.register(ctypes.CDLL(None).puts, b"native")
+    """)
+    result = lab.aproc("run", "app:worker", "-n", 1)
+    assert sorted(result.stdout.split()) == ["child", "finalized", "native", "thread"]
+
+
+def test_coverage_measures_workers_with_no_advice(lab):
+    lab.write(
+        "app.py",
+        "async def worker(ctx):\n    if ctx.index:\n        print(1)\n    else:\n        print(0)\n",
+    )
+    lab.write(".coveragerc", "[run]\npatch = subprocess\ninclude = app.py")
+    coverage, env = (
+        [sys.executable, "-m", "coverage"],
+        {"COVERAGE_FILE": str(lab.dir / ".coverage")},
+    )
+    lab.execute([*coverage, "run", "-m", "aproc", "run", "app:worker", "-n", 2], env=env)
+    lab.execute([*coverage, "combine"], env=env)
+    assert lab.execute([*coverage, "report", "--format=total"], env=env).stdout == "100\n"
+
+
+def test_the_interpreters_flags_reach_workers(lab):
+    lab.app("""
+        import warnings
+        async def worker(ctx):
+            note("flags", dev=sys.flags.dev_mode, optimize=sys.flags.optimize)
+            warnings.warn("raised")
+    """)
+    python = [sys.executable, "-O", "-X", "dev", "-W", "error::UserWarning"]
+    result = lab.execute(
+        [*python, "-m", "aproc", "run", "app:worker", "-n", 1, "--restart", "never"]
+    )
+    assert result.returncode == 1 and "failed: UserWarning" in result.stderr
+    assert [(note.dev, note.optimize) for note in lab.notes()] == [(True, 1)]

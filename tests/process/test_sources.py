@@ -1,0 +1,179 @@
+"""A generation runs the sources that it was loaded with, and a deploy brings exactly the new ones."""
+
+import compileall
+import json
+import shutil
+import sys
+import time
+import venv
+
+import pytest
+from lab import ROOT, kill, talk, until
+
+APP = """
+import importlib, inspect, pkgutil, traceback
+import pkg
+VERSION = {version!r}
+
+def late():
+    from pkg import late
+    from spaced.inner import deep
+    names = [each.name for each in pkgutil.iter_modules(pkg.__path__)]
+    try:
+        late.fail()
+    except KeyError:
+        shown = traceback.format_exc()
+    new = importlib.util.find_spec("pkg.added") is not None
+    return [VERSION, late.V, deep.V, names, new, "'v1'" in shown and "'v1'" in inspect.getsource(late), late.__file__]
+
+async def answer(reader, writer):
+    await reader.readline()
+    async with aproc.Pool(1) as pool:
+        writer.write(json.dumps([late(), await pool.call(late)]).encode())
+
+async def worker(ctx):
+    assert VERSION != "refused"
+    await ctx.serve(answer)
+
+def job():
+    note("ran", version=late()[:3])
+"""
+
+
+def deploy(lab, version):
+    lab.app(APP.format(version=version))
+    lab.write("pkg/__init__.py", "")
+    lab.write("pkg/late.py", f"V = {version!r}\ndef fail(): raise KeyError({version!r})")
+    lab.write("spaced/inner/deep.py", f"V = {version!r}")
+
+
+@pytest.mark.parametrize("preload", ["auto", "true", "false"])
+def test_code_that_a_reload_refused_never_runs_by_any_road(lab, preload):
+    def answers():
+        return {str(each) for _ in range(3) for each in json.loads(talk(lab.dir / "s.sock"))}
+
+    deploy(lab, "v1")
+    lab.write("aproc.toml", """
+        [workers]
+        web = { run = "app:worker", count = 1, bind = "unix:s.sock" }
+        cron = { run = "app:job", cron = "* * * * * *" }
+    """)  # fmt: skip
+    master = lab.run("--preload", preload)
+    deploy(lab, "refused")
+    lab.write("pkg/added.py", "")
+    assert master.ask("reload").returncode == 1
+    shutil.rmtree(lab.dir / "spaced")
+    old = {str(["v1", "v1", "v1", ["late"], False, True, f"{lab.dir}/pkg/late.py"])}
+    assert answers() == old
+    assert master.ask("scale", 2, "--group", "web").returncode == 0 and answers() == old
+    before = master.pids("web")
+    for pid in (*master.templates(), *before):
+        kill(pid)
+    until(lambda: len(set(master.pids("web")) - set(before)) == 2)
+    assert answers() == old
+    assert {tuple(note.version) for note in lab.noted("ran", len(lab.notes("ran")) + 1)} == {
+        ("v1",) * 3
+    }
+    deploy(lab, "v2")
+    assert master.ask("reload").returncode == 0
+    assert all(each.startswith("['v2', 'v2', 'v2', ['added', 'late'], True") for each in answers())
+
+
+def test_a_module_that_the_app_writes_itself_can_be_imported(lab):
+    lab.app("""
+        import importlib
+        open("at_import.py", "w").write("V = 1"); importlib.invalidate_caches(); import at_import
+        async def worker(ctx):
+            open("later.py", "w").write("V = 2"); importlib.invalidate_caches(); import later
+            print(at_import.V, later.V)
+    """)
+    assert lab.aproc("run", "app:worker", "-n", 1).stdout == "1 2\n"
+
+
+def test_a_folder_that_the_app_puts_on_the_path_is_pinned_too(lab):
+    lab.write("else-where/early.py", "")
+    lab.write("else-where/late.py", "V = 'old'")
+    lab.app(name="site/app.py", source="""
+        sys.path.insert(0, "../else-where"); import early
+        async def worker(ctx):
+            ctx.ready(); await wait_for_flag("go"); import late; print(late.V)
+    """)  # fmt: skip
+    master = lab.run("app:worker", "-n", 1, "--chdir", "site")
+    lab.write("else-where/late.py", "V = 'new'")
+    lab.flag("go")
+    assert master.wait() == 0 and "\nold\n" in master.log
+
+
+def test_a_project_past_the_limit_is_refused_and_a_folder_of_data_is_passed_over(lab):
+    lab.app("async def worker(ctx): print('ran')")
+    for number in range(6000):
+        lab.write(f"images/{number}.png", "")
+    (lab.dir / "loop").symlink_to(".")
+    assert lab.aproc("run", "app:worker", "-n", 1).stdout == "ran\n"
+    with open(lab.dir / "huge.py", "w") as file:
+        file.truncate(300 << 20)
+    result = lab.aproc("run", "app:worker", "-n", 1)
+    assert result.returncode == 1 and "256 MiB" in result.stderr and "huge.py" in result.stderr
+
+
+@pytest.mark.parametrize("place", ["copy", "dist-packages"])
+def test_a_copy_of_a_compiled_app_is_not_compiled_again(lab, place):
+    for name in "abcdefgh":
+        lab.write(f"built/{name}.py", "")
+    lab.write("built/app.py", "import a, b, c, d, e, f, g, h\nasync def worker(ctx): pass")
+    compileall.compile_dir(lab.dir / "built", quiet=1)
+    until(lambda: time.time() > max(p.stat().st_mtime for p in lab.dir.glob("built/*/*")) + 0.1)
+    # The bytecode first, so that each source has the later ctime.
+    script = f"mkdir {place} && cp -a built/__pycache__ {place} && sleep 0.02 && cp -a built/*.py {place}"
+    lab.execute(["sh", "-c", script])
+    before = {path: path.stat().st_mtime_ns for path in lab.dir.glob(f"{place}/*/*")}
+    assert lab.aproc("run", "app:worker", "-n", 1, "--chdir", place).returncode == 0
+    assert len(before) == 9 and before == {path: path.stat().st_mtime_ns for path in before}
+
+
+def release(lab, name):
+    """A release with a virtualenv of its own, which has aproc's script and one dependency."""
+    home = lab.dir / name / ".venv"
+    venv.create(home, symlinks=True)
+    (packages,) = home.glob("lib/*/site-packages")
+    (packages / "rest.pth").write_text(
+        "\n".join([str(ROOT), *(p for p in sys.path if "site-packages" in p)])
+    )
+    (packages / "dependency.py").write_text(f"V = {name!r}")
+    script = home / "bin/aproc"
+    script.write_text(f"#!{home}/bin/python\nfrom aproc.cli.main import main\nmain()\n")
+    script.chmod(0o755)
+    lab.app(
+        f"import dependency\nasync def worker(ctx): note('on', v=[{name!r}, dependency.V]); await idle(ctx)",
+        f"{name}/app.py",
+    )
+
+
+@pytest.mark.parametrize(
+    "command", ["current/.venv/bin/aproc", "current/.venv/bin/python -m aproc"]
+)
+def test_reloads_and_restarts_follow_a_link_to_a_new_virtualenv(lab, command):
+    def switch(name):
+        release(lab, name)
+        (lab.dir / "next").symlink_to(name)
+        (lab.dir / "next").rename(lab.dir / "current")
+
+    switch("r1")
+    words = ["run", "app:worker", "-n", 1, "--chdir", "current"]
+    master = lab.spawn([*f"{lab.dir}/{command}".split(), *words]).up()
+    for old, new, how in [
+        ("r1", "r2", "reload"),
+        ("r2", "r3", "restart"),
+        ("r3", "r4", "reload"),
+        ("r4", "r5", "restart"),
+    ]:
+        switch(new)
+        result = master.ask(how)
+        assert result.returncode == 0, result.stderr
+        shutil.rmtree(lab.dir / old)
+        seen = len(lab.notes("on"))
+        for pid in (*master.templates(), *master.pids()):
+            kill(pid)
+        assert [note.v for note in lab.noted("on", seen + 1)][-2:] == [[new, new]] * 2
+        until(master.pids)
+    assert master.stop() == 0
