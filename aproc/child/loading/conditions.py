@@ -16,6 +16,7 @@ _PATCHABLE = [
     *(("threading", "Thread"), ("threading", "local"), ("time", "sleep"), ("time", "time")),
     *(("queue", "Queue"), ("subprocess", "Popen"), ("asyncio", "run"), ("datetime", "datetime")),
     *(("json", "dumps"), ("json", "loads"), ("json", "JSONEncoder"), ("builtins", "open")),
+    *(("sys", "stdout"), ("sys", "stderr")),
 ]
 
 

@@ -9,6 +9,7 @@ import logging
 import os
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,9 +22,13 @@ from aproc.child.loading.project import is_installed, is_third_party
 
 # These take such things at import, and renew them after a fork or are renewed by `reseed`.
 _FORK_AWARE = {"billiard", "bson", "multiprocess", "numpy", "prometheus_client", "torch"}
-# Nothing that these do shows outside their process: the first two draw names for their own keys
-# and links, and Django's signals look at the settings only to check a receiver in debug mode.
-_HARMLESS = ("opentelemetry.context", "rich.style", "django.dispatch.dispatcher")
+# Nothing that these do shows outside their process.
+_HARMLESS = (
+    *("opentelemetry.context", "rich.style", "litestar.constants"),  # names for their own keys
+    "django.dispatch.dispatcher",  # reads the settings only to check a receiver in debug mode
+    "joblib._multiprocessing_helpers",  # names a semaphore, which it removes at once
+    "scipy.stats._new_distributions",  # examples for its docstrings
+)
 
 
 class Watch:
@@ -38,6 +43,7 @@ class Watch:
         self._asked_for_pid: set[str] = set()
         self._dice = random.getstate()
         self._root = logging.root.handlers.copy(), logging.root.level
+        self._hooks = sys.excepthook, threading.excepthook
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -108,6 +114,9 @@ class Watch:
             root.handlers[:] = self._root[0]
             root.setLevel(self._root[1])
             self._refuse("sets up the root logger")
+        if (sys.excepthook, threading.excepthook) != self._hooks:
+            sys.excepthook, threading.excepthook = self._hooks
+            self._refuse("takes over uncaught errors")  # it must find the app's hook, to chain it
         if (dice := random.getstate()) != self._dice:
             self._dice = dice
             self._object("draws random numbers")

@@ -9,6 +9,7 @@ import os
 import random
 import sys
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
@@ -110,10 +111,10 @@ class Warmth:
         return next(files, None) or next(folders, None)
 
     def summary(self) -> str:
-        from hashlib import blake2s
-
         kept = [(each.module, each.before) for each in self.lessons if is_third_party(each.module)]
-        return blake2s(os.fsencode(repr(kept))).hexdigest()
+        text = os.fsencode(repr(kept))
+        # Not hashlib, which would set OpenSSL up before the app has had its say.
+        return f"{len(text)}-{zlib.crc32(text)}-{zlib.adler32(text)}"
 
 
 class Gate:
