@@ -31,7 +31,9 @@ class Child:
         """What the master would have done. A batch is only given its time."""
         self.cancel_at = min(self.cancel_at, monotonic() + self.settings.grace)
         self.kill_at = min(self.kill_at, self.cancel_at + self.settings.kill_after)
-        if not self.kind.batch:
+        if self.fork.errand:  # a scout has nothing to finish, and an import can hang
+            self.kill_at = 0
+        elif not self.kind.batch:
             self._signal(signal.SIGTERM)
 
     def enforce(self, now: float) -> None:

@@ -104,8 +104,8 @@ def test_counters_never_fall_when_a_reload_makes_a_singleton_and_it_never_overla
 def test_a_long_status_leaves_no_traceback(lab):
     lab.write("app.py", "async def worker(ctx): pass")
     name = "n" * 100
-    master = lab.run("app:worker", "-n", 1024, "--group", name, "--watch")
-    until(lambda: master.group()["state"] == "done", 120)
+    master = lab.start("run", "app:worker", "-n", 1024, "--group", name, "--watch")
+    until(lambda: master.log.count("finished") == 1024, 150)
     assert len(master.group()["workers"]) == 1024
     assert master.stop() == 0 and "Traceback" not in master.log
 

@@ -117,7 +117,7 @@ def test_another_users_worker_can_neither_command_nor_crash_the_master(lab, root
             attempt(lambda: os.setuid(0))
             for op in ("stop", "retire", "ending", "leaving", "stacks", "forked", "exited"):
                 ctx._internals.tell.__self__._sock.sendall(b'{"op": "%s", "pid": 1}\\n' % op.encode())
-            for cell in range(9):
+            for cell in range(16):
                 ctx._internals.row[cell] = float("nan")
             ctx.ready()
             await ctx.wait_stop()

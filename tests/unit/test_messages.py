@@ -57,7 +57,7 @@ def test_descriptors_arrive_in_their_fields_even_behind_a_long_message():
     near, far = socket.socketpair()
     with near, far, open(read, "rb") as reading, open(write, "wb"):
         for env in ({"A": "x" * 100_000}, {}):
-            setup = messages.Setup("", write, [read], "", "", None, env, None)
+            setup = messages.Setup("", write, [read], "", "", "", None, env, None)
             channel.send(near, *channel.encode(setup))
         decoder, received = channel.Decoder([messages.Setup]), []
         while len(received) < 2:
