@@ -27,7 +27,7 @@ class WorkerStatus:
     last_exit: str | None = None
     """How the last of those ended."""
     kind: str = "plain"
-    """How it drains: cooperative, jobs, plain or program."""
+    """How it drains: cooperative, plain or program."""
     uptime: float = 0.0
     cpu: float = 0.0
     """Percent of one core, since the previous status."""

@@ -4,7 +4,9 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any, Unpack
+from weakref import WeakSet
 
 from aproc._config.keywords import GroupKeywords
 from aproc._config.settings import GroupSettings
@@ -12,10 +14,14 @@ from aproc._master.io.listeners import Listener
 from aproc._wire import messages
 from aproc._wire.board import private_row
 from aproc._wire.channel import Message
+from aproc._wire.kinds import OnStop
+from aproc.child.loading.project import Project
 from aproc.child.worker.context import Context
 from aproc.child.worker.internals import Identity, Internals
 
 __all__ = ["run_worker"]
+
+_family: ContextVar[WeakSet[asyncio.Task[Any]]] = ContextVar("family")
 
 
 @asynccontextmanager
@@ -43,9 +49,16 @@ async def run_worker(
     if not callable(worker):
         raise TypeError(f"give the worker function itself, not {worker!r:.80}")
     name = getattr(worker, "__name__", "worker")
-    group = GroupSettings(**{"name": name, "run": "test:worker", **settings})
+    group = GroupSettings(
+        **{
+            "name": name,
+            "run": f"{getattr(worker, '__module__', None) or 'test'}:worker",
+            **settings,
+        }
+    )
     loop = asyncio.get_running_loop()
     entered = asyncio.Event()
+    descendants: WeakSet[asyncio.Task[Any]] = WeakSet()
 
     def hear(message: Message) -> None:
         match message:
@@ -60,13 +73,16 @@ async def run_worker(
     internals = Internals(
         group,
         Identity(index, (settings.get("count") and group.count) or index + 1, 1),
+        on_stop=OnStop.FINISH_TURN,
+        project=Project(group),
+        tasks=lambda: {task for task in descendants if not task.done()},
         loop=loop,
         row=private_row(),
         descriptors=[listener.socket(0).dup().detach() for listener in listeners],
         make_log=lambda: log,
         tell=hear,
     )
-    task = internals.drain.main = loop.create_task(worker(internals.ctx, *args))
+    task = _start_tracked(internals, worker(internals.ctx, *args), descendants)
     task.add_done_callback(lambda _: entered.set())
     if group.ready == "auto":
         internals.timers.call_later(1, entered.set)
@@ -86,22 +102,49 @@ async def run_worker(
                 listener.close()
 
 
+def _start_tracked(
+    internals: Internals, work: Coroutine[Any, Any, object], descendants: WeakSet[asyncio.Task[Any]]
+) -> asyncio.Task[Any]:
+    """The loop is the test's, so the worker's tasks are told from the others by their descent."""
+    loop = internals.loop
+    if not isinstance(factory := loop.get_task_factory(), _Tracker):
+        loop.set_task_factory(_Tracker(factory))
+    token = _family.set(descendants)
+    try:
+        return internals.start(work)
+    finally:
+        _family.reset(token)
+
+
+class _Tracker:
+    """A task factory that adds each task to the family of the task that made it."""
+
+    def __init__(self, factory: Any) -> None:
+        self._factory = factory or (
+            lambda loop, work, **more: asyncio.Task(work, loop=loop, **more)
+        )
+
+    def __call__(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> Any:
+        task = self._factory(loop, work, **options)
+        if (family := _family.get(None)) is not None:
+            family.add(task)
+        return task
+
+
 async def _drain(internals: Internals, task: asyncio.Task[Any]) -> None:
     """The master's part: ask, wait for `grace`, and cancel."""
     drain, settings = internals.drain, internals.settings
 
-    def tasks() -> set[Any]:  # the loop is the test's, so only these are known to be the worker's
-        return {task, *internals.jobs.tasks(), *internals.timers.finish()}
-
     async def ended() -> None:
         await asyncio.wait([task])
-        await internals.wind_up(tasks)
+        await internals.wind_up()
 
     drain.begin()
+    drain.hurry()
     try:
         await asyncio.wait_for(ended(), settings.grace)
     except TimeoutError:
-        drain.cut(tasks, min(1, settings.kill_after / 4))
+        drain.cut(internals.tasks, min(1, settings.kill_after / 4))
         await asyncio.wait([task], timeout=settings.kill_after)
         where = f"; it was at {drain.cancelled_at}" if drain.cancelled_at else ""
         raise TimeoutError(f"the worker did not drain within grace{where}") from None

@@ -20,7 +20,15 @@ Row: TypeAlias = "memoryview[float]"
     BEAT,  # when the loop is next due to show that it turns; 0 while it is not watched
     LAG,
     COOPERATIVE,  # 1 once the worker owns its exit
-) = range(9)
+    LASTING,  # how many of the open jobs are connections that merely stay open
+    TURN,  # 1 while, in a drain, a loop of the worker's own has an item in hand
+    LAST_DEADLINE,  # of the jobs that were open when the drain began
+    # The master writes these.
+    DISMISSED,  # 1 once it has asked a program to end
+    BLOCKED_AT,  # when the worker last had to wait for the reader of the log
+) = range(14)
+
+PATIENCE = 3600.0  # seconds for which a patient drain waits for a job that has no timeout
 
 WIDTH = 16  # two cache lines, so that neighbours share none
 ROWS = 8192
@@ -46,6 +54,11 @@ def running(row: Row) -> int:
     cells = row.tolist()  # at one moment, or jobs that came and went meanwhile would count
     ended = read(cells, DONE) + read(cells, FAILED) + read(cells, TIMED_OUT)
     return max(int(read(cells, STARTED) - ended), 0)
+
+
+def is_busy(row: Row) -> bool:
+    """Whether there is anything that a patient drain waits for."""
+    return running(row) > read(row, LASTING) or bool(read(row, TURN))
 
 
 def read(row: Sequence[float], cell: int) -> float:

@@ -214,6 +214,10 @@ class PleaseDrain(NamedTuple):
     patient: bool = False
 
 
+class Reprieve(NamedTuple):
+    """It cannot be replaced for now, so it should go on working past max_jobs."""
+
+
 class Page(NamedTuple):
     """For the probe: call the alert function."""
 
@@ -240,6 +244,7 @@ class Retire(NamedTuple):
     """Replace me, and then drain me."""
 
     reason: str
+    idle: bool = False  # it takes no more work meanwhile
 
 
 class Leaving(NamedTuple):
@@ -297,7 +302,7 @@ class Backlog(NamedTuple):
 
 TO_TEMPLATE = (Setup, Define, Forget, Learn, Importing, Imported, Seal, Fork, Deadlines, Load)
 FROM_TEMPLATE = (Done, Failed, Forked, ForkFailed, Suspended, Exited)
-TO_WORKER = (PleaseDrain, Page)
+TO_WORKER = (PleaseDrain, Reprieve, Page)
 FROM_WORKER = (
     Running,
     Reached,

@@ -120,15 +120,15 @@ async def test_a_worker_of_jobs_is_cancelled_between_them(loops):
     assert len(fetched) == len(finished)
 
 
-async def test_a_worker_of_jobs_that_has_none_is_cancelled_after_a_second():
+async def test_a_worker_of_jobs_that_has_none_is_cancelled():
     async def worker(ctx):
         async with ctx.job():
             ctx.ready()
         await asyncio.sleep(1000)
 
     async with run_worker(worker) as ctx:
-        left = asyncio.get_running_loop().time()
-    assert asyncio.get_running_loop().time() - left >= 1 and ctx._internals.drain.main.cancelled()
+        pass
+    assert ctx._internals.drain.main.cancelled()
 
 
 async def test_a_cooperative_worker_is_left_alone_until_grace():

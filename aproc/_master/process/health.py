@@ -70,7 +70,7 @@ class Health:
             "timed_out": self.count(board.TIMED_OUT),
         }
         beat = board.read(worker.row, board.BEAT)
-        kind = "jobs" if any(counts.values()) else "plain"
+        kind = "plain"
         if worker.kind.program or self.count(board.COOPERATIVE):
             kind = "program" if worker.kind.program else "cooperative"
         return counts | {

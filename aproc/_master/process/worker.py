@@ -294,6 +294,8 @@ def _terms(generation: "Generation", post: Post) -> Terms:
     hint = ""
     if post.bar and not by_word:
         hint = "; the worker before it announced when it was ready, so this one must too"
+        if post.bar is Milestone.WORKING:
+            hint = "; it never reached a loop or looked at ctx.stopping, as the one before it had"
     elif settings.bind and not by_word:
         hint = ", having never used ctx.serve() or ctx.sockets"
     bar = Milestone.ANNOUNCED if by_word else post.bar

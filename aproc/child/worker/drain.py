@@ -1,71 +1,114 @@
 """The worker's half of a drain: when its function is cancelled, and when it is left alone.
 
-cooperative   has looked at `stopping`, or uses `consume` or `serve`: left alone
-jobs          cancelled as its last open job closes, or after a second with none
-plain         cancelled at once
+A worker that has looked at `stopping`, or uses `consume` or `serve`, is cooperative, and is left to
+return. Any other is stopped between two turns of its loops, which is the work of loops.py.
 
 Deadlines are kept outside the process, by the master or else the template, which calls `cut`.
 """
 
 import asyncio
 from collections.abc import Callable, Iterable
+from math import inf
 from time import monotonic
 from typing import Any
 
-from aproc._wire.board import COOPERATIVE
+from aproc._wire.board import COOPERATIVE, TURN
+from aproc._wire.kinds import OnStop
 from aproc.child.worker import stacks
-from aproc.child.worker.jobs import Job, Jobs
+from aproc.child.worker.jobs import Jobs
+from aproc.child.worker.loops import Loops
 from aproc.timers import TimerWheel
 
-_IDLE = 1.0
 _STEP = 0.01
+_SLOW_STEP = 0.1  # for a cooperative worker, which has usually gone by then
 
 
 class Drain:
     """Whether a drain has begun, and what it has done to the user's tasks."""
 
-    def __init__(self, jobs: Jobs, timers: TimerWheel) -> None:
+    def __init__(
+        self, jobs: Jobs, timers: TimerWheel, loops: Loops, on_stop: OnStop, grace: float
+    ) -> None:
         self.begun = False
         self.cooperative = False
         self.was_cut = False
         self.cancelled_at: str | None = None
-        self.main: asyncio.Task[Any] | None = None
         self.event = asyncio.Event()
+        self.on_claim: Callable[[], None] = lambda: None
+        self.targets: Callable[[], Iterable[asyncio.Future[Any]]] | None = None  # for `cut`
         self._jobs = jobs
         self._loop = jobs.loop
         self._timers = timers
-        self._began_at = self._busy_at = 0.0
+        self._loops = loops
+        self._on_stop = on_stop
+        self._grace = grace
+        self._hurry_at = inf
+        self._watching = False  # the loops are being brought to an end
         self._cancelled = False
+
+    @property
+    def main(self) -> asyncio.Task[Any] | None:
+        return self._loops.main
 
     def claim(self) -> None:
         if not self.cooperative:
             self.cooperative = True
             self._jobs.row[COOPERATIVE] = 1
+            self._stop_watching()
+            self.on_claim()
 
     def begin(self, *, interrupt: bool = True) -> None:
         """Safe in a signal handler, so that a loop that never yields still sees `stopping`."""
         if not self.begun:
             self.begun = True
-            self._began_at = self._busy_at = monotonic()
-            if interrupt:
-                self._jobs.watch_closes(self._job_closed)
+            interrupt &= self._on_stop in (OnStop.FINISH_TURN, OnStop.INTERRUPT)
+            self._watching = interrupt and not self.cooperative
+            self._jobs.row[TURN] = self._watching  # until we have looked; the loop may be blocked
+            self._jobs.publish_last_deadline()
             self._loop.call_soon_threadsafe(self._announce, interrupt)
+
+    def hurry(self) -> None:
+        """The drain is held to `grace`. Half way there, any loop's head is better than the cut."""
+        self._hurry_at = min(self._hurry_at, monotonic() + self._grace / 2)
 
     def _announce(self, interrupt: bool) -> None:
         self.event.set()
         self._timers.finish()
-        if interrupt:
-            self._cancel_when_idle()
+        if self._watching:
+            self._look()
+        elif interrupt and self._on_stop is OnStop.FINISH_TURN and not self.targets:
+            self._loop.call_later(_SLOW_STEP, self._look_for_idlers)
 
-    def _cancel_when_idle(self) -> None:
-        if self.cooperative or self._cancelled or not self.main or self.main.done():
+    def _look(self) -> None:
+        if not self._watching:
             return
-        if self._jobs.busy:
-            self._busy_at = monotonic()
-        if self._timers.finish() or (self._jobs.used and monotonic() < self._busy_at + _IDLE):
-            self._loop.call_later(_STEP, self._cancel_when_idle)
+        if self._on_stop is OnStop.INTERRUPT and not self._jobs.used:
+            waiting: list[asyncio.Task[Any]] | None = []
         else:
+            waiting = self._loops.look(hurried=monotonic() >= self._hurry_at)
+        if waiting is None or self._jobs.busy or self._timers.finish():
+            self._loop.call_later(_STEP, self._look)
+            return
+        main = self.main
+        if main and not main.done() and not self._loops.was_stopped(main):
             self.cancel_main()
+        self._stop_watching(waiting)
+        for task in waiting:
+            if not task.cancelling():  # as the main task's cancellation may have passed down
+                task.cancel()
+
+    def _stop_watching(self, cancelled: Iterable[asyncio.Task[Any]] = ()) -> None:
+        if self._watching:
+            self._watching = False
+            self.cancelled_at = self.cancelled_at or self._loops.stopped_at
+            self._loops.close(cancelled)
+
+    def _look_for_idlers(self) -> None:
+        if self.main and not self.main.done():
+            for task in [] if self._jobs.busy else self._loops.idle_iterators():
+                self.cancelled_at = self.cancelled_at or stacks.place(task)
+                task.cancel()
+            self._loop.call_later(_SLOW_STEP, self._look_for_idlers)
 
     def cancel_main(self) -> None:
         if self.main and not self._cancelled:
@@ -74,36 +117,25 @@ class Drain:
             if self.main is not asyncio.current_task(self._loop):
                 self.main.cancel()
 
-    async def _job_closed(self, job: Job) -> None:
-        task = job._task
-        if self.cooperative or not self.main or self.main.done() or task in self._jobs.tasks():
-            return
-        # Loops that run side by side might never all be between jobs, so each waits here for the
-        # others. Not for ever: it may hold a lock that an open job needs.
-        patience = monotonic() + max(_IDLE, monotonic() - self._began_at)
-        while self._jobs.busy and monotonic() < patience:
-            await asyncio.sleep(_STEP)
-        if not self._jobs.busy:
-            self.cancel_main()
-            raise asyncio.CancelledError
-
     def cut(self, tasks: Callable[[], Iterable[asyncio.Future[Any]]], pause: float) -> None:
         """Cancel everything, and again after a pause for clean-up, until nothing is left."""
         self.begin(interrupt=False)
-        self.was_cut = True
-        if self.main and not self.main.done():
-            self.cancelled_at = stacks.place(self.main)
-        if pending := [task for task in tasks() if not task.done()]:
+        busy = [task for task in (*self._loops.busy, self.main) if task and not task.done()]
+        self._stop_watching(busy)
+        if busy and not (self.was_cut and self._cancelled):
+            self.cancelled_at = stacks.place(busy[0]) or self.cancelled_at
+        self.was_cut = self._cancelled = True
+        if pending := [task for task in (self.targets or tasks)() if not task.done()]:
             for task in pending:
                 task.cancel()
             self._loop.call_later(pause, self.cut, tasks, min(pause, 0.1))
 
     def quiet(self) -> asyncio.Future[None]:
-        """Done when the jobs and timer callbacks that outlived the function have ended."""
+        """Done when the jobs, turns and timer callbacks that outlived the function have ended."""
         future: asyncio.Future[None] = self._loop.create_future()
 
         def look() -> None:
-            if self._jobs.busy or self._timers.finish():
+            if self._watching or self._jobs.busy or self._timers.finish():
                 self._loop.call_later(_STEP, look)
             elif not future.done():
                 future.set_result(None)

@@ -2,18 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Coroutine
+from time import monotonic
+from typing import Any, NamedTuple
 
 from aproc._config.settings import GroupSettings
 from aproc._wire import messages
 from aproc._wire.board import Row
 from aproc._wire.channel import Message
+from aproc._wire.kinds import OnStop
 from aproc._wire.messages import Milestone
+from aproc.child.loading.project import Project
 from aproc.child.worker.context import Context
 from aproc.child.worker.drain import Drain
 from aproc.child.worker.jobs import Jobs
+from aproc.child.worker.loops import Loops
 from aproc.timers import TimerWheel
+
+_FIRST_LOOK, _NEXT_LOOK = 0.8, 0.5  # for its loop; the first is just before it can be ready by age
 
 
 class Identity(NamedTuple):
@@ -32,6 +38,9 @@ class Internals:
         settings: GroupSettings,
         identity: Identity,
         *,
+        on_stop: OnStop,
+        project: Project,
+        tasks: Callable[[], set[asyncio.Task[Any]]],
         loop: asyncio.AbstractEventLoop,
         row: Row,
         descriptors: list[int],
@@ -48,12 +57,34 @@ class Internals:
         self.on_message: Callable[[Message], object] = lambda _: None  # for what is the runner's
         self.reached = Milestone.NONE
         self.retiring = False
+        self.stops_at_limit = False  # it takes no more work once it has reached max_jobs
         self.timers = TimerWheel(loop=loop)
         self.jobs = Jobs(
             loop, row, timeout=settings.job_timeout, limit=settings.max_jobs, on_limit=self._spent
         )
-        self.drain = Drain(self.jobs, self.timers)
+        self.tasks = tasks  # all that are this worker's
+        self._loops = Loops(self.jobs, project, tasks, settings.grace)
+        self.drain = Drain(self.jobs, self.timers, self._loops, on_stop, settings.grace)
+        self.drain.on_claim = lambda: self.reach(Milestone.WORKING)
+        self.reprieved = asyncio.Event()  # it cannot be replaced for now, so max_jobs is waived
         self.ctx = Context(self)
+
+    def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Make the main task."""
+        self._loops.main = task = self.loop.create_task(work, name=self.settings.name)
+        self.loop.call_later(
+            _FIRST_LOOK, self._look_for_loop, monotonic() + self.settings.start_timeout
+        )
+        return task
+
+    def _look_for_loop(self, until: float) -> None:
+        main = self.drain.main
+        if self.drain.cooperative or self.drain.begun or not main or main.done():
+            return
+        if self._loops.find_consumers():
+            self.reach(Milestone.WORKING)
+        elif monotonic() < until:
+            self.loop.call_later(_NEXT_LOOK, self._look_for_loop, until)
 
     def reach(self, milestone: Milestone) -> None:
         if milestone > self.reached:
@@ -65,18 +96,18 @@ class Internals:
         if self.settings.ready != "explicit":
             self.reach(Milestone.ANNOUNCED)
 
-    def retire(self, reason: str) -> None:
+    def retire(self, reason: str, idle: bool = False) -> None:
         if not self.retiring:
             self.retiring = True
-            self.tell(messages.Retire(reason))
+            self.tell(messages.Retire(reason, idle))
 
     def _spent(self) -> None:
-        self.retire(f"it reached max_jobs ({self.settings.max_jobs})")
+        self.retire(f"it reached max_jobs ({self.settings.max_jobs})", self.stops_at_limit)
 
-    async def wind_up(self, tasks: Callable[[], set[asyncio.Task[object]]]) -> None:
+    async def wind_up(self) -> None:
         """After the user's function: let what it left open finish, and cancel its other tasks."""
         await self.drain.quiet()
-        if left := tasks() - {asyncio.current_task()}:
+        if left := self.tasks() - {asyncio.current_task()}:
             for task in left:
                 task.cancel()
             await asyncio.wait(left)

@@ -7,7 +7,6 @@ worker that cannot cancel it.
 
 import asyncio
 import logging
-import sys
 from asyncio import CancelledError, current_task
 from collections.abc import Callable
 from heapq import heappop, heappush
@@ -18,7 +17,18 @@ from typing import Any
 
 from aproc._config import values
 from aproc._text import seconds
-from aproc._wire.board import DEADLINE, DONE, FAILED, OVERDUE, STARTED, TIMED_OUT, Row
+from aproc._wire.board import (
+    BLOCKED_AT,
+    DEADLINE,
+    DONE,
+    FAILED,
+    LAST_DEADLINE,
+    LASTING,
+    OVERDUE,
+    STARTED,
+    TIMED_OUT,
+    Row,
+)
 from aproc.child.worker import stacks
 from aproc.timers import TimerWheel
 
@@ -91,13 +101,21 @@ class Job:
         if kind is None and jobs.calm and jobs.allowance:
             jobs.row[DONE] += 1.0
         else:
-            await jobs.close(self, error)
+            jobs.close(self, error)
 
 
 class _Endless(Job):
     """A job that is a connection, which may stay open with nothing to do."""
 
     __slots__ = ()
+
+    async def __aenter__(self) -> None:
+        await super().__aenter__()
+        self._jobs.row[LASTING] += 1
+
+    async def __aexit__(self, *outcome: Any) -> None:
+        self._jobs.row[LASTING] -= 1
+        await super().__aexit__(*outcome)
 
 
 class Jobs:
@@ -121,11 +139,10 @@ class Jobs:
         self.heap: list[float] = []  # the others
         self.alarm_at = inf
         self.allowance = limit or -1  # counts down; passes zero once, or never
-        self.calm = True  # no job is overdue and no drain is watching
+        self.calm = True  # no job is overdue
         self.on_overdue: Callable[[float], None] = lambda _: None
         self._timeout = timeout
         self.on_limit = on_limit
-        self._on_close: Callable[[Job], Any] | None = None
         self._overdue: dict[Job, None] = {}
         self._seen: dict[Job, float] = {}  # when a patrol first saw each
         self._wheel = TimerWheel(loop=loop)
@@ -143,6 +160,10 @@ class Jobs:
         job = _Endless()
         job._jobs, job._task, job._timeout = self, None, None
         return job
+
+    def connection(self) -> Job:
+        """A job that only has a timeout if `job_timeout` gives one, and is otherwise endless."""
+        return self.endless() if self._timeout is None else self.job()
 
     def count_start(self) -> None:
         """For a pool's call, which may run with no task, and whose pool keeps its time."""
@@ -162,10 +183,8 @@ class Jobs:
     def tasks(self) -> set[asyncio.Task[Any]]:
         return {job._task for job in (*self.untimed, *self.timed.values(), *self._overdue)}
 
-    def watch_closes(self, on_close: Callable[[Job], Any]) -> None:
-        """Await `on_close(job)` inside each `async with` that ends without an error."""
-        self._on_close = on_close
-        self.calm = False
+    def publish_last_deadline(self) -> None:
+        self.row[LAST_DEADLINE] = max(self.timed, default=0.0)
 
     def advance(self) -> None:
         """The job with the earliest deadline has gone."""
@@ -190,6 +209,8 @@ class Jobs:
         now = monotonic()
         while self.earliest <= now:
             job = self.timed.pop(self.earliest)
+            if self._excuse(job, now):
+                continue
             job._cancels, job._place = 0, stacks.place(job._task)
             self._overdue[job] = None
             self._publish_overdue()
@@ -197,6 +218,18 @@ class Jobs:
             self._cancel(job)
         if self.earliest < inf:
             self.set_alarm(self.earliest)
+
+    def _excuse(self, job: Job, now: float) -> bool:
+        """Time spent waiting for the reader of the log counts against no job."""
+        deadline = min(self.row[BLOCKED_AT], now) + (job._timeout or 0)
+        if deadline <= now:
+            return False
+        while self.timed.setdefault(deadline, job) is not job:
+            deadline = nextafter(deadline, inf)
+        job._deadline = deadline
+        heappush(self.heap, deadline)
+        self.advance()
+        return True
 
     def _cancel(self, job: Job) -> None:
         if job in self._overdue:
@@ -207,9 +240,9 @@ class Jobs:
 
     def _publish_overdue(self) -> None:
         self.row[OVERDUE] = next(iter(self._overdue))._deadline if self._overdue else 0.0
-        self.calm = not self._overdue and not self._on_close
+        self.calm = not self._overdue
 
-    async def close(self, job: Job, error: BaseException | None) -> None:
+    def close(self, job: Job, error: BaseException | None) -> None:
         """The rare ways for a job to end."""
         if not self.allowance:
             self.on_limit()
@@ -225,9 +258,6 @@ class Jobs:
                 raise TimeoutError(f"the job timed out after {limit}{where}") from error
         else:
             self.row[DONE if error is None else FAILED] += 1
-        # A job in a `finally` is part of the clean-up that a cancellation has already begun.
-        if self._on_close and error is None and not isinstance(sys.exception(), CancelledError):
-            await self._on_close(job)
 
     def patrol(self, log: logging.Logger) -> None:
         """Log, once each, the jobs that have no timeout and have been open for too long."""

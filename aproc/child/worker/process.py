@@ -59,6 +59,9 @@ class WorkerProcess:
         self._internals = Internals(
             plan.settings,
             Identity(fork.slot, fork.group_count, plan.definition.generation),
+            on_stop=self._kind.on_stop,
+            project=plan.project,
+            tasks=partial(asyncio.all_tasks, self._loop),
             loop=self._loop,
             row=row,
             descriptors=fork.sockets,
@@ -69,6 +72,8 @@ class WorkerProcess:
         self._internals.jobs.on_overdue = self._job_overdue
         self._loopless = False  # user code is running outside the loop: an import, or a plain def
         self._halted_by = 0
+        self._apps_handler: Callable[..., object] | None = None  # for SIGTERM, set at import
+        self._called_back = False
         self._patrol_at = 0.0
 
     def run(self) -> int:
@@ -92,6 +97,11 @@ class WorkerProcess:
         finally:
             self._loopless = False
         self._row[board.BEAT] = 0
+        if (
+            self._drain.begun and self._drain.main and not code
+        ):  # other loops may still be in a turn
+            with suppress(BaseException):
+                self._loop.run_until_complete(self._drain.quiet())
         self._tell(messages.Ending(code, reason, trace, self._drain.cancelled_at))
         if uncaught is not None:
             exits.announce_uncaught(uncaught)
@@ -106,6 +116,7 @@ class WorkerProcess:
             with entering.importing(plan, self._birth, self._start_afresh):
                 entry = plan.load(self._kind)
             self._loopless = False
+            self._apps_handler = self._handler_of_the_app()
             self._handle_signals()  # again, since the app may have set its own
         else:
             entry = plan.load(self._kind)
@@ -130,17 +141,17 @@ class WorkerProcess:
         if not asyncio.iscoroutine(work):
             return work
         asyncio.set_event_loop(loop)
-        drain.main = loop.create_task(work, name=self._settings.name)
+        main = self._internals.start(work)
         loop.add_reader(self._sock, self._read)
         self._sock.setblocking(True)  # after add_reader, which on uvloop turns this off
         self._beat(monotonic())
-        return loop.run_until_complete(drain.main)
+        return loop.run_until_complete(main)
 
     def _wind_up(self) -> None:
         loop = self._loop
         if self._drain.main:
             with suppress(BaseException):
-                loop.run_until_complete(self._internals.wind_up(asyncio.all_tasks))
+                loop.run_until_complete(self._internals.wind_up())
             with suppress(BaseException):
                 loop.run_until_complete(loop.shutdown_asyncgens())
         cpython.join_threads()
@@ -185,7 +196,11 @@ class WorkerProcess:
             self._loop.remove_reader(self._sock)
         for message in self._decoder.feed(data) if data else [messages.PleaseDrain()]:
             if isinstance(message, messages.PleaseDrain):
-                self._drain.begin(interrupt=not self._kind.batch)
+                self._begin_drain(interrupt=not self._kind.batch)
+                if not message.patient:
+                    self._drain.hurry()
+            elif isinstance(message, messages.Reprieve):
+                self._internals.reprieved.set()
             else:
                 self._internals.on_message(message)
 
@@ -199,13 +214,33 @@ class WorkerProcess:
         if self._kind.foreground:
             forks.handle(self._on_stop, *signals.heeded(signal.SIGHUP))
 
+    def _handler_of_the_app(self) -> Callable[..., object] | None:
+        handler = signal.getsignal(signal.SIGTERM)
+        return handler if callable(handler) and handler != self._on_stop else None
+
+    def _begin_drain(self, interrupt: bool) -> None:
+        if self._handler_of_the_app():  # it has taken SIGTERM over, as it would under `python`
+            self._drain.claim()
+        self._drain.begin(interrupt=interrupt)
+
+    def _pass_on(self, number: int, frame: FrameType | None) -> None:
+        """A handler that sets a flag ends the app's own loop. One that only exits is outdone."""
+        if self._apps_handler and not self._drain.cooperative and not self._loopless:
+            self._called_back = False
+            with suppress(SystemExit, KeyboardInterrupt):
+                self._apps_handler(number, frame)
+                if not self._called_back:  # or it is a library's, which passes each signal on
+                    self._drain.claim()
+
     def _on_stop(self, number: int, frame: FrameType | None) -> None:
         on_stop, drain = self._kind.on_stop, self._drain
+        self._called_back = True
         if self._halted_by or (on_stop is OnStop.HANG_UP and not self._loopless):
             return
         self._halted_by = number
         self._tell(messages.Leaving(f"it received {signal.Signals(number).name}"))
-        drain.begin(interrupt=on_stop is not OnStop.LET_FINISH)
+        self._pass_on(number, frame)
+        self._begin_drain(interrupt=True)
         if on_stop is OnStop.LET_FINISH or drain.cooperative or self._internals.jobs.used:
             return
         if self._loopless or on_stop is OnStop.INTERRUPT:
@@ -220,7 +255,7 @@ class WorkerProcess:
         self._tell(messages.Leaving("it was cancelled"))
         drain.begin(interrupt=False)
         pause = min(1, self._settings.kill_after / 4)
-        tasks = partial(asyncio.all_tasks, loop)
+        tasks = self._internals.tasks
         if self._loopless or (self._kind.batch and self._is_blocking(frame)):
             loop.call_soon_threadsafe(loop.call_later, pause, drain.cut, tasks, 0.1)
             self._interrupt(frame)

@@ -99,7 +99,7 @@ async def serve(
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            async with ctx.job():
+            async with internals.jobs.connection():
                 if isawaitable(outcome := handler(reader, writer)):
                     await outcome
                 writer.close()

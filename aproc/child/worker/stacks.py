@@ -11,6 +11,7 @@ from typing import Any
 
 import aproc
 from aproc._wire.messages import Failed
+from aproc.child.compat.tasks import chain
 from aproc.errors import AprocError
 
 _OURS = (os.path.dirname(aproc.__file__) + os.sep, "<frozen", "<string>")
@@ -47,10 +48,7 @@ def _trim(summary: traceback.TracebackException) -> None:
 
 
 def _task_frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
-    step: Any = task.get_coro()
-    while frame := getattr(step, "cr_frame", None) or getattr(step, "gi_frame", None):
-        yield frame
-        step = getattr(step, "cr_await", None) or getattr(step, "gi_yieldfrom", None)
+    return (frame for frame, _ in chain(task))
 
 
 def _format(frames: list[FrameType]) -> str:

@@ -1,0 +1,163 @@
+"""Seeing into suspended tasks, and hearing of lines as they run. CPython has no names for these."""
+
+import asyncio
+import dis
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from types import AsyncGeneratorType, CodeType, FrameType
+from typing import Any
+
+_AWAITS = {0: "await", 1: "enter", 2: "exit"}  # the argument of GET_AWAITABLE
+
+
+def chain(task: asyncio.Task[Any]) -> Iterator[tuple[FrameType, Any]]:
+    """Each suspended frame of a task with its coroutine or generator, outermost first."""
+    step: Any = task.get_coro()
+    while step is not None:
+        for prefix, link in (("cr", "await"), ("ag", "await"), ("gi", "yieldfrom")):
+            if frame := getattr(step, f"{prefix}_frame", None):
+                yield frame, step
+                step = getattr(step, f"{prefix}_{link}")
+                break
+        else:  # the awaitable of `async for` or `anext`, which does not say what it wraps
+            is_wrapper = type(step).__module__ == "builtins"
+            parts = gc.get_referents(step) if is_wrapper else []
+            step = next((p for p in parts if type(p).__module__ == "builtins" and _runs(p)), None)
+
+
+def _runs(part: object) -> bool:
+    return hasattr(part, "send") or isinstance(part, AsyncGeneratorType)
+
+
+def paused_generators(step: Any) -> list[FrameType]:
+    """The frames of the async generators that a suspended coroutine's loops are taking from."""
+    held = (part for part in gc.get_referents(step) if type(part) is AsyncGeneratorType)
+    return [each.ag_frame for each in held if each.ag_frame and each.ag_await is None]
+
+
+@lru_cache(maxsize=1024)
+def suspension(code: CodeType, offset: int) -> tuple[int, int | None, str]:
+    """The line and column at which a frame is suspended, and by what kind of construct."""
+    found = code.co_firstlineno, None, "await"
+    for step in dis.get_instructions(code):
+        if step.offset > offset:
+            break
+        how = None
+        if step.opname == "GET_AWAITABLE":
+            how = _AWAITS.get(step.arg or 0)
+        elif step.opname == "GET_ANEXT":
+            how = "next"
+        elif "ASYNC_GEN_WRAP" in step.opname + step.argrepr:
+            how = "yield"
+        if how and step.positions and step.positions.lineno:
+            found = step.positions.lineno, step.positions.col_offset, how  # type: ignore[assignment]
+    return found
+
+
+def is_about_to_run(task: asyncio.Task[Any]) -> bool:
+    """What it awaits has come, so to cancel it now would throw that away."""
+    waiter = task._fut_waiter  # type: ignore[attr-defined]
+    return waiter is None or waiter.done()
+
+
+def withhold_result(task: asyncio.Task[Any]) -> Callable[[], None]:
+    """Keep those who await a task from hearing of its end, until the result of this is called."""
+    callbacks = task._callbacks or []
+    for callback, _ in callbacks:
+        task.remove_done_callback(callback)
+
+    def release() -> None:
+        for callback, context in callbacks:
+            task.add_done_callback(callback, context=context)
+
+    return release
+
+
+def intercept_cancel(task: asyncio.Task[Any], allow: Callable[[], bool]) -> None:
+    """Have `task.cancel()` do nothing whenever `allow()` says no."""
+
+    def cancel(msg: object = None) -> bool:
+        return type(task).cancel(task, msg) if allow() else True
+
+    task.cancel = cancel  # type: ignore[method-assign]
+
+
+class LineWatch:
+    """Calls `on_line(frame, line)` before each line of chosen frames. What it raises, they raise.
+
+    From 3.12 this disturbs no debugger and no coverage. 3.11 has one trace function for each
+    thread, so there the one that was set is passed each call, and is put back by `close`.
+    """
+
+    def __init__(self, on_line: Callable[[FrameType, int], None]) -> None:
+        self._on_line = on_line
+        self._frames: dict[FrameType, Any] = {}  # with the trace function that each had
+        self._tool: int | None = None
+        self._previous: Any = None
+
+    def add(self, frame: FrameType) -> None:
+        if frame in self._frames:
+            return
+        if sys.version_info >= (3, 12):
+            self._monitor(frame.f_code)
+        elif not self._frames:
+            self._previous = sys.gettrace()
+        self._frames[frame] = frame.f_trace
+        if sys.version_info < (3, 12):
+            frame.f_trace = self._on_event
+            sys.settrace(self._on_call)
+
+    def close(self) -> None:
+        frames, self._frames = self._frames, {}
+        if sys.version_info >= (3, 12):
+            if self._tool is not None:
+                for frame in frames:
+                    sys.monitoring.set_local_events(self._tool, frame.f_code, 0)
+                sys.monitoring.free_tool_id(self._tool)
+                self._tool = None
+        elif frames:
+            for frame, trace in frames.items():
+                frame.f_trace = trace
+            sys.settrace(self._previous)
+
+    def _monitor(self, code: CodeType) -> None:
+        monitoring = sys.monitoring  # type: ignore[attr-defined,unused-ignore]
+        if self._tool is None:
+            self._tool = next(id for id in (4, 3, 5, 2) if not monitoring.get_tool(id))
+            monitoring.use_tool_id(self._tool, "aproc")
+            monitoring.register_callback(self._tool, monitoring.events.LINE, self._on_monitored)
+        monitoring.set_local_events(self._tool, code, monitoring.events.LINE)
+
+    def _on_monitored(self, code: CodeType, line: int) -> None:
+        if (frame := sys._getframe(1)) in self._frames:
+            self._on_line(frame, line)
+
+    def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
+        theirs = self._previous and self._previous(frame, event, arg)
+        if self._previous:
+            sys.settrace(self._on_call)  # coverage's puts itself back whenever it is called
+        if frame not in self._frames:
+            return theirs
+        self._frames[frame] = theirs
+        return self._on_event
+
+    def _on_event(self, frame: FrameType, event: str, arg: object) -> Any:
+        if theirs := self._frames.get(frame):
+            theirs(frame, event, arg)
+        if event == "line":
+            try:
+                self._on_line(frame, frame.f_lineno)
+            except BaseException:
+                # On which Python stops all tracing, and then lets go of the frame's function.
+                frame.f_trace = resumer = partial(self._on_event)
+                weakref.finalize(resumer, self._resume, frame)
+                del resumer
+                raise
+        return self._on_event
+
+    def _resume(self, frame: FrameType) -> None:
+        frame.f_trace = self._on_event
+        sys.settrace(self._on_call)

@@ -1,0 +1,184 @@
+"""Ending the loops of a worker that never looks at `ctx`, each between two of its turns.
+
+Until a drain this only looks, a few times, for the worker to reach its loop. In a drain it watches
+the lines of each loop, and raises CancelledError at its head. What is left waiting is cancelled
+once nothing is in hand anywhere, and it has been waiting for a moment.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from functools import partial
+from time import monotonic
+from types import FrameType
+from typing import Any
+from weakref import WeakSet
+
+from aproc._wire.board import TURN
+from aproc.child.compat import tasks as inside
+from aproc.child.loading.project import Project
+from aproc.child.worker import sightings
+from aproc.child.worker.jobs import Jobs
+from aproc.child.worker.sightings import Sighting
+from aproc.child.worker.turns import Loop, Stance
+
+Task = asyncio.Task[Any]
+
+MOMENT = 1.0  # at its first await for this long, a task is taken to be waiting for an item
+
+
+class _Stop:
+    """The head of one loop in one frame."""
+
+    def __init__(self, task: Task, loop: Loop, line: int, is_last_resort: bool) -> None:
+        self.task = task
+        self.loop = loop
+        # A head that takes several lines runs some of them with the new item already in hand.
+        self.in_body = line in loop.body
+        self.is_last_resort = is_last_resort  # only for a task that has swallowed a cancellation
+
+
+class Loops:
+    """The loops of one worker's tasks."""
+
+    def __init__(
+        self, jobs: Jobs, project: Project, tasks: Callable[[], set[Task]], grace: float
+    ) -> None:
+        self.main: Task | None = None
+        self.busy: list[Task] = []  # those with something in hand, at the last look
+        self.stopped_at: str | None = None  # where the main task was stopped
+        self._jobs = jobs
+        self._project = project
+        self._tasks = tasks
+        self._grace = grace
+        self._consumers: WeakSet[Task] = WeakSet()
+        self._counted = False
+        self._watch = inside.LineWatch(self._on_line)
+        self._stops: dict[FrameType, dict[range, _Stop]] = {}
+        self._stopped: set[Task] = set()
+        self._since: dict[Task, tuple[object, float]] = {}
+        self._spared: set[Task] = set()  # from a stopped task's clean-up, for now
+        self._shielded: WeakSet[Task] = WeakSet()
+        self._releases: list[Callable[[], None]] = []
+        self._over = False
+
+    def find_consumers(self) -> bool:
+        """Note the tasks that are in a loop now. True if one of them is past its setting up."""
+        self._counted, found = True, False
+        for task in self._tasks():
+            seen = sightings.might_loop(task, self._project) and self._sight(task, True)
+            if seen and seen.loops:
+                found |= seen.stance is not Stance.SETTING_UP and not seen.loops[-1][1].sets_up
+                # A handler may loop too, but it was given its item before it began.
+                if task is self.main or sightings.began_empty_handed(seen):
+                    self._consumers.add(task)
+        return found
+
+    def _sight(self, task: Task, is_consumer: bool = False) -> Sighting | None:
+        is_consumer |= task is self.main or task in self._consumers
+        return sightings.sight(task, self._project, is_consumer, self._grace)
+
+    def _has_waited(self, task: Task, seen: Sighting) -> bool:
+        awaiting, since = self._since.get(task, (None, 0.0))
+        if awaiting is not seen.awaiting or not since:
+            self._since[task] = seen.awaiting, (since := monotonic())
+        return monotonic() - since >= MOMENT and not inside.is_about_to_run(task)
+
+    def look(self, hurried: bool) -> list[Task] | None:
+        """Watch each loop. Returns the tasks that wait, once all of them can be cancelled.
+
+        When `hurried`, a doubt is no longer a reason to wait, and every loop counts.
+        """
+        if not self._counted:
+            self.find_consumers()
+        with_jobs, waiting, calm = self._jobs.tasks(), [], True
+        self.busy = []
+        for task in self._tasks() - self._stopped - {asyncio.current_task(self._jobs.loop)}:
+            if not (seen := self._sight(task)):
+                continue
+            self._arm(task, seen, hurried)
+            if task in with_jobs or seen.stance is Stance.IN_HAND:
+                self.busy.append(task)
+                continue
+            calm &= seen.stance is Stance.RESTING or self._has_waited(task, seen)
+            calm &= not (seen.loops and inside.is_about_to_run(task) and not seen.stops)
+            waiting += [task] * bool(seen.loops)
+        self._since = {task: since for task, since in self._since.items() if not task.done()}
+        self._jobs.row[TURN] = bool(self.busy)
+        return waiting if calm and not self.busy else None
+
+    def idle_iterators(self) -> list[Task]:
+        """For a worker that watches for the drain: its tasks that will never look again."""
+        found = ((task, self._sight(task)) for task in self._tasks() - self._jobs.tasks())
+        blind = [(task, seen) for task, seen in found if seen and seen.would_never_look]
+        return [task for task, seen in blind if self._has_waited(task, seen)]
+
+    def _arm(self, task: Task, seen: Sighting, hurried: bool) -> None:
+        real = [(frame, loop) for frame, loop in seen.loops if loop.kind != "for"]
+        chosen = seen.stops + (real[-1:] if hurried else [])
+        for group, is_last_resort in ((chosen, False), (real if chosen else [], True)):
+            for frame, loop in group:
+                stops = self._stops.setdefault(frame, {})
+                stop = stops.setdefault(
+                    loop.head, _Stop(task, loop, frame.f_lineno, is_last_resort)
+                )
+                stop.is_last_resort &= is_last_resort
+                self._watch.add(frame)
+
+    def _on_line(self, frame: FrameType, line: int) -> None:
+        for stop in self._stops.get(frame, {}).values():
+            if line in stop.loop.head and stop.in_body and self._may_end(stop):
+                self._end(stop.task, f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}")
+            stop.in_body = line in stop.loop.body
+
+    def _may_end(self, stop: _Stop) -> bool:
+        task = stop.task
+        if task in self._stopped:
+            return True
+        if self._over or stop.is_last_resort or task in self._jobs.tasks():
+            return False
+        # The main task holds what the others use, so it goes on until their loops have stopped.
+        stops = (each for stops in self._stops.values() for each in stops.values())
+        looping = {each.task for each in stops if not each.is_last_resort} - self._stopped - {task}
+        return task is not self.main or looping.isdisjoint(self.busy)
+
+    def _end(self, task: Task, place: str) -> None:
+        if task not in self._stopped and not self._over:
+            self._stopped.add(task)
+            if task is self.main:
+                self.stopped_at = place
+            else:  # or a gather would wake the main task, which would close what the others use
+                self._releases.append(inside.withhold_result(task))
+            for other in self._tasks() - self._stopped - set(self._shielded):
+                self._shielded.add(other)
+                inside.intercept_cancel(other, partial(self._may_cancel, other))
+        raise asyncio.CancelledError
+
+    def _may_cancel(self, task: Task) -> bool:
+        """As it unwinds, a stopped task may cancel others that are still in a turn."""
+        if self._over or asyncio.current_task(self._jobs.loop) not in self._stopped:
+            return True
+        if not self._sight(task) and task not in self._jobs.tasks():  # a library's own
+            return True
+        self._spared.add(task)
+        return False
+
+    def was_stopped(self, task: Task) -> bool:
+        return task in self._stopped
+
+    def close(self, cancelled: Iterable[Task] = ()) -> None:
+        """Let all that was held back happen. One that swallows a cancellation meets another."""
+        self._over = True
+        self._stopped.update(cancelled)
+        for task in self._stopped:
+            task.add_done_callback(self._unwatch)
+        self._unwatch()
+        self._jobs.row[TURN] = 0
+        while self._spared:
+            self._spared.pop().cancel()
+        while self._releases:
+            self._releases.pop()()
+
+    def _unwatch(self, _: object = None) -> None:
+        if all(task.done() for task in self._stopped):
+            self._watch.close()
+            self._stops.clear()

@@ -1,0 +1,126 @@
+"""Looking at a live task: its frames of the project's code, and what their source says of it."""
+
+import ast
+import asyncio
+import linecache
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from aproc.child.compat import tasks as inside
+from aproc.child.loading.project import Project
+from aproc.child.worker import turns
+from aproc.child.worker.turns import Loop, Place, Spot, Stance
+
+
+class Sighting(NamedTuple):
+    """One task, at one moment."""
+
+    stance: Stance
+    stops: list[tuple[FrameType, Loop]]  # where it could be ended with nothing in hand
+    loops: list[tuple[FrameType, Loop]]  # all that it is in, outermost first
+    awaiting: object  # the same object for as long as it stays at one await
+    would_never_look: bool  # it waits in an `async for` that will run no code until an item comes
+
+
+@lru_cache(maxsize=64)
+def _tree(filename: str) -> ast.AST | None:
+    source = "".join(linecache.getlines(filename))
+    try:
+        return compile(source, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)  # type: ignore[no-any-return,unused-ignore]
+    except (SyntaxError, ValueError):
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _place(code: CodeType, filename: str, offset: int) -> Place:
+    tree, spot = _tree(filename), Spot(*inside.suspension(code, offset))
+    return turns.read_frame(tree, code.co_firstlineno, spot) if tree else Place([], Stance.IN_HAND)
+
+
+def _place_of(frame: FrameType) -> Place:
+    return _place(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+def _is_own(frame: FrameType, project: Project) -> bool:
+    return project.has_frame(frame.f_code.co_filename, frame.f_globals.get("__name__", ""))
+
+
+def might_loop(task: asyncio.Task[Any], project: Project) -> bool:
+    """A cheap look, which spares most workers the parsing of their source."""
+    for frame, _ in inside.chain(task):
+        if _is_own(frame, project):
+            lines = linecache.getlines(frame.f_code.co_filename)
+            above = lines[frame.f_code.co_firstlineno : frame.f_lineno]
+            if any(line.lstrip().startswith(("while", "for", "async for")) for line in above):
+                return True
+    return False
+
+
+def sight(
+    task: asyncio.Task[Any], project: Project, is_consumer: bool, longest: float
+) -> Sighting | None:
+    """None for a task with none of the project's code. No work takes a sleep of `longest`."""
+    chain = list(inside.chain(task))
+    own = [(frame, step) for frame, step in chain if _is_own(frame, project)]
+    if not own:
+        return None
+    places = [_place_of(frame) for frame, _ in own]
+    feeders = {
+        depth: _feeder(step, place, project)
+        for depth, ((_, step), place) in enumerate(zip(own, places, strict=True))
+    }
+    is_consumer |= any(found[1].endless for found in feeders.values() if found)
+    stance, found = turns.read_task(places, is_consumer)
+    stops = [
+        feeders[depth] or (own[depth][0], loop)
+        if loop.kind == "async for"
+        else (own[depth][0], loop)
+        for depth, loop in found
+    ]
+    # A generator of the project's own may hold more items, or acknowledge after its `yield`.
+    inner = {depth for depth, _ in found}
+    stops = [
+        stop
+        for stop, (depth, loop) in zip(stops, found, strict=True)
+        if not (loop.kind == "async for" and stance is not Stance.IN_HAND and depth < max(inner))
+        and not _takes_from_a_queue(*stop)
+    ]
+    loops = [
+        (frame, loop) for (frame, _), place in zip(own, places, strict=True) for loop in place.loops
+    ]
+    last = chain[-1][0]
+    if not loops and last.f_code is asyncio.sleep.__code__ and last.f_locals["delay"] >= longest:
+        stance = Stance.RESTING
+    step = own[-1][1]
+    iterates = any(loop.kind == "async for" and loop.stance is Stance.WAITING for _, loop in loops)
+    blind = iterates and (loops[-1][1].kind == "async for" or loops[-1][1].endless)
+    awaiting = getattr(step, "cr_await", None) or getattr(step, "ag_await", None)
+    return Sighting(stance, stops, loops, awaiting, blind and stance is Stance.WAITING)
+
+
+def began_empty_handed(seen: Sighting) -> bool:
+    """Whether nothing but setting up came before the task's outermost loop."""
+    frame, loop = seen.loops[0]
+    return loop.kind != "for" and _place_of(frame).stance is not Stance.IN_HAND
+
+
+def _feeder(step: object, place: Place, project: Project) -> tuple[FrameType, Loop] | None:
+    """The loop of the project's generator that this frame's `async for` has taken an item from."""
+    if any(loop.kind == "async for" for loop in place.loops):
+        for frame in inside.paused_generators(step):
+            loops = _place_of(frame).loops if _is_own(frame, project) else []
+            if real := [loop for loop in loops if loop.kind != "for"]:
+                return frame, ([loop for loop in real if loop.endless] or real[:1])[-1]
+    return None
+
+
+def _takes_from_a_queue(frame: FrameType, loop: Loop) -> bool:
+    """What is in an asyncio.Queue exists nowhere else, so such a loop runs until that is empty."""
+    if not loop.source:
+        return False
+    first, *rest = loop.source
+    found = frame.f_locals.get(first, frame.f_globals.get(first))
+    for name in rest:  # not by getattr, which could run a property
+        found = getattr(found, "__dict__", {}).get(name)
+    return issubclass(type(found), asyncio.Queue)

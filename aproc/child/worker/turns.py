@@ -1,0 +1,326 @@
+"""Reading from its source whether a suspended task has an item in hand. No I/O, and no frames.
+
+`while True: item = await pop(); await work(item)` has one safe point: between two turns. At the
+first await of a turn the task is waiting for an item, and past it the task holds one. If that
+first await calls the project's own code, the same question is asked of that function.
+
+Where the source leaves a doubt, the answer is that an item is in hand: a slow stop is better than
+a lost item.
+"""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+# A call with one of these in its name makes ready for items, and brings none.
+_SET_UP = re.compile(
+    "connect|open|acquire|transaction|begin|session|channel|subscribe|declare|create_(pool|engine)"
+    "|login|bind|qos|iterator|listen|cursor|timeout|client|consumer|pool|^start$|^ping$",
+    re.IGNORECASE,
+)
+_FOR_EVER = re.compile("forever|^serve|polling|^listen|^idle$|future$", re.IGNORECASE)
+_ON_OTHERS = re.compile("^(run|start|consume|wait|gather|join)", re.IGNORECASE)
+_TASK_GROUP = re.compile("task_?group|nursery", re.IGNORECASE)
+_TAKES = re.compile("^get(_nowait)?$|pop|next|take|rec[ev]|read|fetch|poll|reserve|claim")
+_IN_THREAD = ("to_thread", "run_in_executor", "run_sync")
+
+_Loop = ast.While | ast.AsyncFor | ast.For
+_Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
+
+
+class Stance(Enum):
+    """Where a task is within one turn, or within one call."""
+
+    SETTING_UP = auto()
+    WAITING = auto()  # at the first await
+    RESTING = auto()  # asleep, with nothing before it or nothing after it
+    IN_HAND = auto()
+
+
+class Spot(NamedTuple):
+    """Where a frame is suspended."""
+
+    line: int
+    column: int | None = None
+    how: str = "await"  # or "enter" and "exit" of `async with`, "next" of `async for`, or "yield"
+
+
+class Loop(NamedTuple):
+    """A loop round a spot."""
+
+    kind: str  # "while", "async for" or "for"
+    head: range  # the lines that run between two turns
+    body: range
+    endless: bool  # nothing but an exception leaves it
+    stance: Stance
+    source: tuple[str, ...] = ()  # the dotted name of what its first await is called on
+    sets_up: bool = False  # it only tries again and again to connect
+
+
+class Place(NamedTuple):
+    """What the source says of one suspended frame."""
+
+    loops: list[Loop]  # outermost first
+    stance: Stance  # of the function, as far as its outermost loop
+    parked: bool = False  # it only waits for other tasks, or for ever
+    closing: bool = False  # it is leaving an `async with`, which may be a commit
+
+
+class Reading(NamedTuple):
+    """What the source says of a task."""
+
+    stance: Stance
+    stops: list[tuple[int, Loop]]  # by frame: the loops at whose head it has nothing in hand
+
+
+def read_frame(tree: ast.AST, first_line: int, spot: Spot) -> Place:
+    """`first_line` is that of the frame's function."""
+    functions = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.AsyncFunctionDef)
+        and (node.decorator_list[0] if node.decorator_list else node).lineno == first_line
+    ]
+    if not functions:  # a comprehension, which is a part of some other turn
+        return Place([], Stance.IN_HAND)
+    function = functions[0]
+    here = _node_at(function, spot)
+    path = _path_to(function, here) if here else []
+    if not here or not path:
+        return Place([], Stance.IN_HAND)
+    nest = [
+        node
+        for node, inner in zip(path, [*path[1:], None], strict=True)
+        if isinstance(node, _Loop)
+        and inner not in node.orelse
+        and inner is not getattr(node, "iter", 0)
+    ]
+    real = [node for node in nest if not isinstance(node, ast.For)] or nest
+    goals = [*real, here]
+    closing = spot.how == "exit"
+    stances = [
+        Stance.IN_HAND if closing or spot.how == "yield" else _stance(level, goal, path)
+        for level, goal in zip([function, *real], goals, strict=True)
+    ]
+    loops = [_loop(node, stance) for node, stance in zip(real, stances[1:], strict=True)]
+    if closing and _TASK_GROUP.search(_called(here)):
+        return Place([each._replace(stance=Stance.WAITING) for each in loops], Stance.WAITING, True)
+    return Place(loops, stances[0], not closing and _is_parked(function, here), closing)
+
+
+def read_task(places: list[Place], is_consumer: bool) -> Reading:
+    """`places` are its frames, outermost first. Only an endless loop makes any task a consumer."""
+    levels: list[tuple[int, Loop | None, Stance]] = []
+    has_real = any(loop.kind != "for" for place in places for loop in place.loops)
+    for depth, place in enumerate(places):
+        levels.append((depth, None, place.stance))
+        for loop in place.loops:
+            levels.append((depth, None if has_real and loop.kind == "for" else loop, loop.stance))
+    loops = [at for at, (_, loop, _) in enumerate(levels) if loop]
+    endless = [at for at, (_, loop, _) in enumerate(levels) if loop and loop.endless]
+    if not loops or not (is_consumer or endless or has_real):
+        deepest = places[-1]
+        idle = deepest.parked or (is_consumer and not any(place.closing for place in places))
+        return Reading(Stance.RESTING if idle else Stance.IN_HAND, [])
+    stops, stance = [], Stance.WAITING
+    for depth, turn, stance in levels[(endless or loops[:1])[-1] :]:
+        if turn and (is_consumer or endless):
+            stops.append((depth, turn))
+        if stance is Stance.IN_HAND:
+            break
+    return Reading(stance, stops)
+
+
+def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """These and all within them, apart from what nested functions hold."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, _Scope):
+            yield from _own_nodes(ast.iter_child_nodes(node))
+
+
+def _end(node: ast.AST) -> tuple[int, int]:
+    """Of an await, or of the head of a statement. Awaits run in this order."""
+    last = getattr(node, "iter", None) or getattr(node, "context_expr", None) or node
+    if isinstance(node, ast.While):
+        return node.lineno, node.col_offset
+    return getattr(last, "end_lineno", 0) or 0, getattr(last, "end_col_offset", 0) or 0
+
+
+def _waits(nodes: Iterable[ast.AST]) -> list[ast.AST]:
+    found: list[ast.AST] = []
+    for node in _own_nodes(nodes):
+        found += node.items if isinstance(node, ast.AsyncWith) else ()
+        found += [node] * isinstance(node, ast.Await | ast.AsyncFor)
+    return sorted(found, key=_end)
+
+
+def _node_at(function: ast.AsyncFunctionDef, spot: Spot) -> ast.AST | None:
+    wanted = {"await": ast.Await, "next": ast.AsyncFor, "yield": ast.Yield}.get(
+        spot.how, ast.AsyncWith
+    )
+    found = [
+        node
+        for node in _own_nodes(function.body)
+        if isinstance(node, ast.expr | ast.stmt)
+        and isinstance(node, wanted)
+        and node.lineno
+        <= spot.line
+        <= _end(node.items[-1] if isinstance(node, ast.AsyncWith) else node)[0]
+    ]
+    exact = [node for node in found if (node.lineno, node.col_offset) == spot[:2]]
+    if not (node := max(exact or found, key=_end, default=None)):
+        return None
+    return node.items[-1] if isinstance(node, ast.AsyncWith) else node
+
+
+def _path_to(node: ast.AST, goal: ast.AST) -> list[ast.AST]:
+    if node is goal:
+        return [node]
+    for child in ast.iter_child_nodes(node):
+        if path := _path_to(child, goal):
+            return [node, *path]
+    return []
+
+
+def _operand(node: ast.AST) -> ast.AST:
+    for field in ("context_expr", "iter", "test", "value"):
+        if found := getattr(node, field, None):
+            return found  # type: ignore[no-any-return]
+    return node
+
+
+def _dotted(node: ast.AST) -> tuple[str, ...]:
+    if isinstance(node, ast.Attribute):
+        return *(_dotted(node.value) or ("",)), node.attr
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def _callee(node: ast.AST) -> tuple[str, ...]:
+    call = _operand(node)
+    if not isinstance(call, ast.Call):
+        return ()
+    name = _dotted(call.func)
+    is_wrapper = name[-1:] == ("wait_for",) and call.args and isinstance(call.args[0], ast.Call)
+    return _dotted(call.args[0].func) if is_wrapper else name  # type: ignore[attr-defined]
+
+
+def _called(node: ast.AST) -> str:
+    return "".join(_callee(node)[-1:])
+
+
+def _sets_up(node: ast.AST) -> bool:
+    if isinstance(node, ast.withitem) and not node.optional_vars:  # a lock, or a time limit
+        return True
+    return not isinstance(node, ast.AsyncFor) and bool(_SET_UP.search(_called(node)))
+
+
+def _uses(node: ast.AST, names: set[str]) -> bool:
+    """Whether one of these names is passed in the call, as an item would be."""
+    for call in _own_nodes([_operand(node)]):
+        for given in [*call.args, *call.keywords] if isinstance(call, ast.Call) else ():
+            if not isinstance(given, ast.Call) and names & _names([given], ast.Load):
+                return True
+    return False
+
+
+def _names(nodes: Iterable[ast.AST], role: type) -> set[str]:
+    own = _own_nodes(nodes)
+    return {node.id for node in own if isinstance(node, ast.Name) and isinstance(node.ctx, role)}
+
+
+def _parts(level: ast.AST) -> list[ast.AST]:
+    """What runs in each turn of a loop, or each call of a function."""
+    head = [getattr(level, field) for field in ("test", "target") if hasattr(level, field)]
+    return [*head, *level.body]  # type: ignore[attr-defined]
+
+
+def _stance(level: ast.AST, goal: ast.AST, path: list[ast.AST]) -> Stance:
+    """Within `level`, of a task that has got as far as `goal`: its await, or an inner loop."""
+    if level is goal:  # an `async for` that waits for its next item
+        return Stance.WAITING
+    if isinstance(level, ast.AsyncFor) and "connect" not in _called(level):
+        return Stance.IN_HAND
+    is_sleep = _called(goal) == "sleep"
+    if is_sleep and isinstance(level, ast.While) and _ends_the_turn(path[path.index(level) :]):
+        return Stance.RESTING
+    parts, is_loop = _parts(level), isinstance(goal, _Loop)
+    within = set(_own_nodes([_operand(goal)])) if not isinstance(goal, ast.While) else set()
+    before = [each for each in _waits(parts) if _end(each) < _end(goal) or each in within]
+    if any(not _sets_up(each) and not (is_loop and _called(each) == "sleep") for each in before):
+        return Stance.IN_HAND
+    # An item may also have come from a plain call, or from a `for`.
+    plain = [
+        node
+        for node in _own_nodes(parts)
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr)
+        and isinstance(node.value, ast.Call | ast.Subscript)
+        and _end(node) < _end(goal)
+    ]
+    fors = [
+        node.target
+        for node in path[path.index(level) :]
+        if isinstance(node, ast.For) and node is not goal
+    ]
+    taken = [each for each in plain if _TAKES.search(_called(each)) or not _called(each)]
+    if _uses(goal, _names([*taken, *fors], ast.Store)):
+        return Stance.IN_HAND
+    if _called(goal) in _IN_THREAD:  # a thread would go on, and what it brought would be lost
+        return Stance.IN_HAND
+    if is_sleep and not isinstance(level, ast.AsyncFunctionDef) and not taken and not fors:
+        return Stance.RESTING
+    return Stance.SETTING_UP if _sets_up(goal) and not is_loop else Stance.WAITING
+
+
+def _ends_the_turn(path: list[ast.AST]) -> bool:
+    """Whether nothing of the turn would be lost by cancelling the last node of the path."""
+    for node, inner in zip(path[-2::-1], path[::-1], strict=False):
+        if isinstance(node, ast.With | ast.AsyncWith) or (
+            isinstance(node, _Loop) and node is not path[0]
+        ):
+            return False
+        if isinstance(node, ast.Try) and inner in node.body and node.orelse:
+            return False
+        for block in (getattr(node, field, None) for field in ("body", "orelse", "finalbody")):
+            if isinstance(block, list) and inner in block:
+                rest = block[block.index(inner) + 1 :]
+                if rest:
+                    return isinstance(rest[0], ast.Continue)
+    return True
+
+
+def _is_parked(function: ast.AsyncFunctionDef, here: ast.AST) -> bool:
+    callee = _callee(here)
+    if _FOR_EVER.search("".join(callee[-1:])):
+        return True
+    given = {arg.arg for arg in ast.walk(function.args) if isinstance(arg, ast.arg)}
+    given = (given | _names(function.body, ast.Store)) - {"self", "ctx"}
+    is_own = bool(callee) and callee[0] in given
+    return bool(_ON_OTHERS.search("".join(callee[-1:]))) and not is_own and not _uses(here, given)
+
+
+def _loop(node: _Loop, stance: Stance) -> Loop:
+    kind = {ast.While: "while", ast.AsyncFor: "async for", ast.For: "for"}[type(node)]
+    first, last = node.body[0].lineno, node.body[-1].end_lineno or 0
+    always = isinstance(node, ast.While) and isinstance(node.test, ast.Constant) and node.test.value
+    waits = _waits(_parts(node)) if isinstance(node, ast.While) else []
+    source = _callee(waits[0])[:-1] if waits else ()
+    endless = bool(always) and not _can_leave(node.body)
+    work = [each for each in _waits(_parts(node)) if _called(each) != "sleep"]
+    sets_up = bool(work) and all(map(_sets_up, work)) and not isinstance(node, ast.AsyncFor)
+    head, body = range(node.lineno, first), range(first, last + 1)
+    return Loop(kind, head, body, endless, stance, source, sets_up and not endless)
+
+
+def _can_leave(nodes: Iterable[ast.AST], breaks_count: bool = True) -> bool:
+    return any(
+        isinstance(node, ast.Return)
+        or (isinstance(node, ast.Break) and breaks_count)
+        or (
+            not isinstance(node, _Scope)
+            and _can_leave(ast.iter_child_nodes(node), breaks_count and not isinstance(node, _Loop))
+        )
+        for node in nodes
+    )

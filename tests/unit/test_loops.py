@@ -1,0 +1,238 @@
+"""Ordinary loops in a drain, in this process: no item is lost, and none is done twice."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import subprocess
+import sys
+
+import pytest
+from lab import eventually
+
+from aproc.child.worker import loops
+from aproc.testing import run_worker
+
+
+class Broker:
+    """Like a real one, it forgets an item as soon as it is asked for it."""
+
+    def __init__(self, items):
+        self.items, self.taken, self.done, self.is_open = items, [], [], True
+
+    def pop(self):
+        future = asyncio.get_running_loop().create_future()
+        for item in itertools.islice(self.items, 1):
+            self.taken.append(item)
+            asyncio.get_running_loop().call_later(
+                0.001, lambda: future.done() or future.set_result(item)
+            )
+        return future
+
+    def __aiter__(self):
+        return self
+
+    __anext__ = pop
+
+    async def deliver(self, item):
+        for _ in range(3):
+            await asyncio.sleep(0.001 * (1 + item % 3))
+        assert self.is_open
+        self.done.append(item)
+
+    @contextlib.asynccontextmanager
+    async def connection(self):
+        try:
+            yield
+        finally:
+            self.is_open = False
+
+
+async def simple(ctx, broker):
+    while True:
+        item = await broker.pop()
+        await broker.deliver(item)
+
+
+async def conditional(ctx, broker):
+    while (
+        item := await broker.pop()
+    ) is not None:  # fmt: skip
+        await broker.deliver(item)
+
+
+async def iterating(ctx, broker):
+    async for item in broker:
+        await broker.deliver(item)
+
+
+async def batches(broker):
+    while True:
+        for item in await asyncio.gather(broker.pop(), broker.pop()):
+            yield item
+
+
+async def generated(ctx, broker):
+    async for item in batches(broker):
+        await broker.deliver(item)
+
+
+async def step(broker):
+    item = await broker.pop()
+    await broker.deliver(item)
+
+
+async def stepping(ctx, broker):
+    while True:
+        await step(broker)
+
+
+async def swallowing(ctx, broker):
+    while True:
+        with contextlib.suppress(BaseException):
+            await iterating(ctx, broker)
+
+
+@contextlib.asynccontextmanager
+async def transaction(broker):
+    pending = []
+    yield pending
+    for item in pending:
+        await broker.deliver(item)
+
+
+async def committing(ctx, broker):
+    while True:
+        item = await broker.pop()
+        async with transaction(broker) as pending, ctx.job():
+            pending.append(item)
+
+
+async def side_by_side(ctx, broker):
+    async with broker.connection():
+        await asyncio.gather(simple(ctx, broker), iterating(ctx, broker), generated(ctx, broker))
+
+
+async def in_the_background(ctx, broker):
+    async with broker.connection(), asyncio.TaskGroup() as group:
+        group.create_task(simple(ctx, broker))
+        await simple(ctx, broker)
+
+
+async def dispatching(ctx, broker):
+    async with asyncio.TaskGroup() as group:
+        while True:
+            item = await broker.pop()
+            group.create_task(broker.deliver(item))
+
+
+async def pipeline(ctx, broker):
+    queue = asyncio.Queue(5)
+
+    async def feed():
+        while True:
+            item = await broker.pop()
+            await queue.put(item)
+
+    async def work():
+        while True:
+            item = await queue.get()
+            await broker.deliver(item)
+
+    await asyncio.gather(feed(), work(), work())
+
+
+SHAPES = [simple, conditional, iterating, generated, stepping, swallowing, committing]
+SHAPES += [side_by_side, in_the_background, dispatching, pipeline]
+
+
+@pytest.fixture(autouse=True)
+def short_moment(monkeypatch):
+    monkeypatch.setattr(loops, "MOMENT", 0.2)
+
+
+def ready(shape):
+    async def worker(ctx, broker):
+        ctx.ready()
+        await shape(ctx, broker)
+
+    return worker
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.__name__)
+async def test_a_busy_loop_finishes_its_turn_and_takes_no_other(shape):
+    chance = random.Random(1)
+    for _ in range(3 if shape is pipeline else 12):
+        broker = Broker(itertools.count())
+        async with run_worker(ready(shape), args=[broker], grace=30):
+            await asyncio.sleep(chance.uniform(0.005, 0.03))
+        assert broker.taken and sorted(broker.done) == broker.taken
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.__name__)
+async def test_an_idle_loop_is_cancelled(shape):
+    broker = Broker(iter(()))
+    async with run_worker(ready(shape), args=[broker], grace=30) as ctx:
+        pass
+    assert ctx._internals.drain.main.cancelled()
+
+
+async def test_a_turn_that_outlasts_grace_is_named():
+    async def worker(ctx):
+        while True:
+            await asyncio.sleep(0)
+            ctx.ready()
+            await asyncio.Future()
+
+    with pytest.raises(TimeoutError, match=r"test_loops.py:\d+ in worker"):
+        async with run_worker(worker, grace=0.3):
+            pass
+
+
+async def test_a_worker_that_would_never_look_again_is_cancelled_in_its_async_for():
+    async def worker(ctx, broker):
+        async for item in broker:
+            await broker.deliver(item)
+            if ctx.stopping:
+                break
+
+    broker = Broker(iter([1]))
+    async with run_worker(ready(worker), args=[broker], grace=30) as ctx:
+        await eventually(lambda: ctx._internals.drain.cooperative)
+    assert broker.done == [1] and ctx._internals.drain.main.cancelled()
+
+
+def test_a_debugger_and_coverage_see_the_last_turn_and_the_clean_up(tmp_path):
+    (tmp_path / "app.py").write_text("""
+import asyncio, sys
+from aproc.testing import run_worker
+def last_turn():
+    pass
+async def worker(ctx):
+    try:
+        while True:
+            await asyncio.sleep(0)
+            ctx.ready()
+            await asyncio.sleep(0.1)
+            last_turn()
+    finally:
+        await asyncio.sleep(0)
+        print("cleaned")
+async def main():
+    before = sys.gettrace()
+    async with run_worker(worker):
+        pass
+    assert sys.gettrace() is before
+asyncio.run(main())
+""")
+
+    def run(*words):
+        result = subprocess.run(
+            [sys.executable, "-m", *words], cwd=tmp_path, capture_output=True, text=True, env={}
+        )
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    assert run("coverage", "run", "--include=app.py", "app.py") == "cleaned\n"
+    assert run("coverage", "report", "--format=total") == "100\n"
+    assert "app.py(5)" in run("trace", "--trace", "--ignore-dir", sys.base_prefix, "app.py")
