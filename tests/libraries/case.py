@@ -1,0 +1,43 @@
+"""What a case is."""
+
+from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+
+
+@dataclass
+class Case:
+    """An app that sets a library up as it is imported.
+
+    `source` has `os` and `probe`, and defines any of these, plain or async:
+
+    - `start()` and `stop()`, the first and the last thing that a process does.
+    - `same()`, which every process answers alike: with `expect`, if that is given.
+    - `own()`, a dict in which each value differs from process to process.
+    - `send(text)`, which gets the text to a stand-in, a Redis list or the file `received`. It is
+      called once as the process works, and once more just before it ends.
+    - `broadcast(text)`, which makes every process call `probe.heard(text)`.
+    """
+
+    uses: str  # the modules that it needs, all of which a worker should find already imported
+    source: str
+    expect: object = None
+    left: str = ""  # those of `uses` that docs/preloading.md leaves to each worker
+    server: str = ""  # "redis", "postgres", or a stand-in, whose port is in $PORT
+    files: dict[str, str] = field(default_factory=dict)
+    heavy: bool = False  # from heavy.txt
+
+    def defines(self, function):
+        return f"def {function}(" in self.source
+
+    def absent(self):
+        return [name for name in self.uses.split() if not _is_installed(name)]
+
+
+def _is_installed(module):
+    """By its first two names, and without importing it."""
+    top, *rest = module.split(".")
+    spec = PathFinder.find_spec(top)
+    if spec and rest and not spec.has_location:  # a namespace, which other packages share
+        spec = PathFinder.find_spec(rest[0], list(spec.submodule_search_locations))
+        return spec is not None
+    return spec is not None
