@@ -1,0 +1,207 @@
+"""Real libraries, set up at import, behave in workers as they do in plain `python` processes.
+
+pip install -e '.[test]' -r tests/libraries/requirements.txt  # and heavy.txt, for the rest
+pytest tests/libraries -n 3
+"""
+
+import os
+import shutil
+import signal
+import sys
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import cases_clients
+import cases_frameworks
+import cases_logging
+import cases_numeric
+import cases_telemetry
+import pytest
+from lab import alive, kill, until
+from stand_ins import MARK
+
+HERE = Path(__file__).parent
+TOPICS = (cases_telemetry, cases_logging, cases_clients, cases_frameworks, cases_numeric)
+CASES = {name: case for topic in TOPICS for name, case in topic.CASES.items()}
+# These could send a library to something other than its stand-in.
+UNWANTED = ("AWS_", "BUGSNAG_", "CELERY_", "DJANGO_", "OTEL_", "PG", "ROLLBAR_", "SENTRY_")
+
+
+@pytest.fixture
+def postgres(lab, needs):
+    debians = sorted(Path("/usr/lib").glob("postgresql/*/bin/initdb"))
+    needs(initdb := debians[-1] if debians else "initdb")
+    programs = Path(shutil.which(initdb)).parent
+    (data := lab.dir / "postgres").mkdir()
+    user = {} if os.geteuid() else {"user": "nobody"}  # it refuses to run as root
+    if user:
+        shutil.chown(data, **user)
+    made = lab.execute([programs / "initdb", "--no-sync", "-A", "trust", "-U", "lab", data], **user)
+    assert made.returncode == 0, made.stderr
+    server = lab.spawn([programs / "postgres", "-D", data, "-k", data, "-h", "", "-F"], **user)
+    until(lambda: "ready to accept connections" in server.log)
+    lab.env |= {"PGHOST": str(data), "PGUSER": "lab", "PGDATABASE": "postgres"}
+    yield
+    server.signal(signal.SIGINT)
+    server.wait()
+
+
+class Project:
+    """A case's app in a lab, with the server that it talks to."""
+
+    def __init__(self, lab, case, request):
+        self.lab, self.case, self.redis = lab, case, None
+        if absent := case.absent():
+            is_needed = os.environ.get("APROC_TESTS_NEED_ALL") and not case.heavy
+            (pytest.fail if is_needed else pytest.skip)(f"not installed: {', '.join(absent)}")
+        for key in list(lab.env):
+            if key.startswith(UNWANTED) or key.lower().endswith("_proxy"):
+                del lab.env[key]
+        lab.env |= {
+            "HOME": str(lab.dir),
+            "AWS_ACCESS_KEY_ID": "fake",
+            "AWS_SECRET_ACCESS_KEY": "fake",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        shutil.copy(HERE / "probe.py", lab.dir)
+        lab.write(
+            "app.py", "import os, probe\nfrom probe import worker\n" + textwrap.dedent(case.source)
+        )
+        for name, text in {"received": "", **case.files}.items():
+            lab.write(name, text)
+        if case.server == "redis":
+            self.redis = request.getfixturevalue("redis_server").client
+        elif case.server == "postgres":
+            request.getfixturevalue("postgres")
+        elif case.server:
+            stand_in = lab.spawn([sys.executable, HERE / "stand_ins.py", case.server])
+            request.addfinalizer(stand_in.stop)
+            port = lab.noted("listening")[0].port
+            lab.env |= {"PORT": str(port), "URL": f"http://127.0.0.1:{port}"}
+
+    def received(self):
+        """How many messages have had each mark, by its moment and its sender."""
+        messages = (self.lab.dir / "received").read_bytes().splitlines()
+        for key in self.redis.scan_iter(_type="list") if self.redis else ():
+            messages += self.redis.lrange(key, 0, -1)
+        marks = (mark for message in messages for mark in set(MARK.findall(message)))
+        return Counter((moment.decode(), int(pid)) for moment, pid in marks)
+
+    def expect_once_each(self, moment, pids):
+        until(lambda: all(self.received()[moment, pid] for pid in pids))
+        assert {
+            pid: n for (at, pid), n in self.received().items() if at == moment
+        } == dict.fromkeys(pids, 1)
+
+    def python(self, function="worker"):
+        return self.lab.spawn([sys.executable, "-c", f"import app; app.probe.run(app.{function})"])
+
+    def at_work(self, count, *parents):
+        """Wait for this many processes so far, and check the traffic of the last to come."""
+        lab = self.lab
+        until(
+            lambda: (
+                len(lab.notes("report")) >= count
+                or any(each.process.poll() is not None for each in parents)
+            )
+        )
+        pids = [report.pid for report in lab.notes("report")]
+        assert len(pids) == count, "\n".join(each.log for each in parents)
+        if self.case.defines("send"):
+            self.expect_once_each("live", pids)
+        return pids
+
+    def broadcast(self, pids):
+        """Has each process speak, and returns who should therefore have heard what."""
+        if not self.case.defines("broadcast"):
+            return Counter()
+        before = self.heard()
+        for pid in pids:
+            kill(pid, signal.SIGUSR2)
+        wanted = Counter((hearer, f"mark-all-{pid}-end") for hearer in pids for pid in pids)
+        until(lambda: self.heard() >= before + wanted)
+        return wanted
+
+    def heard(self):
+        return Counter((note.pid, note.text) for note in self.lab.notes("heard"))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_library_behaves_as_under_python(lab, request, name):
+    case = CASES[name]
+    project = Project(lab, case, request)
+
+    programs = [project.python(), project.python()]
+    broadcasts = project.broadcast(project.at_work(2, *programs))
+    assert [each.stop() for each in programs] == [0, 0]
+
+    master = lab.start("run", "app:worker", "-n", 2)
+    *_, killed, spared = project.at_work(4, master)
+    broadcasts += project.broadcast([killed, spared])
+    master.up()
+    kill(killed)
+    broadcasts += project.broadcast([spared, project.at_work(5, master)[-1]])
+    assert master.ask("reload").returncode == 0
+    pids = project.at_work(7, master)
+    until(lambda: not any(map(alive, pids[:5])))
+    broadcasts += project.broadcast(pids[5:])
+    group = master.group()
+    assert master.stop() == 0
+
+    reports = lab.notes("report")
+    plain, workers = reports[:2], reports[2:]
+    if case.defines("same"):
+        assert plain[0].same is not None and case.expect in (None, plain[0].same)
+        assert [each.same for each in reports] == [plain[0].same] * 7
+    assert bool(plain[0].own) == case.defines("own")
+    for key in plain[0].own:
+        values = [each.own[key] for each in reports]
+        assert len(set(values)) == 7, f"{key} repeats: python {values[:2]}, workers {values[2:]}"
+    if case.defines("send"):
+        project.expect_once_each("live", pids)
+        project.expect_once_each("last", set(pids) - {killed})
+    assert project.heard() == broadcasts
+    assert master.log.count("Traceback") <= 5 * programs[0].log.count("Traceback")
+
+    assert (group["preload"], group["restarts"]) == ("libraries", 1)
+    wanted = set(case.uses.split()) - set(case.left.split())
+    assert not wanted & set(plain[0].inherited)
+    for report in workers:
+        print("imported by the worker:", *report.imported)
+        assert wanted - set(report.inherited) == set(), "these were not preloaded"
+
+
+@pytest.fixture(params=cases_telemetry.CRASHES)
+def crashing(lab, request):
+    """An app whose error tracker has reported one crash of a plain program."""
+    project = Project(lab, cases_telemetry.CRASHES[request.param], request)
+    program = project.python("crash")
+    assert program.wait() == 1
+    project.expect_once_each("crash", [program.pid])
+    return project
+
+
+def crashed(lab):
+    return [note.pid for note in lab.notes("crashing")]
+
+
+def test_a_crashing_worker_is_reported_once(lab, crashing):
+    result = lab.aproc("run", "app:crash", "-n", 2, "--restart", "never")
+    assert result.returncode == 1 and len(crashed(lab)) == 3
+    crashing.expect_once_each("crash", crashed(lab))
+    assert result.stderr.count("Traceback") == 2, result.stderr
+
+
+def test_a_crashing_cron_run_is_reported_once(lab, crashing):
+    master = lab.run("app:crash", "--cron", "* * * * * *")
+    lab.noted("crashing", 3)
+    assert master.group()["preload"] == "libraries"
+    master.stop()  # its code depends on whether a run is failing just then
+    crashing.expect_once_each("crash", crashed(lab))
+
+
+def test_a_crash_under_once_is_reported_once(lab, crashing):
+    assert lab.aproc("once", "app:crash").returncode == 1
+    assert len(crashed(lab)) == 2
+    crashing.expect_once_each("crash", crashed(lab))
