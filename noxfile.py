@@ -59,6 +59,14 @@ def coverage(session):
 
 
 @nox.session
+def libraries(session):
+    """Real libraries under aproc and under plain Python, the heavy numeric ones included."""
+    lists = ["-r", "tests/libraries/requirements.txt", "-r", "tests/libraries/heavy.txt"]
+    session.install("-e", ".[test]", *lists)
+    session.run("pytest", "-n", "3", "tests/libraries", *session.posargs)
+
+
+@nox.session
 def lint(session):
     """ruff, on all code."""
     session.install("ruff")
