@@ -40,6 +40,9 @@ class GroupKeywords(PoolKeywords, total=False):
     reuse_port: bool
     ready: Literal["auto", "explicit"]
     surge: int | None
+    ready_check: str | Sequence[str] | None
+    stop_signal: str | int
+    on_reload: Literal["replace", "keep"]
     job_timeout: Duration | None
     stall_timeout: Duration | None
     restart: Literal["on-failure", "always", "never"]

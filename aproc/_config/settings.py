@@ -27,6 +27,7 @@ FOREIGN = {
     **dict.fromkeys(("graceful_timeout", "stopwaitsecs"), "grace"),
     "max_requests": "max_jobs",
     "reload": "watch",
+    "stopsignal": "stop_signal",
     "directory": "chdir",
 }
 
@@ -143,7 +144,7 @@ class GroupSettings(Settings):
         None, values.command, "PROGRAM", "A program to run instead of a Python function."
     )
     count: int = setting(
-        None, values.count, "N", "How many workers. Default: the usable CPUs, or 1 for a program."
+        None, values.count_or_none, "N", "How many workers. Default: the CPUs, or 1 for a program."
     )
     asgi: bool = setting(False, boolean, "", "The target is an ASGI app; serve it with uvicorn.")
     uvicorn: dict[str, Any] = setting(
@@ -167,7 +168,14 @@ class GroupSettings(Settings):
         "auto", choice("auto", "explicit"), "MODE", "explicit: only ctx.ready() makes it ready."
     )
     surge: int | None = setting(
-        None, values.count, "N", "Extra workers during a reload. Default: count."
+        None, values.count_or_none, "N", "Extra workers in a reload; 0 stops the old one first."
+    )
+    ready_check: str | list[str] | None = setting(
+        None, optional(values.check), "CHECK", "A path or a command that a new worker must pass."
+    )
+    stop_signal: str = setting("TERM", values.signal_name, "SIGNAL", "What asks a program to end.")
+    on_reload: str | None = setting(
+        None, choice("replace", "keep"), "MODE", "keep: a reload leaves it unless it has changed."
     )
     job_timeout: float | None = setting(None, _limit, "TIME", "The time limit of each job.")
     stall_timeout: float | None = setting(
@@ -177,7 +185,7 @@ class GroupSettings(Settings):
         None, optional(integer(1)), "N", "Recycle a worker after this many jobs."
     )
     max_memory: int | None = setting(
-        None, optional(values.size), "SIZE", "Recycle a worker above this resident size."
+        None, optional(values.size), "SIZE", "Recycle a worker whose own memory passes this."
     )
     max_age: float | None = setting(None, _limit, "TIME", "Recycle a worker at this age.")
     restart: str = setting(
@@ -246,6 +254,12 @@ class GroupSettings(Settings):
             self.count = 1 if alone or self.command else system.usable_cpus()
         if self.command or (self.cron and "stall_timeout" not in given):
             self.stall_timeout = None
+        if self.command and not self.bind and "surge" not in given:
+            self.surge = 0  # two would fight over a port, a file or a schedule
+        if isinstance(self.ready_check, str) and not self.asgi:
+            if not self.ready_check.startswith("/"):
+                raise SettingsError("a URL as ready_check needs asgi; give a command, such as curl")
+            self.ready_check = [self.ready_check]
         if self.lock_ttl < 1:
             raise SettingsError(f"lock_ttl must be at least 1s, not {self.lock_ttl:g}s")
 
@@ -262,6 +276,7 @@ class GroupSettings(Settings):
 _NEEDS = {
     "uvicorn": ["asgi"],
     "timezone": ["cron"],
+    "stop_signal": ["command"],
     "scale": ["backlog_probe"],
     "alert": ["backlog_probe"],
     "lock": ["singleton", "cron"],
@@ -269,7 +284,7 @@ _NEEDS = {
 }
 _EXCLUDES = {
     "command": ["asgi", "max_jobs"],
-    "cron": ["asgi", "bind", "backlog_probe", "max_jobs", "max_memory", "max_age"],
+    "cron": ["asgi", "bind", "backlog_probe", "max_jobs", "max_memory", "max_age", "ready_check"],
     "singleton": ["scale"],
 }
 
@@ -288,6 +303,9 @@ class MasterSettings(Settings):
     pidfile: str | None = setting(None, text, "PATH", "The instance's PID file.")
     daemon: bool = setting(False, boolean, "", "Go to the background once the workers are ready.")
     watch: bool = setting(False, boolean, "", "Reload when a source file is saved.")
+    release: list[str] | None = setting(
+        None, optional(values.command), "PROGRAM", "Must exit 0 before a start or a reload."
+    )
     log_file: str | None = setting(None, text, "PATH", "Append all output here; USR1 reopens it.")
     log_level: str = setting(
         "info",

@@ -80,6 +80,17 @@ def integer(low: int, high: int = 2**53) -> Parser:
 
 
 count = integer(1, MAX_WORKERS)
+count_or_none = integer(0, MAX_WORKERS)
+
+
+def signal_name(value: Any) -> str:
+    import signal
+
+    word = str(value).strip().upper().removeprefix("SIG")
+    for each in signal.Signals:
+        if word in (each.name[3:], str(each.value)) and each.name not in ("SIGSTOP", "SIGKILL"):
+            return each.name[3:]
+    raise ValueError("must be a signal that a program can catch, like TERM, INT or QUIT")
 
 
 def boolean(value: Any) -> bool:
@@ -145,6 +156,13 @@ def command(value: Any) -> list[str]:
     if not isinstance(words, list | tuple) or not words or not words[0]:
         raise ValueError("must be a program and its arguments")
     return [word and text(word) if str(word).strip() else str(word) for word in words]
+
+
+def check(value: Any) -> str | list[str]:
+    """One word that could be a path or a URL stays text. Anything else is a command."""
+    word = value.strip() if isinstance(value, str) else ""
+    is_path = word.startswith(("/", "http://", "https://")) and len(word.split()) == 1
+    return text(word) if is_path else command(value)
 
 
 def address(value: Any) -> str:

@@ -203,11 +203,49 @@ def adopt_orphans() -> None:
             _libc("prctl", set_child_subreaper, 1, 0, 0, 0)
 
 
-def children() -> set[int]:
+def children(pid: int | None = None) -> set[int]:
+    """Those of this process's main thread, or of every thread of another process."""
+    found: set[int] = set()
     with suppress(OSError):
         if _own_proc():
-            return set(map(int, _read(f"/proc/self/task/{os.getpid()}/children").split()))
-    return set()
+            for thread in os.listdir(f"/proc/{pid}/task") if pid else [os.getpid()]:
+                found.update(
+                    map(int, _read(f"/proc/{pid or 'self'}/task/{thread}/children").split())
+                )
+    return found
+
+
+def group_exists(group: int) -> bool:
+    """Whether it has a member that we could signal."""
+    try:
+        os.killpg(group, 0)
+    except OSError:
+        return False
+    return True
+
+
+def own_memory(pid: int, template: int, worry: int) -> int:
+    """The bytes that a process and its descendants do not share with their template.
+
+    The exact figure costs milliseconds, so if their resident size is within `worry`, it is that.
+    """
+    family = [pid]
+    for member in family:
+        family += children(member)
+    resident = sum(found.memory for member in family if (found := process(member)))
+    if resident <= worry or not _own_proc():
+        return resident
+    private = sum(_size_in(f"/proc/{member}/smaps_rollup", "Private_Dirty") for member in family)
+    # What it shares with its own forks is private to none of them.
+    own, inherited = (_size_in(f"/proc/{each}/status", "RssAnon") for each in (pid, template))
+    return max(private, own - inherited)
+
+
+def _size_in(path: str, field: str) -> int:
+    try:
+        return int(_read(path).partition(f"\n{field}:")[2].split(None, 1)[0]) << 10
+    except (OSError, ValueError, IndexError):
+        return 0
 
 
 def end_children(kept: frozenset[int] = frozenset()) -> None:

@@ -24,9 +24,11 @@ Row: TypeAlias = "memoryview[float]"
     TURN,  # 1 while, in a drain, a loop of the worker's own has an item in hand
     LAST_DEADLINE,  # of the jobs that were open when the drain began
     # The master writes these.
-    DISMISSED,  # 1 once it has asked a program to end
+    DISMISSED,  # TOP or ALL, once that much of a program has been asked to end
     BLOCKED_AT,  # when the worker last had to wait for the reader of the log
 ) = range(14)
+
+TOP, ALL = 1.0, 2.0
 
 PATIENCE = 3600.0  # seconds for which a patient drain waits for a job that has no timeout
 
@@ -56,9 +58,11 @@ def running(row: Row) -> int:
     return max(int(read(cells, STARTED) - ended), 0)
 
 
-def is_busy(row: Row) -> bool:
-    """Whether there is anything that a patient drain waits for."""
-    return running(row) > read(row, LASTING) or bool(read(row, TURN))
+def busy_until(row: Row, asked_at: float, kill_after: float) -> float:
+    """How long a patient drain that began at `asked_at` should wait. 0 if nothing is in hand."""
+    if running(row) <= read(row, LASTING) and not read(row, TURN):
+        return 0.0
+    return max(asked_at + PATIENCE, read(row, LAST_DEADLINE) + kill_after)
 
 
 def read(row: Sequence[float], cell: int) -> float:

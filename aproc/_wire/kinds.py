@@ -52,6 +52,10 @@ CRON = Kind("cron", "batch", Ready.AT_FORK, OnStop.LET_FINISH, "{group}", batch=
 CRON_PROGRAM = CRON._replace(name="cron program", runner="program")
 ONCE = CRON._replace(name="once", on_stop=OnStop.INTERRUPT, foreground=True)
 ONCE_PROGRAM = ONCE._replace(name="once program", runner="program")
+RELEASE = CRON_PROGRAM._replace(name="release")
+CHECK = CRON_PROGRAM._replace(
+    name="check", on_stop=OnStop.INTERRUPT, label="{group}.check", helper=True
+)
 
 KINDS = {kind.name: kind for kind in list(globals().values()) if isinstance(kind, Kind)}
 

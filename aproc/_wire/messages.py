@@ -128,6 +128,7 @@ class Fork(NamedTuple):
     sockets: list[Fd]  # listeners, or a pool's line
     errand: Errand | None = None
     cold: bool = False  # start from a fresh interpreter, without the template's libraries
+    notify: str | None = None  # for a program: its NOTIFY_SOCKET
 
     @property
     def for_worker(self) -> list[int]:
@@ -244,7 +245,6 @@ class Retire(NamedTuple):
     """Replace me, and then drain me."""
 
     reason: str
-    idle: bool = False  # it takes no more work meanwhile
 
 
 class Leaving(NamedTuple):

@@ -21,6 +21,10 @@ MASTER_SIGNALS = frozenset(
 )
 
 
+def by_name(name: str) -> int:
+    return signal.Signals[f"SIG{name}"]
+
+
 def heeded(*numbers: int) -> list[int]:
     """These signals, less SIGHUP under nohup. Only `aproc once` passes that on to its children."""
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN

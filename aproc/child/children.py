@@ -1,6 +1,6 @@
 """A template's workers, once they are forked: reaping them, and keeping their deadlines.
 
-The master keeps the deadlines while it can. These are for when it is dead or stopped.
+The master keeps the deadlines while it can. These are for when it is dead, stopped or replaced.
 """
 
 import os
@@ -11,44 +11,82 @@ from math import inf
 from time import monotonic
 
 from aproc._host import system
-from aproc._wire import messages, signals
+from aproc._wire import board, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.kinds import KINDS
 from aproc.child.plan import Plan
+
+_LOOK_AGAIN = 0.1  # at the open jobs, in a patient drain
 
 
 class Child:
     """One worker, as its template knows it."""
 
-    def __init__(self, pid: int, fork: messages.Fork, plan: Plan) -> None:
+    def __init__(self, pid: int, fork: messages.Fork, plan: Plan, row: board.Row) -> None:
         self.pid = pid
         self.fork = fork
         self.kind = KINDS[fork.kind]
         self.settings = plan.settings
         self.cancel_at = self.kill_at = inf
+        self.code: int | None = None  # once its top process has ended
+        self._row = row
+        self._stop_signal = signals.by_name(plan.settings.stop_signal)
+        self._told: set[int] = set()  # those that its top process left, and that we have signalled
+        self._patient_since = self._look_at = inf
 
-    def drain(self) -> None:
+    @property
+    def due(self) -> float:
+        return min(self.cancel_at, self.kill_at, self._look_at)
+
+    def drain(self, patient: bool = False, grace: float = inf, kill_after: float = inf) -> None:
         """What the master would have done. A batch is only given its time."""
-        self.cancel_at = min(self.cancel_at, monotonic() + self.settings.grace)
-        self.kill_at = min(self.kill_at, self.cancel_at + self.settings.kill_after)
+        grace, now = min(grace, self.settings.grace), monotonic()
+        if patient:
+            self._patient_since = self._look_at = min(self._patient_since, now)
+        else:
+            self._hold_to(now + grace, min(kill_after, self.settings.kill_after))
         if self.fork.errand:  # a scout has nothing to finish, and an import can hang
             self.kill_at = 0
-        elif not self.kind.batch:
-            self._signal(signal.SIGTERM)
+        elif not self.kind.batch and not self._row[board.DISMISSED]:  # twice may mean "at once"
+            self._row[board.DISMISSED] = board.TOP
+            if self.code is None:
+                system.send_signal(self.pid, None, self._stop_signal)
+
+    def _hold_to(self, cancel_at: float, kill_after: float) -> None:
+        self._look_at = inf
+        self.cancel_at = min(self.cancel_at, cancel_at)
+        self.kill_at = min(self.kill_at, self.cancel_at + kill_after)
 
     def enforce(self, now: float) -> None:
+        settings = self.settings
+        if now >= self._look_at:
+            until = board.busy_until(self._row, self._patient_since, settings.kill_after)
+            if self.kind.batch or now < until:
+                self._look_at = now + _LOOK_AGAIN
+            else:
+                self._hold_to(now + (0 if until else settings.grace), settings.kill_after)
         if now >= self.kill_at:
             self.cancel_at = self.kill_at = inf
             system.signal_group(self.pid, signal.SIGKILL)
         elif now >= self.cancel_at:
             self.cancel_at = inf
-            self._signal(signal.SIGTERM if self.kind.program else signals.CANCEL)
+            if self.kind.program:
+                self._row[board.DISMISSED] = board.ALL
+                system.signal_group(self.pid, self._stop_signal)
+            else:
+                system.send_signal(self.pid, None, signals.CANCEL)
 
-    def _signal(self, number: int) -> None:
-        if self.kind.program:
-            system.signal_group(self.pid, number)
-        else:
-            system.send_signal(self.pid, None, number)
+    def lingers(self) -> bool:
+        """Its top process has ended. If that was asked to, what it left is asked in turn."""
+        asked = self._row[board.DISMISSED] or self.code == -self._stop_signal  # by systemd, say
+        if not (self.kind.program and asked and system.group_exists(self.pid)):
+            return False
+        for pid in system.children() - self._told:
+            with suppress(ProcessLookupError):
+                if os.getpgid(pid) == self.pid and self._row[board.DISMISSED] != board.ALL:
+                    self._told.add(pid)
+                    os.kill(pid, self._stop_signal)
+        return True
 
 
 class Children:
@@ -57,26 +95,33 @@ class Children:
     def __init__(self, tell: Callable[[Message], None], on_end: Callable[[Child], None]) -> None:
         self.by_pid: dict[int, Child] = {}
         self._timed: set[Child] = set()
+        self._lingering: set[Child] = set()
         self._tell = tell
         self._on_end = on_end
 
+    def _find(self, worker: int) -> list[Child]:
+        found = [child for child in self.by_pid.values() if child.fork.worker == worker]
+        self._timed.update(found)
+        return found
+
     def set_deadlines(self, deadlines: messages.Deadlines) -> None:
-        for child in self.by_pid.values():
-            if child.fork.worker == deadlines.worker:
-                child.cancel_at, child.kill_at = deadlines.cancel_at, deadlines.kill_at
-                self._timed.add(child)
+        for child in self._find(deadlines.worker):
+            child.cancel_at, child.kill_at = deadlines.cancel_at, deadlines.kill_at
 
     def drain_all(self) -> None:
         for child in self.by_pid.values():
             child.drain()
             self._timed.add(child)
 
-    def enforce(self) -> float:
+    def enforce(self, ending: bool = True) -> float:
         """Act on the deadlines that have passed, and return the next."""
         now = monotonic()
         for child in self._timed:
             child.enforce(now)
-        return min((min(child.cancel_at, child.kill_at) for child in self._timed), default=inf)
+        if ending:
+            self._end_lingerers()  # a process that is handed to us brings no signal
+        again = now + _LOOK_AGAIN if self._lingering and ending else inf
+        return min([again, *(child.due for child in self._timed)])
 
     def reap(self) -> None:
         with suppress(ChildProcessError):
@@ -87,12 +132,17 @@ class Children:
                 if os.WIFSTOPPED(status):
                     self._tell(messages.Suspended(child.fork.worker, os.WSTOPSIG(status)))
                 else:
-                    self._end(child, os.waitstatus_to_exitcode(status))
+                    child.code = os.waitstatus_to_exitcode(status)
+                    self._lingering.add(child)
+        self._end_lingerers()
 
-    def _end(self, child: Child, code: int) -> None:
-        # The group's id cannot be reused while any member lives.
-        system.signal_group(child.pid, signal.SIGKILL)
-        del self.by_pid[child.pid]
-        self._timed.discard(child)
-        self._on_end(child)
-        self._tell(messages.Exited(child.fork.worker, code))
+    def _end_lingerers(self) -> None:
+        for child in [each for each in self._lingering if not each.lingers()]:
+            assert child.code is not None
+            # The group's id cannot be reused while any member lives.
+            system.signal_group(child.pid, signal.SIGKILL)
+            del self.by_pid[child.pid]
+            self._timed.discard(child)
+            self._lingering.discard(child)
+            self._on_end(child)
+            self._tell(messages.Exited(child.fork.worker, child.code))

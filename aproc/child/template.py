@@ -60,7 +60,7 @@ class TemplateProcess:
         self._poll = select.poll()
         self._plans: dict[int, Plan] = {}
         self._children = Children(self._tell, self._tidy_after)
-        self._relay = Relay(self._poll, keep_waiting=lambda: self._children.enforce() < inf)
+        self._relay = Relay(self._poll, keep_waiting=self._has_time)
         self._wake, self._wake_write = os.pipe()
         # What no worker may inherit, apart from the worker that it is meant for.
         self._private = {messages.LIFELINE_FD, messages.LAST_OUT_FD, messages.LAST_ERR_FD}
@@ -77,8 +77,8 @@ class TemplateProcess:
         os.set_blocking(self._wake_write, False)
         self._poll.register(self._sock, select.POLLIN)
         self._poll.register(self._wake, select.POLLIN)
-        while self._children.by_pid or not self._alone:
-            wait = self._children.enforce() - time.monotonic()
+        while (due := self._children.enforce()) < inf or self._children.by_pid or not self._alone:
+            wait = due - time.monotonic()
             for fd, _ in self._poll.poll(None if wait == inf else min(max(wait, 0), 60) * 1000):
                 if fd == self._wake:
                     os.read(fd, 4096)
@@ -91,6 +91,10 @@ class TemplateProcess:
         if not self._keeps_daemons:
             system.end_children()
         os._exit(0)
+
+    def _has_time(self) -> bool:
+        """While the reader of the log is stuck: whether a deadline is left to end the wait."""
+        return self._children.enforce(ending=False) < inf
 
     def _obey(self) -> None:
         wanted: list[Fork] = []
@@ -183,6 +187,9 @@ class TemplateProcess:
         plan = self._plans[definition.plan] = Plan(definition)
         self._retitle()
         self._keeps_daemons = plan.kind.foreground  # a command may start one on purpose
+        if not plan.kind.foreground:  # or a subprocess that touched the terminal would freeze it
+            for number in (signal.SIGTTIN, signal.SIGTTOU):
+                signal.signal(number, signal.SIG_IGN)
         runner = runner_of(plan.kind)
         if plan.kind.program:
             runner.check(plan)
@@ -224,7 +231,9 @@ class TemplateProcess:
             with suppress(OSError):  # the worker does the same; whoever is first wins
                 os.setpgid(outcome, outcome)
             self._tell(messages.Forked(fork.worker, outcome))
-            self._children.by_pid[outcome] = Child(outcome, fork, self._plans[fork.plan])
+            assert self._inherited
+            row = self._inherited.board.row(fork.row)
+            self._children.by_pid[outcome] = Child(outcome, fork, self._plans[fork.plan], row)
             self._close(fork.for_worker)
         wanted.clear()
 

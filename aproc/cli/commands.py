@@ -46,7 +46,8 @@ def _settings(kind: type[Settings], panel: str, keys: Iterable[str]) -> list[Opt
 _PANELS = {
     "Workers": "count command preload loop env chdir user",
     "Serving": "bind reuse_port asgi uvicorn",
-    "Starting and draining": "ready start_timeout surge grace kill_after",
+    "Starting and reloading": "ready ready_check start_timeout surge on_reload",
+    "Draining": "stop_signal grace kill_after",
     "Restarting": "restart max_restarts restart_window max_backoff",
     "Limits": "job_timeout stall_timeout max_jobs max_memory max_age",
     "Backlog": "backlog_probe scale alert",

@@ -12,7 +12,7 @@ from aproc._master.core.verdicts import Exit
 from aproc._master.guards.guard import Guard, open_guard
 from aproc._master.process.worker import Post, Worker
 from aproc._text import seconds
-from aproc.errors import AlreadyRunning, AprocError
+from aproc.errors import AlreadyRunning, AprocError, StartError
 from aproc.timers import Timer
 
 
@@ -53,6 +53,15 @@ class Batch(BaseGroup):
             reason = f"it ran past its timeout of {seconds(limit)}"
             timer = self.runtime.wheel.call_later(limit, worker.cut, reason)
         return worker, outcome
+
+    async def run_as_gate(self) -> None:
+        """Load it and run it once. Raises StartError unless it succeeds."""
+        await self.generation.load()
+        log.info("running %s", self.name)
+        run = await self.launch(None)[1]
+        if run.exit.failed:
+            raise StartError(f"{self.name} {run.exit.reason}")
+        log.info("%s finished in %s", self.name, seconds(run.took))
 
     def _details(self) -> dict[str, Any]:
         return {"count": 1, "workers": [worker_status(worker) for worker in self.workers]}

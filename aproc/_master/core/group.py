@@ -144,6 +144,7 @@ class BaseGroup(ABC):
             self.totals.fold_in(worker)
             # A successor that was called off before it was ready had nothing to lose.
             matters = not worker.called_off or life.seen.open_jobs
+            matters = matters and (life.exit.forced or not worker.kind.batch)  # or it just failed
             if life.exit.failed and self.runtime.stopping and matters:
                 self.runtime.losses.append(f"{worker} {life.exit.reason}")
         if change in _EVENTS:

@@ -81,6 +81,8 @@ class Terms(NamedTuple):
     grace: float
     kill_after: float
     ready_hint: str = ""  # what may have kept it from being ready
+    stop_signal: int = signal.SIGTERM
+    checked: bool = False  # a command must pass before it is ready
 
 
 class Observed(NamedTuple):
@@ -105,7 +107,9 @@ class Life(NamedTuple):
     reached: Milestone = Milestone.NONE
     of_age_at: float = inf  # when it will have run for READY_AGE
     of_age: bool = False
-    status_by: float = inf  # its process has ended; when to stop waiting to hear how
+    checking: bool = False  # only that command is left
+    vanished: bool = False  # its process has ended; a program's other processes may not have
+    status_by: float = inf  # when to stop waiting to hear how it ended
     retiring: str | None = None  # why it wants a successor
     drained: str | None = None  # why it is draining
     unbidden: bool = False  # the drain was not the master's idea
@@ -122,7 +126,8 @@ class Drain(NamedTuple):
 
     reason: str
     patient: bool = False
-    signal: int = signal.SIGTERM
+    signal: int | None = None  # in place of its own
+    within: tuple[float, float] = (inf, inf)  # limits on its grace and its kill_after
 
 
 class Cut(NamedTuple):
@@ -149,6 +154,7 @@ class Notice(Enum):
     TICK = auto()  # the time that `due` named has come
     VANISHED = auto()  # the kernel says that its process has ended
     TEMPLATE_LOST = auto()
+    CHECK_PASSED = auto()
 
 
 class Change(Enum):
@@ -174,6 +180,10 @@ class ShowStacks(NamedTuple):
     reason: str
 
 
+class RunCheck(NamedTuple):
+    """An action: run `ready_check` until it passes, and answer with `Notice.CHECK_PASSED`."""
+
+
 class KillTemplate(NamedTuple):
     """An action: a template that does not fork is no use."""
 
@@ -183,7 +193,7 @@ Event = (
     | (Forked | ForkFailed | Exited)  # from its template
     | (Running | Reached | Retire | Leaving | Ending)  # from the worker
 )
-Action = Change | Signal | PleaseDrain | ShowStacks | KillTemplate
+Action = Change | Signal | PleaseDrain | ShowStacks | RunCheck | KillTemplate
 Step = tuple[Life, list[Action]]
 
 
@@ -228,10 +238,11 @@ def step(life: Life, event: Event, now: float) -> Step:
         case Kill(reason):
             return _kill(life, reason, now)
         case Notice.VANISHED:
-            return life._replace(status_by=now + (0.01 if life.orphaned else _ANSWER)), []
+            return _expect_status(life._replace(vanished=True), now), []
+        case Notice.CHECK_PASSED if life.checking:
+            return _consider(life._replace(terms=life.terms._replace(checked=False)))
         case Notice.TEMPLATE_LOST if life.forked:  # an adopting master reaps it in a moment
-            status_by = now + 0.01 if life.status_by < inf else inf
-            return life._replace(orphaned=True, status_by=status_by), []
+            return _expect_status(life._replace(orphaned=True), now), []
         case Notice.TEMPLATE_LOST:
             return _end(life._replace(verdict="could not be started: its template died"), None)
         case ForkFailed(reason=reason) if not life.forked:
@@ -245,6 +256,14 @@ def step(life: Life, event: Event, now: float) -> Step:
 
 def _wait(life: Life, of: Await, span: float, now: float) -> Life:
     return life._replace(deadline=Deadline(of, now + span, span))
+
+
+def _expect_status(life: Life, now: float) -> Life:
+    """Its template speaks at once, unless it is seeing out what a draining program has left."""
+    lingers = life.terms.kind.program and life.phase is Phase.DRAINING and not life.orphaned
+    if not life.vanished or (lingers and life.force is not Force.KILLED):
+        return life._replace(status_by=inf)
+    return life._replace(status_by=now + (0.01 if life.orphaned else _ANSWER))
 
 
 def _forked(life: Life, now: float) -> Step:
@@ -262,16 +281,20 @@ def _consider(life: Life) -> Step:
     hopeful = life.phase is Phase.STARTING and life.force is Force.NONE and not life.ending
     if not (life.forked and hopeful and (proven or terms.kind.ready is Ready.AT_FORK)):
         return life, []
+    if terms.checked:
+        return life._replace(checking=True), [] if life.checking else [RunCheck()]
     return life._replace(phase=Phase.READY, was_ready=True, deadline=None), [Change.READY]
 
 
 def _draining(life: Life, reason: str, now: float) -> Life:
-    life = life._replace(phase=Phase.DRAINING, drained=reason)
+    life = _expect_status(life._replace(phase=Phase.DRAINING, drained=reason), now)
     return _wait(life, Await.DRAIN, life.terms.grace, now) if life.force is Force.NONE else life
 
 
 def _drain(life: Life, order: Drain, now: float) -> Step:
-    kind = life.terms.kind
+    terms, kind = life.terms, life.terms.kind
+    grace, kill_after = map(min, order.within, (terms.grace, terms.kill_after))
+    life = life._replace(terms=terms._replace(grace=grace, kill_after=kill_after))
     if life.phase is Phase.DRAINING:
         if not life.patient or order.patient or life.force is not Force.NONE:
             return life, []
@@ -280,7 +303,9 @@ def _drain(life: Life, order: Drain, now: float) -> Step:
     life = _draining(life._replace(patient=order.patient), order.reason, now)
     actions: list[Action] = [PleaseDrain(order.patient)]
     if not (kind.program and kind.on_stop is OnStop.LET_FINISH):
-        actions.append(Signal(order.signal, group=kind.program))
+        # A terminal would have sent its signal to every process of a command.
+        is_typed = kind.program and order.signal in (signal.SIGINT, signal.SIGHUP)
+        actions.append(Signal(order.signal or terms.stop_signal, group=is_typed))
     return life, [*actions, Change.DRAINING]
 
 
@@ -303,7 +328,7 @@ def _cut(life: Life, reason: str, now: float) -> Step:
     verdict = f"was cancelled because {reason}{cutting_off(life.seen.open_jobs)}"
     life = life._replace(force=Force.CUT, cut_for=reason, verdict=verdict)
     life = _wait(life, Await.CANCELLATION, terms.kill_after, now)
-    cancel = Signal(signal.SIGTERM, group=True) if terms.kind.program else Signal(signals.CANCEL)
+    cancel = Signal(terms.stop_signal, group=True) if terms.kind.program else Signal(signals.CANCEL)
     if life.phase is Phase.DRAINING:
         return life, [cancel]
     return _draining(life, reason, now), [cancel, Change.DRAINING]
@@ -317,16 +342,16 @@ def _condemn(life: Life, reason: str) -> Step:
 
 def _kill(life: Life, reason: str, now: float) -> Step:
     verdict = f"was killed because {reason}{cutting_off(life.seen.open_jobs)}"
-    life = life._replace(force=Force.KILLED, verdict=verdict, deadline=None)
+    life = _expect_status(life._replace(force=Force.KILLED, verdict=verdict, deadline=None), now)
     if not life.forked:
         life = _wait(life, Await.FORK, _ANSWER, now)
     return life, [Signal(signal.SIGKILL, group=True)]
 
 
 def _end(life: Life, code: int | None) -> Step:
-    outcome = judge(
-        code, life.ending, life.verdict, life.drained, life.terms.kind, life.seen.open_jobs
-    )
+    terms = life.terms
+    obeys = terms.stop_signal if terms.kind.program else None
+    outcome = judge(code, life.ending, life.verdict, life.drained, obeys, life.seen.open_jobs)
     return life._replace(phase=Phase.EXITED, exit=outcome, deadline=None), [Change.EXITED]
 
 
@@ -349,15 +374,14 @@ def _overdue(life: Life, of: Await, now: float) -> Step:
             return _wait(life, of, terms.start_timeout, now), []
         case Await.READINESS:
             limit = seconds(terms.start_timeout)
-            return _condemn(
-                life, f"it was not ready within {limit} (start_timeout){terms.ready_hint}"
-            )
+            hint = "; its ready_check never passed" if life.checking else terms.ready_hint
+            return _condemn(life, f"it was not ready within {limit} (start_timeout){hint}")
         case Await.DRAIN | Await.OPEN_JOBS if life.patient and now < life.seen.wait_until:
             return _wait(life, Await.OPEN_JOBS, _LOOK_AGAIN, now), []
         case Await.OPEN_JOBS if not life.seen.wait_until:  # they are over; now it may clean up
             return _wait(life, Await.DRAIN, terms.grace, now), []
         case Await.OPEN_JOBS:
-            return _cut(life, "a job with no timeout was still open an hour into the drain", now)
+            return _cut(life, "it still had work in hand an hour into the drain", now)
         case Await.DRAIN:
             return _cut(life, f"it had not drained after {seconds(terms.grace)} (grace)", now)
         case Await.CANCELLATION:

@@ -104,7 +104,7 @@ class Probe:
         async with self._group.runtime.lock.reader:
             wanted, self._wanted = self._wanted, None
             if wanted is not None and self._group.settings.scale:
-                await self._group.set_count(wanted, patient=True)
+                await self._group.set_count(wanted)
 
     def _deliver(self) -> None:
         while self._unsent and self._helper and self._helper.is_ready:

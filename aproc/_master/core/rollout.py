@@ -17,6 +17,7 @@ from aproc._master.core.runtime import log
 from aproc._master.core.slot import Slot
 from aproc._master.core.tasks import together, wait_briefly
 from aproc._master.process.worker import Worker
+from aproc._wire.messages import Reprieve
 from aproc.errors import AprocError, StartError
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def is_stop_first(settings: GroupSettings) -> bool:
-    return settings.singleton
+    return not settings.cron and (settings.singleton or settings.surge == 0)
 
 
 async def move(group: "Service", slots: list[Slot], generation: Generation, reason: str) -> None:
@@ -33,8 +34,11 @@ async def move(group: "Service", slots: list[Slot], generation: Generation, reas
     sides = [generation.settings, *(slot.generation.settings for slot in slots)]
     stop_first = any(map(is_stop_first, sides))
     if generation.settings.singleton:  # the workers from before it was one must all go first
-        group.shed(1, reason, patient=False)
+        group.shed(1, reason)
     width = 1 if stop_first else generation.settings.surge or len(slots) or 1
+    if group.miscounted(generation):
+        group.shed(group.count_for(generation), reason)
+        width = len(slots) or 1
     replace = _stop_first if stop_first else _start_first
     new: list[Worker] = []
     leaving: list[Worker] = []
@@ -42,7 +46,7 @@ async def move(group: "Service", slots: list[Slot], generation: Generation, reas
         for worker in leaving:  # they still count as extra
             await worker.gone.wait()
         batch = slots[start : start + width]
-        leaving = await replace(group, batch, generation, reason, False, rules.PROBATION)
+        leaving = await replace(group, batch, generation, reason, _probation(generation, start))
         for worker in new:
             if worker.exit and worker.exit.failed:
                 raise _unproven(worker)
@@ -52,12 +56,17 @@ async def move(group: "Service", slots: list[Slot], generation: Generation, reas
         await wait_briefly(worker.gone, until=patience)
 
 
+def _probation(generation: Generation, place: int) -> float:
+    """A program says nothing of its import, or says READY=1 before it, as gunicorn does."""
+    is_opaque = generation.spec.kind.program and not generation.settings.ready_check
+    return rules.PROGRAM_PROBATION if is_opaque and not place else rules.PROBATION
+
+
 async def _start_first(
     group: "Service",
     slots: list[Slot],
     generation: Generation,
     reason: str,
-    patient: bool,
     probation: float,
 ) -> list[Worker]:
     """Put a proven worker in each slot, or change nothing. Returns those that are leaving."""
@@ -73,7 +82,7 @@ async def _start_first(
         for slot in slots:
             slot.withdraw("it was not needed after all")
         raise
-    return [old for slot in slots if (old := slot.promote(generation, reason, patient))]
+    return [old for slot in slots if (old := slot.promote(generation, reason))]
 
 
 async def _stop_first(
@@ -81,7 +90,6 @@ async def _stop_first(
     slots: list[Slot],
     generation: Generation,
     reason: str,
-    patient: bool,
     probation: float,
 ) -> list[Worker]:
     """The same, after the old workers have gone. On a failure the slots fill up as they were."""
@@ -90,13 +98,16 @@ async def _stop_first(
         for slot in slots:
             slot.held = True
             if slot.worker:
-                slot.worker.drain(reason, patient=patient)
+                slot.worker.drain(reason, patient=True)
         for slot in slots:
             await group.await_vacant(slot.index)
+        for worker in group.miscounted(generation):
+            worker.drain(reason, patient=True)
+            await worker.gone.wait()
         if generation is not before:  # or else it is a respawn like any other
             await group.keeper.follow(generation.spec)
             if group.keeper.allows_a_worker:
-                await _start_first(group, slots, generation, reason, patient, probation)
+                await _start_first(group, slots, generation, reason, probation)
         for slot in slots:
             slot.generation = generation
         return []
@@ -130,17 +141,35 @@ class Recycler:
     def __init__(self, group: "Service") -> None:
         self._group = group
         self._waiting: dict[Slot, None] = {}
+        self._put_off: set[Slot] = set()
         self._running = 0
         self._failures = 0
 
     def add(self, slot: Slot) -> None:
         group = self._group
+        expendable = slot.generation.spec.kind.expendable
+        if not expendable and (draining := group.predecessors(slot)):
+            if slot not in self._put_off:
+                self._put_off.add(slot)
+                group.runtime.launch(self._add_after(draining, slot))
+            return
         self._waiting[slot] = None
         # A pool's spent worker takes no calls, so making it wait would only leave it idle.
-        expendable = slot.generation.spec.kind.expendable
         if self._running < (group.count if expendable else rules.recycling_width(group.count)):
             self._running += 1
             group.runtime.launch(self._work())
+
+    async def _add_after(self, draining: list[Worker], slot: Slot) -> None:
+        """Or old workers would pile up behind a long job or an idle connection."""
+        patience = monotonic() + self._group.settings.grace
+        for old in draining:
+            await wait_briefly(old.gone, until=patience)
+            if not old.exit and slot.worker:
+                log.info("%s is recycled only once %s has drained", slot.worker, old)
+                slot.worker.send(Reprieve())
+            await old.gone.wait()
+        self._put_off.discard(slot)
+        self.add(slot)
 
     async def _work(self) -> None:
         try:
@@ -161,12 +190,13 @@ class Recycler:
                 return 0
             replace = _stop_first if is_stop_first(generation.settings) else _start_first
             try:
-                await replace(group, [slot], generation, worker.life.retiring, True, 0)
+                await replace(group, [slot], generation, worker.life.retiring, 0)
             except StartError as error:
                 if slot.worker is not worker:
                     return 0
                 self._failures += 1
                 log.error("cannot recycle %s, so it stays: %s", worker, error.message)
+                worker.send(Reprieve())
                 cap = group.settings.max_backoff
                 return rules.backoff(self._failures + 1, cap, random.random()) or 0.1
             self._failures = 0

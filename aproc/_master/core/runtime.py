@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -92,6 +93,7 @@ class Runtime:
         self.workers: set[Worker] = set()
         self.tasks: set[asyncio.Task[Any]] = set()  # those that a stop cancels
         self.stopping = False
+        self.stop_by: tuple[float, float] | None = None  # when a stop's grace ends, and all of it
         self.losses: list[str] = []  # the workers that have ended badly since the stop began
         self._on_fault = on_fault
         self._lasting: set[asyncio.Task[Any]] = set()
@@ -173,6 +175,14 @@ class Runtime:
         timer = self.wheel.call_later(delay, fire)
         return timer
 
+    def time_left(self) -> tuple[float, float]:
+        """The most grace and kill_after that a drain which begins now can have."""
+        if not self.stop_by:
+            return inf, inf
+        grace, whole = (max(moment - monotonic(), 0) for moment in self.stop_by)
+        grace = max(grace, whole / 2)
+        return round(grace, 1), max(whole - grace, 0.1)
+
     def unseen(self, trace: str) -> str:
         """The traceback on a line of its own, or nothing if the log has shown it this minute."""
         now = monotonic()
@@ -187,7 +197,7 @@ class Runtime:
 
     def _sweep(self) -> None:
         now = monotonic()
-        witnessed = 0.0 if self.output.blocked else min(now - self._swept_at, 2 * SWEEP)
+        witnessed = min(now - self._swept_at, 2 * SWEEP)
         self._swept_at = now
         with self.vital():
             for worker in list(self.workers):

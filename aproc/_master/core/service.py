@@ -61,11 +61,11 @@ class Service(BaseGroup):
             raise SettingsError(f"{self.name} follows its backlog; change its scale rule")
         await self.set_count(wanted)
 
-    async def set_count(self, count: int, patient: bool = False) -> None:
+    async def set_count(self, count: int) -> None:
         if count != self.count and self.wanted is not Wanted.GONE:
             log.info("scaling %s from %d to %d", self.name, self.count, count)
             self.runtime.events.emit("scaled", self.name, f"from {self.count} to {count}")
-            self._resize(count, "scaled down", patient)
+            self._resize(count, "scaled down" if count < self.count else "scaled up")
 
     async def await_scaled(self) -> None:
         for slot in [] if self.keeper.standby else self.slots.copy():
@@ -75,17 +75,17 @@ class Service(BaseGroup):
         for worker in [worker for worker in self.workers if worker.index >= self.count]:
             await worker.gone.wait()
 
-    def _resize(self, count: int, reason: str, patient: bool = False) -> None:
+    def _resize(self, count: int, reason: str) -> None:
         self.count = count
         wanted = count if self.is_wanted else 0
-        self.shed(wanted, reason, patient)
+        self.shed(0 if self.miscounted(self.generation) else wanted, reason)
         for listener in self.generation.listeners:
             listener.trim(max(count, 1))
         for slot in self.extend(wanted):
             slot.ensure()
         self._check_finished()
 
-    def shed(self, count: int, reason: str, patient: bool) -> None:
+    def shed(self, count: int, reason: str, patient: bool = True) -> None:
         while len(self.slots) > count:
             self.slots.pop().close(reason, patient)
 
@@ -114,9 +114,18 @@ class Service(BaseGroup):
     # What slots ask of their group.
 
     def may_spawn(self, slot: Slot, generation: Generation) -> bool:
-        if rollout.is_stop_first(generation.settings) and self._occupants[slot.index]:
-            return False
+        if rollout.is_stop_first(generation.settings):
+            is_surplus = slot.index >= self.count_for(generation)
+            if self._occupants[slot.index] or is_surplus or self.miscounted(generation):
+                return False
         return self.is_wanted and self.keeper.allows_a_worker and not self.runtime.stopping
+
+    def miscounted(self, generation: Generation) -> list[Worker]:
+        """Workers that share the work out by `ctx.count` must all agree on it."""
+        if generation.settings.surge != 0 or generation.spec.kind.program:
+            return []
+        count = self.count_for(generation)
+        return [worker for worker in self.workers if worker.group_count != count]
 
     def spawn_for(self, slot: Slot, generation: Generation) -> Worker:
         def on_change(worker: Worker, change: Change) -> None:
@@ -128,7 +137,7 @@ class Service(BaseGroup):
                 self._occupants[slot.index] -= 1
             slot.on_change(worker, change)
             if change is Change.EXITED:
-                for heir in self.slots[slot.index : slot.index + 1]:
+                for heir in self.slots[slot.index : slot.index + 1] if self.workers else self.slots:
                     heir.ensure()  # one that is replaced stop-first has been waiting for this
                 self._check_finished()
 
@@ -154,6 +163,11 @@ class Service(BaseGroup):
         self.runtime.events.emit("failed", self.name, self.failure.message)
         self.stop(Wanted.GONE, "the group gave up")
         return False
+
+    def predecessors(self, slot: Slot) -> list[Worker]:
+        """Those that have left this slot, and are still draining."""
+        found = (each for each in self.workers if each.index == slot.index)
+        return [each for each in found if each not in (slot.worker, slot.successor)]
 
     def _check_finished(self) -> None:
         done = self.is_wanted and self.slots and all(slot.done for slot in self.slots)
@@ -189,7 +203,7 @@ class Service(BaseGroup):
     async def roll_back(self) -> None:
         if not self.is_wanted:
             return
-        self.shed(self.count, "the reload failed", patient=False)
+        self.shed(self.count, "the reload failed")
         moved = [slot for slot in self.slots if slot.generation is not self.generation]
         try:
             await rollout.move(self, moved, self.generation, "the reload failed")
@@ -213,7 +227,7 @@ class Service(BaseGroup):
 
     @property
     def ready(self) -> bool:
-        if not self.is_wanted or self.keeper.standby or self.finished.is_set():
+        if not (self.is_wanted and self.count) or self.keeper.standby or self.finished.is_set():
             return super().ready
         return any(slot.worker and slot.worker.is_ready for slot in self.slots)
 

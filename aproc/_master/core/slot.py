@@ -53,7 +53,7 @@ class Slot:
         self.successor = self._group.spawn_for(self, generation)
         return self.successor
 
-    def promote(self, generation: Generation, reason: str, patient: bool) -> Worker | None:
+    def promote(self, generation: Generation, reason: str) -> Worker | None:
         """Make the successor current, and drain and return the worker that it replaces."""
         if not (new := self.successor):
             return None
@@ -63,7 +63,7 @@ class Slot:
         self.done = False
         self._note_readiness(new)
         if old:
-            old.drain(reason, patient=patient)
+            old.drain(reason, patient=True)
         return old
 
     def withdraw(self, reason: str) -> None:

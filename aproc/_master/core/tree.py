@@ -19,12 +19,13 @@ from aproc._logs import Formatter
 from aproc._master.core.batch import Batch, Cron
 from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Totals, Wanted
+from aproc._master.core.rollout import is_stop_first
 from aproc._master.core.runtime import Options, Runtime, Spec, log
 from aproc._master.core.service import Service
 from aproc._master.core.tasks import together
 from aproc._master.io.output import SinkHandler
 from aproc._text import plural
-from aproc._wire.kinds import Ready
+from aproc._wire.kinds import RELEASE, Ready
 from aproc._wire.messages import Exited
 from aproc.errors import AprocError, SettingsError
 from aproc.reports import Status
@@ -129,17 +130,40 @@ class Tree:
 
     async def _reload(self, specs: list[Spec], complete: bool) -> None:
         log.info("reloading")
-        await self._apply(specs)
         wanted = {spec.settings.name for spec in specs}
+        kept = {name for name in wanted if complete and self._is_kept(name, specs)}
+        for name in sorted(kept):
+            log.info("keeping %s as it is (on_reload)", name)
+        await self._apply([spec for spec in specs if spec.settings.name not in kept])
         for name in [name for name in self.groups if complete and name not in wanted]:
             log.info("removing %s", name)
             self.remove(self.groups[name], "reload", patient=True)
-        for name in wanted & set(self.groups):
+        for name in (wanted - kept) & set(self.groups):
             number = self.groups[name].generation.number
             log.info("reloaded %s; it is at generation %d", name, number)
             self.runtime.events.emit("reloaded", name, f"generation {number}")
 
+    def _is_kept(self, name: str, specs: list[Spec]) -> bool:
+        new = next(spec.settings for spec in specs if spec.settings.name == name)
+        is_needed = any(name in spec.settings.after for spec in specs)
+        keep = new.on_reload == "keep" if new.on_reload else bool(new.command and is_needed)
+        old = self.groups.get(name)
+        return keep and bool(old and not old.finished.is_set() and vars(old.settings) == vars(new))
+
+    async def release(self, specs: list[Spec]) -> list[Spec]:
+        """Run the release command, if one is among these, and return the others."""
+        for spec in specs:
+            if spec.kind is RELEASE:
+                self._incoming.add(batch := Batch(Generation(self.runtime, spec, 1), Totals()))
+                try:
+                    await batch.run_as_gate()
+                finally:
+                    self._incoming.discard(batch)
+                    self.remove(batch)
+        return [spec for spec in specs if spec.kind is not RELEASE]
+
     async def _apply(self, specs: list[Spec]) -> None:
+        specs = await self.release(specs)
         generations: dict[str, Generation] = {}
         groups: dict[str, BaseGroup] = {}
         for spec in specs:
@@ -155,7 +179,10 @@ class Tree:
             for other in generations[name].settings.after:
                 if other in up:
                     await up[other].wait()
-            group = groups[name]
+            group, old = groups[name], self.groups.get(name)
+            if old and old is not group and any(map(is_stop_first, (old.settings, group.settings))):
+                old.stop(Wanted.STOPPED, "reload", patient=True)
+                await old.close()
             await (group.start() if group in new else group.roll(generations[name]))
             if group in new and type(group) is not Batch:
                 log.info("%s", _summary(group))
@@ -244,7 +271,7 @@ class Tree:
         return self._leaving[group]
 
     def _forget(self, group: BaseGroup) -> None:
-        del self._leaving[group]
+        self._leaving.pop(group, None)
         if all(other.name != group.name for other in self._all()):
             self._totals.pop(group.name, None)
 
@@ -258,16 +285,37 @@ class Tree:
             runtime.output.make_room()
             for task in runtime.tasks:
                 task.cancel()
-            for group in self._all():
-                self.remove(group)
+            groups, now = self._all(), monotonic()
+            grace = max((group.settings.grace for group in groups), default=0)
+            whole = max(
+                (each.settings.grace + each.settings.kill_after for each in groups), default=0
+            )
+            for group in groups:
+                users = [each for each in groups if group.name in each.settings.after]
+                if users and group not in self._leaving:
+                    waiting = self._remove_after(users, group, by=now + (grace + whole) / 2)
+                    self._leaving[group] = runtime.launch(waiting, through_stop=True)
+                else:
+                    self.remove(group)
+            runtime.stop_by = now + grace, now + whole
+
+    async def _remove_after(self, users: list[BaseGroup], group: BaseGroup, by: float) -> None:
+        """Groups stop in the reverse of `after`."""
+        for user in users:
+            while user in self._leaving and monotonic() < by:
+                await asyncio.wait([self._leaving[user]], timeout=by - monotonic())
+        del self._leaving[group]
+        await self.remove(group)
 
     def kill(self, reason: str) -> None:
         self.begin_stop()
+        for group in self._all():
+            group.stop(Wanted.GONE, reason)
         for worker in list(self.runtime.workers):
             worker.kill(reason)
 
     async def stop(self) -> None:
-        """Drain every group at once, and return when no process is left."""
+        """Drain every group, and return when no process is left."""
         runtime = self.runtime
         self.begin_stop()
         while pending := {*runtime.tasks, *self._leaving.values()}:

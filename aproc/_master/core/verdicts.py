@@ -4,7 +4,6 @@ import signal
 from typing import NamedTuple
 
 from aproc._text import plural
-from aproc._wire.kinds import Kind
 from aproc._wire.messages import Ending
 
 
@@ -40,10 +39,13 @@ def judge(
     ending: Ending | None,
     verdict: str | None,
     drained: str | None,
-    kind: Kind,
+    stop_signal: int | None,
     open_jobs: int,
 ) -> Exit:
-    """The master's own verdict counts first, then the worker's last words, then its exit code."""
+    """The master's own verdict counts first, then the worker's last words, then its exit code.
+
+    `stop_signal` is given for a program, which may obey it by dying of it.
+    """
     if code is None and ending and not verdict:
         code = ending.code
     _, reason, trace, place = ending or Ending(0)
@@ -51,7 +53,7 @@ def judge(
         return Exit(code, verdict + (f"; it was at {place}" if place else ""), True, trace, True)
     if reason:
         return Exit(code, f"failed: {reason}", True, trace)
-    obeyed = kind.program and code in (-signal.SIGTERM, 128 + signal.SIGTERM, None)
+    obeyed = stop_signal and code in (-stop_signal, 128 + stop_signal, None)
     if drained and (code == 0 or obeyed):
         how = f"was cancelled at {place}" if place else "stopped"
         return Exit(code, f"{how} ({drained})", False)

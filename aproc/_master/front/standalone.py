@@ -27,6 +27,7 @@ from aproc._master.io.output import PATIENCE
 from aproc._master.process.spawn import Boot, Spawned
 from aproc._wire import requests
 from aproc._wire.channel import Message
+from aproc._wire.kinds import RELEASE
 from aproc._wire.signals import MASTER_SIGNALS
 from aproc.errors import AprocError
 
@@ -55,6 +56,14 @@ def load_extras(settings: MasterSettings) -> None:
     for extra in ("metrics", "watch"):
         if getattr(settings, extra):
             import_module(f"aproc._master.front.{extra}")
+
+
+def _as_group(release: list[str], groups: list[GroupSettings], directory: str) -> GroupSettings:
+    """The release command runs with what the groups that run the project's code have in common."""
+    first, *others = [group for group in groups if group.run] or groups
+    env = {k: v for k, v in first.env.items() if all(each.env.get(k) == v for each in others)}
+    user = first.user if all(each.user == first.user for each in others) else None
+    return GroupSettings(name="release", command=release, chdir=directory, env=env, user=user)
 
 
 class Standalone:
@@ -151,16 +160,19 @@ class Standalone:
             watcher = asyncio.create_task(watch(places, self._on_save, self._stopped))
             services.push_async_callback(asyncio.wait, [watcher])
 
-    def _specs(self, groups: list[GroupSettings]) -> list[Spec]:
+    def _specs(self, settings: MasterSettings, groups: list[GroupSettings]) -> list[Spec]:
         if self._runtime.listeners.activated and len(groups) == 1 and not groups[0].bind:
             groups[0].bind = ["systemd"]
-        return [Spec.of(group) for group in groups]
+        specs = [Spec.of(group) for group in groups]
+        if settings.release:
+            specs.append(Spec(_as_group(settings.release, groups, self._launch.directory), RELEASE))
+        return specs
 
     async def _supervise(self) -> None:
         launch, tree = self._launch, self._tree
         log.info("starting %s as PID %d", launch.instance.name, os.getpid())
         try:
-            await tree.start(self._specs(launch.groups))
+            await tree.start(self._specs(launch.settings, launch.groups))
         except AprocError as error:
             if self._runtime.stopping:
                 return
@@ -327,7 +339,7 @@ class Standalone:
         return None
 
     async def _reload(self) -> object:
-        await self._tree.reload(lambda: self._specs(self._launch.reread(False)[1]))
+        await self._tree.reload(lambda: self._specs(*self._launch.reread(False)))
         return {name: group.generation.number for name, group in self._tree.groups.items()}
 
     async def _restart(self) -> object:

@@ -1,8 +1,8 @@
 """Children's output on its way to the master's stdout and stderr, in whole lines.
 
 A thread does the writing, because the streams may be shared with other programs and so cannot be
-made non-blocking. When the reader falls behind, the master stops reading from children: they wait,
-nothing is lost, and supervision goes on.
+made non-blocking. When the reader falls behind, the master stops reading from the children that
+go on printing much: they wait, nothing is lost, and the others and supervision go on.
 
 A child that prints line after line is read once a millisecond, from a larger pipe. Reading each
 line as it came would take the master a whole core, and slow the child with the wake-ups.
@@ -15,11 +15,13 @@ import select
 import threading
 import zlib
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
 from aproc._host import system
 from aproc._master.process.spawn import output_pipes
+from aproc._text import plural
 
 LONGEST_LINE = 1 << 20  # a longer one is passed on in pieces
 PATIENCE = 2.0  # for a reader that takes nothing, at the end
@@ -40,7 +42,9 @@ class Sink:
         self.fd = fd
         self.is_terminal = os.isatty(fd)
         self.paused: set[Pipe] = set()
-        self.taken = self.written = 0  # each is changed by one thread only
+        self.taken = self.written = self.dropped = 0  # each is changed by one thread only
+        self._unsaid = 0  # dropped lines that the log has not yet owned up to
+        self._writing = memoryview(b"")
         self._output = output
         self._queue: deque[bytes] = deque()
         self._wake = threading.Condition()
@@ -76,27 +80,36 @@ class Sink:
                 while self._queue and size < _CHUNK:  # a large one alone needs no copy
                     pieces.append(self._queue.popleft())
                     size += len(pieces[-1])
-            data = memoryview(b"".join(pieces))
-            while data:
-                count = self._write_some(data[:_CHUNK])
+                self._writing = memoryview(b"".join(pieces))
+            while self._writing:
+                count = self._write_some(self._writing[:_CHUNK])
+                self._writing = self._writing[count:]
                 self.written += count
-                data = data[count:]
             with suppress(RuntimeError):  # the loop has closed
                 if self.paused and self.waiting < self._output.pause_at / 2:
                     self._output.loop.call_soon_threadsafe(self.resume)
 
     def _write_some(self, data: memoryview) -> int:
         try:
+            if self._unsaid:
+                os.write(self.fd, f"\naproc: {describe_loss(self._unsaid)}\n".encode())
+                self._unsaid = 0
             return os.write(self.fd, data)
         except BlockingIOError:
             select.select([], [self.fd], [])
             return 0
         except OSError:  # the reader has gone, or the disk is full; work matters more than its log
+            self.dropped += (lines := bytes(data).count(b"\n"))
+            self._unsaid += lines
             return len(data)
+
+    def unwritten_lines(self) -> int:
+        with self._wake:
+            return sum(bytes(piece).count(b"\n") for piece in (self._writing, *self._queue))
 
     def resume(self) -> None:
         while self.paused and self.waiting < self._output.pause_at:
-            self.paused.pop().listen()
+            self.paused.pop().resume()
 
     def close(self) -> None:
         with self._wake:
@@ -124,7 +137,12 @@ class Muted(Sink):
 class Pipe:
     """One pipe from one child."""
 
-    def __init__(self, fd: int, sink: Sink, label: str, output: "Output") -> None:
+    def __init__(
+        self, fd: int, sink: Sink, label: str, output: "Output", on_pause: Callable[[], None]
+    ) -> None:
+        """`on_pause` is called when `is_paused` changes."""
+        self._on_pause = on_pause
+        self._excess = 0  # bytes read since the reader fell behind
         self._fd = fd
         self._sink = sink
         self._output = output
@@ -138,6 +156,14 @@ class Pipe:
         if self._fd >= 0:
             self._output.loop.add_reader(self._fd, self._on_readable)
 
+    @property
+    def is_paused(self) -> bool:
+        return self in self._sink.paused
+
+    def resume(self) -> None:
+        self.listen()
+        self._on_pause()
+
     def _on_readable(self) -> None:
         count, output = self._read(), self._output
         if self._fd < 0:
@@ -147,9 +173,11 @@ class Pipe:
         if busy and self not in output.wide and len(output.wide) < _WIDE_PIPES:
             output.wide.add(self)
             system.widen_pipe(self._fd, _WIDE_PIPE)
-        if self._sink.waiting >= output.pause_at:
+        self._excess = self._excess + count if self._sink.waiting >= output.pause_at else 0
+        if self._excess >= _CHUNK:
             output.loop.remove_reader(self._fd)
             self._sink.paused.add(self)
+            self._on_pause()
             self._sink.resume()  # the thread may have caught up before it could see us
         elif busy and count < _CHUNK:
             output.loop.remove_reader(self._fd)
@@ -199,6 +227,10 @@ class Pipe:
             self._end()
 
 
+def describe_loss(lines: int) -> str:
+    return f"{plural(lines, 'line')} of output could not be written, and had to be dropped"
+
+
 def _prefix(label: str) -> bytes:
     text = f"{label:<10} | "
     if not os.environ.get("NO_COLOR"):
@@ -219,15 +251,19 @@ class Output:
         self.pipes = len(self._sinks) if capture else 0
         self.errors = self._sinks[-1]
 
-    @property
-    def blocked(self) -> bool:
-        """Whether children may be waiting for the reader, through no fault of theirs."""
-        return any(sink.paused for sink in self._sinks)
+    def dropped_lines(self, at_the_end: bool = False) -> int:
+        """Those that could not be written. At the end, those that still wait are lost as well."""
+        return sum(sink.dropped + (at_the_end and sink.unwritten_lines()) for sink in self._sinks)
 
-    def relay(self, fds: list[int], label: str, muted: Muted | None = None) -> list[Pipe]:
-        return [
-            Pipe(fd, muted or sink, label, self) for fd, sink in zip(fds, self._sinks, strict=False)
-        ]
+    def relay(
+        self,
+        fds: list[int],
+        label: str,
+        muted: Muted | None = None,
+        on_pause: Callable[[], None] = lambda: None,
+    ) -> list[Pipe]:
+        pairs = zip(fds, self._sinks, strict=False)
+        return [Pipe(fd, muted or sink, label, self, on_pause) for fd, sink in pairs]
 
     def make_room(self) -> None:
         self.pause_at = _PAUSE_AT_WHEN_STOPPING

@@ -23,6 +23,8 @@ class Health:
         self._job_late = Lateness()
         self._sample = (worker.life.born, 0.0)  # a time, and the CPU seconds used by then
         self._cpu = 0.0
+        self._asked_at = worker.life.born  # to drain
+        self._weight = 0  # its own memory, when it was last ready
 
     def count(self, cell: int) -> int:
         return int(board.read(self._worker.row, cell))
@@ -31,30 +33,50 @@ class Health:
     def running(self) -> int:
         return board.running(self._worker.row)
 
+    @property
+    def is_blocked(self) -> bool:
+        """Whether it may be waiting for the reader of the log, through no fault of its own."""
+        return any(pipe.is_paused for pipe in self._worker.pipes)
+
+    def note_blocking(self) -> None:
+        self._worker.row[board.BLOCKED_AT] = inf if self.is_blocked else monotonic()
+
     def observe(self) -> Observed:
-        running = self.running
-        blocked = self._worker.generation.runtime.output.blocked
-        return Observed(running, inf if running or self._worker.kind.batch else 0.0, blocked)
+        worker = self._worker
+        if worker.life.phase is not Phase.DRAINING:
+            self._asked_at = monotonic()
+        until = board.busy_until(worker.row, self._asked_at, worker.settings.kill_after)
+        return Observed(self.running, inf if worker.kind.batch else until, self.is_blocked)
 
     def check(self, now: float, witnessed: float) -> None:
         worker = self._worker
         settings, row = worker.settings, worker.row
-        limit = settings.stall_timeout
+        witnessed = 0.0 if self.is_blocked else witnessed
         deadline = row[board.OVERDUE] or row[board.DEADLINE]
+        # A job that has been given longer may block the loop for that long.
+        limit = settings.stall_timeout and (inf if now < deadline < inf else settings.stall_timeout)
         if self._job_late.measure(deadline, now, witnessed) >= settings.kill_after:
             worker.condemn("a job ran past its timeout and could not be cancelled")
         elif worker.life.phase is Phase.STARTING:
             return  # start_timeout covers it
         elif limit and self._loop_late.measure(row[board.BEAT], now, witnessed) >= limit:
             worker.condemn(f"its loop was blocked for {seconds(limit)} (stall_timeout)")
-        if not worker.is_ready or worker.life.retiring or not worker.pid:
-            return
-        if settings.max_age and now - worker.life.born >= settings.max_age:
+        if worker.is_ready and settings.max_age and now - worker.life.born >= settings.max_age:
             worker.retire(f"it reached max_age ({seconds(settings.max_age)})")
-        elif settings.max_memory:
-            process = system.process(worker.pid)
-            if process and process.memory > settings.max_memory:
-                worker.retire(f"it uses {process.memory >> 20} MiB, above max_memory")
+        if settings.max_memory and not worker.kind.helper:
+            self._weigh(settings.max_memory)
+
+    def _weigh(self, limit: int) -> None:
+        worker = self._worker
+        if not worker.pid:
+            return
+        used = system.own_memory(worker.pid, worker.template.pid, worry=limit)
+        if worker.is_ready:
+            self._weight = used
+            if used > limit:
+                worker.retire(f"it uses {used >> 20} MiB, above max_memory")
+        elif used > max(self._weight, limit) + limit:  # it may finish, but not sink the host
+            worker.cut(f"it grew by max_memory again as it drained, to {used >> 20} MiB")
 
     def figures(self) -> dict[str, Any]:
         """The measured fields of a WorkerStatus."""

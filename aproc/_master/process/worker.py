@@ -12,6 +12,7 @@ import socket
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,10 +23,11 @@ from aproc._master.core.lifecycle import Action, Change, Event, Notice, Phase, T
 from aproc._master.core.runtime import log
 from aproc._master.core.verdicts import Exit
 from aproc._master.io.output import Muted, Pipe
+from aproc._master.process import readiness
 from aproc._master.process.dumps import StackReader
 from aproc._master.process.health import Health
 from aproc._master.process.link import ExitWatch, Link, close_all
-from aproc._wire import board, messages
+from aproc._wire import board, messages, signals
 from aproc._wire.channel import Malformed, Message
 from aproc._wire.kinds import Kind, Ready
 from aproc._wire.messages import Milestone
@@ -60,6 +62,7 @@ class Worker:
         self.settings = generation.settings
         self.kind = post.kind
         self.index = post.slot
+        self.group_count = post.group_count
         self.label = post.kind.label.format(group=self.settings.name, index=post.slot)
         self.life = lifecycle.begin(_terms(generation, post), monotonic())
         self.pid: int | None = None
@@ -75,9 +78,10 @@ class Worker:
         self._post = post
         self._owner = owner
         self._stacks = StackReader()
-        self._muted = Muted(runtime.output) if post.errand else None
+        self._muted = Muted(runtime.output) if post.kind.helper and post.kind.batch else None
         self._link: Link | None = None
         self._watch: ExitWatch | None = None
+        self._notify: readiness.NotifySocket | None = None
         self._held: list[int] = []  # the lifeline, and until the fork the output
         self._unsent: list[lifecycle.Signal] = []
         self._actions: deque[Action] = deque()
@@ -117,6 +121,9 @@ class Worker:
             attendant = None if self.kind.helper else generation.spec.attendant
             theirs += (line := attendant.attach(self) if attendant else [])
             listeners = [] if self.kind.helper else generation.listeners
+            if self.kind.program and not self.kind.batch and system.LINUX:
+                announce = partial(self.feed, messages.Reached(Milestone.ANNOUNCED))
+                self._notify = readiness.NotifySocket(announce)
             request = messages.Fork(
                 worker=self.id,
                 plan=generation.id,
@@ -133,6 +140,7 @@ class Worker:
                 sockets=[each.socket(self.index).fileno() for each in listeners] + line,
                 errand=post.errand,
                 cold=generation.cold and not post.errand,
+                notify=self._notify.name if self._notify else None,
             )
             self.template.link.send(request)
         except OSError as error:
@@ -141,7 +149,8 @@ class Worker:
             close_all(theirs)
 
     def drain(self, reason: str, *, patient: bool = False) -> None:
-        self.feed(lifecycle.Drain(reason, patient))
+        within = self._runtime.time_left()
+        self.feed(lifecycle.Drain(reason, patient and not self._runtime.stopping, None, within))
 
     def retire(self, reason: str) -> None:
         self.feed(messages.Retire(reason))
@@ -165,7 +174,7 @@ class Worker:
         )
 
     def show_output(self) -> None:
-        """A scout's output would only repeat the workers', so it is shown only if it fails."""
+        """The output of a scout or a check would be noise, so it is shown only if that fails."""
         if self._muted:
             self._muted.pass_on()
 
@@ -200,6 +209,8 @@ class Worker:
                 self.send(action)
             case lifecycle.ShowStacks(reason):
                 self._runtime.launch(self._show_stacks(reason), through_stop=True)
+            case lifecycle.RunCheck():
+                self._runtime.launch(readiness.run_check(self))
             case lifecycle.KillTemplate():
                 self.template.kill()
 
@@ -212,11 +223,13 @@ class Worker:
     def _signal(self, number: int, group: bool = False) -> None:
         if self.exit:
             return
+        if self.kind.program and number != signal.SIGKILL:  # for its template, and before it dies
+            self.row[board.DISMISSED] = board.ALL if group else board.TOP
         if not self.pid:
             self._unsent.append(lifecycle.Signal(number, group))
         elif group:
             system.signal_group(self.pid, number)
-        else:
+        elif not self.life.vanished:
             system.send_signal(self.pid, None, number)
 
     def hear_of(self, message: Message) -> None:
@@ -249,7 +262,9 @@ class Worker:
         self.feed(forked)
 
     def _relay_output(self) -> None:
-        self.pipes += self._runtime.output.relay(self._held[1:], self.label, self._muted)
+        self.pipes += self._runtime.output.relay(
+            self._held[1:], self.label, self._muted, self.health.note_blocking
+        )
         del self._held[1:]
 
     def _hear(self, message: Message) -> None:
@@ -277,11 +292,11 @@ class Worker:
             self._owner(self, Change.EXITED)  # before the tidying, so that its heir starts sooner
         finally:
             close_all(self._held)
-            for part in (self._link, self._watch):
+            for part in (self._link, self._watch, self._notify):
                 if part:
                     part.close()
             # With no cycle left it is freed at once, however seldom the collector runs.
-            self._link = self._watch = None
+            self._link = self._watch = self._notify = None
             del self._timer, self._owner
             self.row = board.private_row()
             self.template.discharge(self)
@@ -290,13 +305,17 @@ class Worker:
 
 def _terms(generation: "Generation", post: Post) -> Terms:
     settings, kind = generation.settings, post.kind
-    by_word = kind.ready is Ready.BY_WORD or (settings.ready == "explicit" and not kind.program)
+    by_word = kind.ready is Ready.BY_WORD or settings.ready == "explicit"
     hint = ""
     if post.bar and not by_word:
         hint = "; the worker before it announced when it was ready, so this one must too"
         if post.bar is Milestone.WORKING:
             hint = "; it never reached a loop or looked at ctx.stopping, as the one before it had"
+    elif kind.program:
+        hint = "; it never sent READY=1 to NOTIFY_SOCKET"
     elif settings.bind and not by_word:
         hint = ", having never used ctx.serve() or ctx.sockets"
     bar = Milestone.ANNOUNCED if by_word else post.bar
-    return Terms(kind, bar, settings.start_timeout, settings.grace, settings.kill_after, hint)
+    times = settings.start_timeout, settings.grace, settings.kill_after
+    checked = isinstance(settings.ready_check, list) and not kind.helper
+    return Terms(kind, bar, *times, hint, signals.by_name(settings.stop_signal), checked)

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from aproc._host.pidlock import WORKERS, join_family
 from aproc._wire import channel, messages, signals
+from aproc._wire.kinds import KINDS
 from aproc.child.plan import Plan
 from aproc.errors import AprocError
 
@@ -25,7 +26,10 @@ def check(plan: Plan) -> None:
 
 
 def become(plan: Plan, fork: messages.Fork, keep: list[int]) -> NoReturn:
-    command = plan.settings.command or []
+    settings = plan.settings
+    command = list((settings.ready_check if KINDS[fork.kind].helper else settings.command) or ())
+    if fork.notify:
+        os.environ["NOTIFY_SOCKET"] = fork.notify
     floor = _OUT_OF_REACH + len(fork.sockets)
     report = fcntl.fcntl(fork.channel, fcntl.F_DUPFD_CLOEXEC, floor)
     sockets = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, floor) for fd in fork.sockets]

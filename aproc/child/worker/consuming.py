@@ -69,7 +69,9 @@ class Consumer(Generic[T]):
         pause = 0.0
         while not ctx.stopping:
             began = monotonic()
-            items = await fetch(self._concurrency - len(tasks))
+            if not (room := await self._internals.room_for_jobs(self._concurrency - len(tasks))):
+                continue
+            items = await fetch(room)
             self._internals.imply_ready()
             if isinstance(items, str | bytes | dict):
                 raise TypeError(f"fetch must return a list of items, not a {type(items).__name__}")

@@ -30,6 +30,8 @@ class Context:
     """The group's name."""
     index: int
     """The slot, from 0. A replacement keeps it."""
+    count: int
+    """How many workers its group had when this one started. With `surge = 0`, it still has."""
     generation: int
     """The version of the code, from 1."""
     timers: TimerWheel
@@ -39,6 +41,7 @@ class Context:
         self._internals = internals
         self.name = internals.settings.name
         self.index = internals.identity.slot
+        self.count = internals.identity.group_count
         self.generation = internals.identity.generation
         self.timers = internals.timers
         vars(self)["job"] = internals.jobs.job  # one call less on the hot path

@@ -10,6 +10,7 @@ from typing import Any
 from aproc._config.values import nearest
 from aproc.child.compat.uvicorn import Config, Engine
 from aproc.child.plan import Plan
+from aproc.child.worker.checkup import check_path
 from aproc.child.worker.internals import Internals
 from aproc.child.worker.serving import Acceptor
 from aproc.errors import SettingsError, StartError
@@ -98,6 +99,9 @@ async def serve(internals: Internals, config: Config) -> None:
     try:
         await engine.tick()
         internals.timers.every(1, engine.tick)
+        if isinstance(path := internals.settings.ready_check, str):
+            with internals.jobs.off_the_record():
+                await check_path(engine.protocol_factory(), path)
         await acceptor.start()
         internals.imply_ready()
         await internals.ctx.wait_stop()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from aproc._config.settings import GroupSettings
 from aproc._wire import messages
-from aproc._wire.board import Row
+from aproc._wire.board import STARTED, Row
 from aproc._wire.channel import Message
 from aproc._wire.kinds import OnStop
 from aproc._wire.messages import Milestone
@@ -57,7 +57,6 @@ class Internals:
         self.on_message: Callable[[Message], object] = lambda _: None  # for what is the runner's
         self.reached = Milestone.NONE
         self.retiring = False
-        self.stops_at_limit = False  # it takes no more work once it has reached max_jobs
         self.timers = TimerWheel(loop=loop)
         self.jobs = Jobs(
             loop, row, timeout=settings.job_timeout, limit=settings.max_jobs, on_limit=self._spent
@@ -66,7 +65,7 @@ class Internals:
         self._loops = Loops(self.jobs, project, tasks, settings.grace)
         self.drain = Drain(self.jobs, self.timers, self._loops, on_stop, settings.grace)
         self.drain.on_claim = lambda: self.reach(Milestone.WORKING)
-        self.reprieved = asyncio.Event()  # it cannot be replaced for now, so max_jobs is waived
+        self.reprieved = False  # it cannot be replaced for now, so max_jobs is waived
         self.ctx = Context(self)
 
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
@@ -96,13 +95,25 @@ class Internals:
         if self.settings.ready != "explicit":
             self.reach(Milestone.ANNOUNCED)
 
-    def retire(self, reason: str, idle: bool = False) -> None:
+    def retire(self, reason: str) -> None:
         if not self.retiring:
             self.retiring = True
-            self.tell(messages.Retire(reason, idle))
+            self.tell(messages.Retire(reason))
+
+    async def room_for_jobs(self, wanted: int) -> int:
+        """How many of these it may take within max_jobs. With none left, it waits for its drain."""
+        limit = self.settings.max_jobs
+        if not limit or self.reprieved:
+            return wanted
+        if (left := limit - int(self.row[STARTED])) > 0:
+            return min(wanted, left)
+        self._spent()
+        while not (self.reprieved or self.drain.begun):
+            await asyncio.sleep(0.01)
+        return 0
 
     def _spent(self) -> None:
-        self.retire(f"it reached max_jobs ({self.settings.max_jobs})", self.stops_at_limit)
+        self.retire(f"it reached max_jobs ({self.settings.max_jobs})")
 
     async def wind_up(self) -> None:
         """After the user's function: let what it left open finish, and cancel its other tasks."""

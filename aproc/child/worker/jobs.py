@@ -8,7 +8,8 @@ worker that cannot cancel it.
 import asyncio
 import logging
 from asyncio import CancelledError, current_task
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from heapq import heappop, heappush
 from math import inf, nextafter
 from time import monotonic
@@ -28,6 +29,8 @@ from aproc._wire.board import (
     STARTED,
     TIMED_OUT,
     Row,
+    private_row,
+    running,
 )
 from aproc.child.worker import stacks
 from aproc.timers import TimerWheel
@@ -164,6 +167,18 @@ class Jobs:
     def connection(self) -> Job:
         """A job that only has a timeout if `job_timeout` gives one, and is otherwise endless."""
         return self.endless() if self._timeout is None else self.job()
+
+    @contextmanager
+    def off_the_record(self) -> Iterator[None]:
+        """For jobs that are ours, and count neither in `status` nor for max_jobs."""
+        row, allowance = self.row, self.allowance
+        self.row, self.allowance = private_row(), -1
+        try:
+            yield
+        finally:
+            # One may still be open, and its end will be counted.
+            row[STARTED] += running(self.row)
+            self.row, self.allowance = row, allowance
 
     def count_start(self) -> None:
         """For a pool's call, which may run with no task, and whose pool keeps its time."""

@@ -200,7 +200,7 @@ class WorkerProcess:
                 if not message.patient:
                     self._drain.hurry()
             elif isinstance(message, messages.Reprieve):
-                self._internals.reprieved.set()
+                self._internals.reprieved = True
             else:
                 self._internals.on_message(message)
 
