@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 State = Literal["starting", "ready", "draining", "backoff", "done"]
-GroupState = Literal["starting", "running", "stopping", "stopped", "done", "failed"]
+GroupState = Literal["starting", "running", "stopping", "stopped", "done", "failed", "inherited"]
 Preload = Literal["libraries", "app", "none"]
 EventKind = Literal[
     "spawned", "ready", "draining", "exited", "scaled", "reloaded", "failed", "alert", "dropped"
@@ -89,6 +89,8 @@ class Status:
     """Whether every group is."""
     uptime: float
     groups: list[GroupStatus]
+    dropped_lines: int = 0
+    """Lines of output that could not be written, as when the disk is full."""
 
 
 @dataclass(frozen=True, slots=True)

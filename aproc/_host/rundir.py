@@ -61,7 +61,10 @@ def current_directory() -> str:
 
 
 def write_file(path: str, content: str) -> None:
-    """Replace `path` in one step, following no link."""
+    """Replace `path` in one step, following no link. No change needs no room on the disk."""
+    with suppress(OSError), open(os.open(path, os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as old:
+        if old.read(len(content) + 1) == content.encode():
+            return
     draft = f"{path}.{os.urandom(4).hex()}"
     try:
         with open(draft, "x", opener=lambda name, flags: os.open(name, flags, 0o644)) as file:

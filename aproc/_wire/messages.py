@@ -8,6 +8,7 @@ land on another. Its row on the board is only storage.
 """
 
 from enum import Enum, IntEnum, auto
+from math import inf
 from typing import Any, NamedTuple
 
 from aproc._wire.channel import Fd
@@ -147,6 +148,22 @@ class Deadlines(NamedTuple):
     kill_at: float
 
 
+class Bequeath(NamedTuple):
+    """The master is about to exec its successor, which knows only `Dismiss` and `Exited`.
+
+    A template takes over its workers' output, and answers `Done`. A worker stops listening.
+    """
+
+
+class Dismiss(NamedTuple):
+    """From that successor: drain this worker, within these limits. Crosses releases."""
+
+    worker: int
+    patient: bool = False
+    grace: float = inf
+    kill_after: float = inf
+
+
 class Load(NamedTuple):
     """What a 0.1 master sends in place of `Setup`, to try the app before a restart."""
 
@@ -200,10 +217,11 @@ class Suspended(NamedTuple):
 
 
 class Exited(NamedTuple):
-    """The worker and its process group have ended."""
+    """The worker and its process group have ended. Crosses releases."""
 
     worker: int
     code: int
+    forced: bool = False  # the template had to cancel or kill it
 
 
 # From the master to a worker.
@@ -300,9 +318,12 @@ class Backlog(NamedTuple):
     error: str = ""
 
 
-TO_TEMPLATE = (Setup, Define, Forget, Learn, Importing, Imported, Seal, Fork, Deadlines, Load)
+TO_TEMPLATE = (
+    *(Setup, Define, Forget, Learn, Importing, Imported, Seal, Fork),
+    *(Deadlines, Bequeath, Dismiss, Load),
+)
 FROM_TEMPLATE = (Done, Failed, Forked, ForkFailed, Suspended, Exited)
-TO_WORKER = (PleaseDrain, Reprieve, Page)
+TO_WORKER = (PleaseDrain, Reprieve, Page, Bequeath)
 FROM_WORKER = (
     Running,
     Reached,

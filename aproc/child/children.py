@@ -29,6 +29,7 @@ class Child:
         self.settings = plan.settings
         self.cancel_at = self.kill_at = inf
         self.code: int | None = None  # once its top process has ended
+        self.forced = False
         self._row = row
         self._stop_signal = signals.by_name(plan.settings.stop_signal)
         self._told: set[int] = set()  # those that its top process left, and that we have signalled
@@ -65,6 +66,7 @@ class Child:
                 self._look_at = now + _LOOK_AGAIN
             else:
                 self._hold_to(now + (0 if until else settings.grace), settings.kill_after)
+        self.forced |= now >= min(self.cancel_at, self.kill_at)
         if now >= self.kill_at:
             self.cancel_at = self.kill_at = inf
             system.signal_group(self.pid, signal.SIGKILL)
@@ -108,10 +110,15 @@ class Children:
         for child in self._find(deadlines.worker):
             child.cancel_at, child.kill_at = deadlines.cancel_at, deadlines.kill_at
 
-    def drain_all(self) -> None:
+    def dismiss(self, order: messages.Dismiss) -> None:
+        for child in self._find(order.worker):
+            child.drain(order.patient, order.grace, order.kill_after)
+
+    def drain_all(self, only_helpers: bool = False) -> None:
         for child in self.by_pid.values():
-            child.drain()
-            self._timed.add(child)
+            if child.kind.helper or not only_helpers:
+                child.drain()
+                self._timed.add(child)
 
     def enforce(self, ending: bool = True) -> float:
         """Act on the deadlines that have passed, and return the next."""
@@ -145,4 +152,4 @@ class Children:
             self._timed.discard(child)
             self._lingering.discard(child)
             self._on_end(child)
-            self._tell(messages.Exited(child.fork.worker, child.code))
+            self._tell(messages.Exited(child.fork.worker, child.code, child.forced))

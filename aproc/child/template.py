@@ -68,7 +68,7 @@ class TemplateProcess:
         self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)  # for the workers
         self._inherited: Inheritance | None = None
         self._follower: Follower | None = None
-        self._alone = False  # the master has gone, or has let this template go
+        self._alone = False  # the master has gone, been replaced, or let this template go
         self._keeps_daemons = False
 
     def run(self) -> NoReturn:
@@ -100,7 +100,8 @@ class TemplateProcess:
         wanted: list[Fork] = []
         while len(wanted) < _BATCH and select.select([self._sock], [], [], 0)[0]:
             if (received := self._decoder.receive(self._sock)) is None:
-                self._take_over()
+                self._poll.unregister(self._sock)
+                self._take_over(drain=True)
                 return
             for message in received:
                 if isinstance(message, Fork):
@@ -135,6 +136,11 @@ class TemplateProcess:
                 self._answer(self._seal)
             case messages.Deadlines():
                 self._children.set_deadlines(message)
+            case messages.Bequeath():
+                self._take_over(drain=False)
+                self._tell(messages.Done())
+            case messages.Dismiss():
+                self._children.dismiss(message)
             case messages.Load():
                 from aproc.child.upgrade import try_app
 
@@ -280,13 +286,14 @@ class TemplateProcess:
             self._private.remove(fd)
             os.close(fd)
 
-    def _take_over(self) -> None:
-        """The master is gone. Drain the workers, and hold them to the same deadlines."""
+    def _take_over(self, drain: bool) -> None:
+        """The master is gone, or is about to be replaced. We end when our last worker has."""
+        self._children.drain_all(only_helpers=not drain)
+        if self._alone:
+            return
         self._alone = True
-        self._poll.unregister(self._sock)
         os.dup2(messages.LAST_OUT_FD, 1)
         os.dup2(messages.LAST_ERR_FD, 2)
-        self._children.drain_all()
         for child in self._children.by_pid.values():
             for fd, target in zip(child.fork.output_read, (1, 2), strict=False):
                 self._relay.add(fd, target)

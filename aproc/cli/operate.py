@@ -55,7 +55,9 @@ def stop_command(words: list[str], given: Given) -> int:
         return 0
     try:
         with _progress(instance, "stopping") as show:
-            ask(instance, requests.Stop(bool(given.get("force"))), show)
+            loss = ask(instance, requests.Stop(bool(given.get("force"))), show)
+        if loss:
+            print(f"aproc: {loss}", file=sys.stderr)
     except (NoSocket, NotRunning):  # in a restart, the signal waits for the new master
         if (now := instance.pidfile.holder()) and now.pid == instance.holder.pid:
             instance.pidfile.signal(signal.SIGQUIT if given.get("force") else signal.SIGTERM)
@@ -78,6 +80,9 @@ def reload_command(words: list[str], given: Given) -> int:
     except AprocError as error:
         raise AprocError(f"the reload failed: {error}") from None
     print("reloaded:", ", ".join(f"{name} is at generation {n}" for name, n in generations.items()))
+    with suppress(AprocError):
+        for key in ask(instance, requests.Health()).get("needs_restart", ()):
+            print(f"aproc: the change to {key} needs `aproc restart`", file=sys.stderr)
     return 0
 
 
@@ -98,12 +103,15 @@ def restart_command(words: list[str], given: Given) -> int:
                 # Its name or its PID file may be what has changed.
                 same = (each for each in running() if each.holder.pid == instance.holder.pid != 0)
                 now = ask(next(same, instance), requests.Health())
-                if now["token"] != old["token"] and now["state"] in ("running", "reloading"):
+                is_up = now["state"] in ("running", "reloading") and not now.get("restarting")
+                if now["token"] != old["token"] and is_up:
                     break
             show()
             time.sleep(0.02)
         else:
             raise AprocError("the new master did not start; its log says why")
+    if now.get("failures"):
+        raise AprocError("\n".join(["the restart failed; any old workers go on", *now["failures"]]))
     if old["losses"]:
         raise AprocError("\n  ".join(["restarted, but work was cut off:", *old["losses"]]))
     print("restarted")

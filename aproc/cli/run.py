@@ -87,21 +87,22 @@ def run_command(words: list[str], given: Given) -> int:
                 limits[0],
                 systemd,
                 handover and handover["sockets"],
+                _read_estate(handover.get("estate")) if handover else None,
                 lambda: daemon.open_log(log_file) if log_file else None,
                 on_outcome,
             )
 
-            async def supervise() -> tuple[int, dict[str, Any] | None]:
+            async def supervise() -> tuple[int, tuple[dict[str, Any], object] | None]:
                 master = Standalone(launch)
                 return await master.run(), master.hand_over() if master.restarting else None
 
             instance.claim.retitle(f"master {instance.name}")
             system.adopt_orphans()
-            code, sockets = asyncio.new_event_loop().run_until_complete(supervise())
-            if sockets is not None:
+            code, left = asyncio.new_event_loop().run_until_complete(supervise())
+            if left:
                 resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-                kept = {"sockets": sockets, "locks": instance.claim.hand_over(), "log": default_log}
-                become_successor(launcher, systemd, kept)
+                kept = {"sockets": left[0], "locks": instance.claim.hand_over(), "log": default_log}
+                become_successor(launcher, systemd, kept, left[1])
         finally:
             instance.release()
     except AprocError as error:
@@ -110,6 +111,15 @@ def run_command(words: list[str], given: Given) -> int:
         on_outcome(error)
         return error.exit_code
     return code
+
+
+def _read_estate(fd: int | None) -> Any:
+    """A 0.1 master leaves none, having stopped its workers."""
+    if fd is None:
+        return None
+    with open(fd, "rb") as file:
+        file.seek(0)
+        return json.load(file)
 
 
 def _instance(loaded: sources.Config) -> Instance:

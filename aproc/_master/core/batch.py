@@ -5,13 +5,14 @@ import time
 from typing import Any, NamedTuple
 
 from aproc._master.core.generation import Generation
-from aproc._master.core.group import BaseGroup, Totals, Wanted, report_exit, worker_status
+from aproc._master.core.group import BaseGroup, Legacy, Totals, Wanted, report_exit, worker_status
 from aproc._master.core.lifecycle import Change
 from aproc._master.core.runtime import log
 from aproc._master.core.verdicts import Exit
 from aproc._master.guards.guard import Guard, open_guard
 from aproc._master.process.worker import Post, Worker
 from aproc._text import seconds
+from aproc._wire.messages import Deadlines
 from aproc.errors import AlreadyRunning, AprocError, StartError
 from aproc.timers import Timer
 
@@ -53,6 +54,13 @@ class Batch(BaseGroup):
             reason = f"it ran past its timeout of {seconds(limit)}"
             timer = self.runtime.wheel.call_later(limit, worker.cut, reason)
         return worker, outcome
+
+    def members(self) -> list[dict[str, Any]]:
+        for worker in self.workers:
+            if limit := worker.settings.job_timeout:  # which only its template can keep now
+                at = worker.life.born + limit
+                worker.template.link.send(Deadlines(worker.id, at, at + worker.settings.kill_after))
+        return super().members()
 
     async def run_as_gate(self) -> None:
         """Load it and run it once. Raises StartError unless it succeeds."""
@@ -97,8 +105,19 @@ class Cron(Batch):
         if before != (self.settings.cron, self.settings.timezone):
             self._plan()
 
+    def legacy(self) -> Legacy:
+        return super().legacy() | {"next_run": self._schedule.next}
+
+    def inherit(self, legacy: Legacy) -> None:
+        super().inherit(legacy)
+        before = legacy["settings"]["cron"], legacy["settings"]["timezone"]
+        if legacy["next_run"] and before == (self.settings.cron, self.settings.timezone):
+            self._schedule.next = legacy["next_run"]
+
     def _look(self) -> None:
         with self.runtime.vital():
+            if self.runtime.frozen:  # the next master makes up for it
+                return
             if (tick := self._schedule.due(time.time())) is not None:
                 if self._running and not self._running.done():
                     self._skip("its last run is still going")

@@ -113,6 +113,7 @@ class Generation:
             try:
                 await self.load()
             except StartError as error:
+                self.runtime.on_trouble()
                 pause = rules.backoff(failures, self.settings.max_backoff, random.random())
                 log.error(
                     "%s; keeping the workers that are left, and trying again in %s%s",

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypedDict
 
 from aproc._config.settings import GroupSettings
 from aproc._master.core.generation import Generation
@@ -32,6 +32,19 @@ class Wanted(Enum):
     RUNNING = auto()
     STOPPED = auto()  # it keeps its code and its listeners, and can be started again
     GONE = auto()
+
+
+class Legacy(TypedDict):
+    """What a group leaves to the master after a restart. Crosses releases, so it may only grow."""
+
+    settings: dict[str, Any]
+    generation: int
+    count: int
+    stopped: bool
+    gone: bool  # it has been removed, and its workers are draining
+    next_run: float | None
+    totals: Counter[str]
+    workers: list[dict[str, Any]]
 
 
 class Totals:
@@ -105,6 +118,40 @@ class BaseGroup(ABC):
         if self.wanted is Wanted.GONE:
             self.generation.retire()
 
+    def kill(self, reason: str) -> None:
+        self.stop(Wanted.GONE, reason)
+
+    def legacy(self) -> Legacy:
+        return Legacy(
+            settings=vars(self.settings),
+            generation=self.generation.number,
+            count=1,
+            stopped=self.wanted is Wanted.STOPPED,
+            gone=False,
+            next_run=None,
+            totals=Counter(),
+            workers=[],
+        )
+
+    def members(self) -> list[dict[str, Any]]:
+        """Its workers, for a legacy. This keeps their templates' channels open through an exec."""
+        return [
+            {
+                "line": worker.template.link.hand_over(),
+                "id": worker.id,
+                "pid": worker.pid,
+                "index": worker.index,
+                "born": worker.life.born,
+                "draining": bool(worker.life.drained),
+            }
+            for worker in self.workers
+            if worker.template.alive
+        ]
+
+    def inherit(self, legacy: Legacy) -> None:
+        """Carry on from the group of this name that it replaces."""
+        self.wanted = Wanted.STOPPED if legacy["stopped"] else Wanted.RUNNING
+
     async def await_vacant(self, index: int | None = None) -> None:
         """Wait until no worker is left, or none with this index."""
         while found := [each for each in self.workers if index in (None, each.index)]:
@@ -142,6 +189,8 @@ class BaseGroup(ABC):
         if change is Change.EXITED and life.exit:
             del self.workers[worker]
             self.totals.fold_in(worker)
+            if life.exit.failed:
+                self.runtime.on_trouble()
             # A successor that was called off before it was ready had nothing to lose.
             matters = not worker.called_off or life.seen.open_jobs
             matters = matters and (life.exit.forced or not worker.kind.batch)  # or it just failed
@@ -167,9 +216,9 @@ class BaseGroup(ABC):
     def status(self) -> GroupStatus:
         totals = self.totals.read()
         fields: dict[str, Any] = {key: totals[key] for key in (*_COUNTERS, "restarts")}
+        fields["state"] = self.state
         return GroupStatus(
             name=self.name,
-            state=self.state,
             generation=self.generation.number,
             ready=self.ready,
             preload="none" if self.generation.cold else self.generation.preload,

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from typing import Any
 
+from aproc._config.settings import GroupSettings
 from aproc._text import seconds
 from aproc.reports import Alert
 
@@ -27,6 +28,24 @@ def backoff(failures: int, cap: float, jitter: float) -> float:
 def recycling_width(count: int) -> int:
     """How many workers of a group may be recycled at one time."""
     return max(1, count // 4)
+
+
+def next_count(now: int, configured: int, new: GroupSettings) -> int:
+    """A count that was set by hand stays, unless the new settings ask for a different one."""
+    if new.scale:
+        return int(min(max(now, new.scale["min"]), new.scale["max"]))
+    return now if new.count == configured and not new.singleton else new.count
+
+
+class Interrupts:
+    """Tells a second Ctrl+C from an echo of the first, which `timeout` and npm pass on."""
+
+    def __init__(self) -> None:
+        self._first = math.inf
+
+    def insists(self, now: float) -> bool:
+        self._first = min(self._first, now)
+        return now - self._first > 0.25
 
 
 class RestartBudget:

@@ -93,6 +93,8 @@ class Runtime:
         self.workers: set[Worker] = set()
         self.tasks: set[asyncio.Task[Any]] = set()  # those that a stop cancels
         self.stopping = False
+        self.frozen = False  # it is being handed over, so it starts nothing more
+        self.on_trouble: Callable[[], None] = lambda: None  # a worker or a template has failed
         self.stop_by: tuple[float, float] | None = None  # when a stop's grace ends, and all of it
         self.losses: list[str] = []  # the workers that have ended badly since the stop began
         self._on_fault = on_fault
@@ -174,6 +176,10 @@ class Runtime:
 
         timer = self.wheel.call_later(delay, fire)
         return timer
+
+    @property
+    def may_fork(self) -> bool:
+        return not (self.stopping or self.frozen)
 
     def time_left(self) -> tuple[float, float]:
         """The most grace and kill_after that a drain which begins now can have."""

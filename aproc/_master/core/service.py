@@ -10,7 +10,7 @@ from typing import Any
 
 from aproc._master.core import rollout, rules
 from aproc._master.core.generation import Generation
-from aproc._master.core.group import BaseGroup, Totals, Wanted, worker_status
+from aproc._master.core.group import BaseGroup, Legacy, Totals, Wanted, worker_status
 from aproc._master.core.lifecycle import Change
 from aproc._master.core.probe import Probe
 from aproc._master.core.runtime import log
@@ -118,7 +118,7 @@ class Service(BaseGroup):
             is_surplus = slot.index >= self.count_for(generation)
             if self._occupants[slot.index] or is_surplus or self.miscounted(generation):
                 return False
-        return self.is_wanted and self.keeper.allows_a_worker and not self.runtime.stopping
+        return self.is_wanted and self.keeper.allows_a_worker and self.runtime.may_fork
 
     def miscounted(self, generation: Generation) -> list[Worker]:
         """Workers that share the work out by `ctx.count` must all agree on it."""
@@ -186,11 +186,14 @@ class Service(BaseGroup):
     # Reloading.
 
     def count_for(self, generation: Generation) -> int:
-        """A count that was set by hand stays, unless the settings ask for a different one."""
-        new = generation.settings
-        if new.scale:
-            return int(min(max(self.count, new.scale["min"]), new.scale["max"]))
-        return self.count if new.count == self.settings.count and not new.singleton else new.count
+        return rules.next_count(self.count, self.settings.count, generation.settings)
+
+    def legacy(self) -> Legacy:
+        return super().legacy() | {"count": self.count}
+
+    def inherit(self, legacy: Legacy) -> None:
+        super().inherit(legacy)
+        self.count = rules.next_count(legacy["count"], legacy["settings"]["count"], self.settings)
 
     async def roll(self, generation: Generation) -> None:
         generation.on_revival = self._fill

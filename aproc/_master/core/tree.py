@@ -8,8 +8,8 @@ import asyncio
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import Any, Literal, TypeVar
 
@@ -46,7 +46,7 @@ class Tree:
         self.fault: AprocError | None = None  # the error of our own that ended it
         self.on_reload: Callable[[bool], None] = lambda _: None  # told of its start and its end
         self.on_fault: Callable[[AprocError], None] = lambda _: None
-        self._totals: defaultdict[str, Totals] = defaultdict(Totals)
+        self.totals: defaultdict[str, Totals] = defaultdict(Totals)
         self._leaving: dict[BaseGroup, asyncio.Task[None]] = {}
         self._incoming: set[BaseGroup] = set()
         self._waiting_reloads: dict[str | None, asyncio.Task[None]] = {}
@@ -64,7 +64,7 @@ class Tree:
     def _break_down(self, fault: AprocError) -> None:
         if not self.fault:
             self.fault = fault
-            for group in self._all():
+            for group in self.all_groups():
                 group.failure = group.failure or fault
             self.on_fault(fault)
             self.begin_stop()
@@ -88,9 +88,9 @@ class Tree:
         async def add() -> None:
             async with self.runtime.lock.reader:
                 for spec in specs:
-                    if any(group.name == spec.settings.name for group in self._all()):
+                    if any(group.name == spec.settings.name for group in self.all_groups()):
                         raise SettingsError(f"there is already a group {spec.settings.name!r}")
-                await self._apply(specs)
+                await self.apply(specs)
 
         self._asked = True
         if not self.groups:
@@ -100,15 +100,24 @@ class Tree:
         finally:
             self._phase = "running" if self._phase == "starting" else self._phase
 
+    @asynccontextmanager
+    async def reloading(self) -> AsyncIterator[None]:
+        async with self.runtime.lock.writer:
+            self._phase = "reloading"
+            self.runtime.forget_traces()
+            self.on_reload(True)
+            try:
+                yield
+            finally:
+                self._phase = "running"
+                self.on_reload(False)
+
     async def reload(self, read: Callable[[], list[Spec]], only: str | None = None) -> None:
         """Move to the code and settings as they are now. Requests that overlap share one reload."""
 
         async def carry_out() -> None:
-            async with self.runtime.lock.writer:
+            async with self.reloading():
                 del self._waiting_reloads[only]  # a later request may mean later code
-                self._phase = "reloading"
-                self.runtime.forget_traces()
-                self.on_reload(True)
                 try:
                     await self._reload(read(), complete=only is None)
                 except AprocError as error:
@@ -119,9 +128,6 @@ class Tree:
                 except Exception as error:  # it has been rolled back like any other
                     log.exception("the reload failed on a fault of aproc's own")
                     raise AprocError(f"aproc has a fault of its own: {error!r}") from None
-                finally:
-                    self._phase = "running"
-                    self.on_reload(False)
 
         if only not in self._waiting_reloads:
             task = self._waiting_reloads[only] = self._begin(carry_out())
@@ -131,10 +137,10 @@ class Tree:
     async def _reload(self, specs: list[Spec], complete: bool) -> None:
         log.info("reloading")
         wanted = {spec.settings.name for spec in specs}
-        kept = {name for name in wanted if complete and self._is_kept(name, specs)}
+        kept = {name for name in wanted if complete and self.is_kept(name, specs)}
         for name in sorted(kept):
             log.info("keeping %s as it is (on_reload)", name)
-        await self._apply([spec for spec in specs if spec.settings.name not in kept])
+        await self.apply([spec for spec in specs if spec.settings.name not in kept])
         for name in [name for name in self.groups if complete and name not in wanted]:
             log.info("removing %s", name)
             self.remove(self.groups[name], "reload", patient=True)
@@ -143,7 +149,7 @@ class Tree:
             log.info("reloaded %s; it is at generation %d", name, number)
             self.runtime.events.emit("reloaded", name, f"generation {number}")
 
-    def _is_kept(self, name: str, specs: list[Spec]) -> bool:
+    def is_kept(self, name: str, specs: list[Spec]) -> bool:
         new = next(spec.settings for spec in specs if spec.settings.name == name)
         is_needed = any(name in spec.settings.after for spec in specs)
         keep = new.on_reload == "keep" if new.on_reload else bool(new.command and is_needed)
@@ -162,7 +168,8 @@ class Tree:
                     self.remove(batch)
         return [spec for spec in specs if spec.kind is not RELEASE]
 
-    async def _apply(self, specs: list[Spec]) -> None:
+    async def apply(self, specs: list[Spec]) -> None:
+        """Bring all these groups to these specs, or none. The caller holds the lock."""
         specs = await self.release(specs)
         generations: dict[str, Generation] = {}
         groups: dict[str, BaseGroup] = {}
@@ -171,21 +178,29 @@ class Tree:
             made = Generation(self.runtime, spec, old.generation.number + 1 if old else 1)
             stays = old and not old.finished.is_set() and type(old) is _sort_of(spec)
             generations[name] = made
-            groups[name] = old if old and stays else _sort_of(spec)(made, self._totals[name])
+            groups[name] = old if old and stays else _sort_of(spec)(made, self.totals[name])
         new = {group for name, group in groups.items() if group is not self.groups.get(name)}
+        for group in new:
+            if (old := self.groups.get(group.name)) and not old.finished.is_set():
+                group.inherit(old.legacy())
         up = {name: asyncio.Event() for name in groups}
+        displaced: list[BaseGroup] = []
 
         async def bring_up(name: str) -> None:
             for other in generations[name].settings.after:
                 if other in up:
                     await up[other].wait()
             group, old = groups[name], self.groups.get(name)
-            if old and old is not group and any(map(is_stop_first, (old.settings, group.settings))):
-                old.stop(Wanted.STOPPED, "reload", patient=True)
-                await old.close()
-            await (group.start() if group in new else group.roll(generations[name]))
-            if group in new and type(group) is not Batch:
-                log.info("%s", _summary(group))
+            if group not in new:
+                await group.roll(generations[name])
+            elif group.is_wanted:
+                if old and any(is_stop_first(each.settings) for each in (old, group)):
+                    displaced.append(old)
+                    old.stop(Wanted.STOPPED, "reload", patient=True)
+                    await old.close()
+                await group.start()
+                if type(group) is not Batch:
+                    log.info("%s", _summary(group))
             up[name].set()
 
         self._incoming |= new
@@ -196,6 +211,9 @@ class Tree:
             await together(map(bring_up, groups))
         except BaseException:
             await self._abandon(generations, set(groups.values()) - new, new)
+            for old in () if self.runtime.stopping else displaced:
+                with suppress(AprocError):
+                    await old.start()
             raise
         finally:
             self._incoming -= new
@@ -226,6 +244,8 @@ class Tree:
         """Import every target and start nothing. Raises what a start would."""
         generations = [Generation(self.runtime, spec, 1) for spec in specs]
         try:
+            for generation in generations:
+                _sort_of(generation.spec)(generation, Totals())
             await self.operate(_load(generations))
         finally:
             for generation in generations:
@@ -272,10 +292,10 @@ class Tree:
 
     def _forget(self, group: BaseGroup) -> None:
         self._leaving.pop(group, None)
-        if all(other.name != group.name for other in self._all()):
-            self._totals.pop(group.name, None)
+        if all(other.name != group.name for other in self.all_groups()):
+            self.totals.pop(group.name, None)
 
-    def _all(self) -> list[BaseGroup]:
+    def all_groups(self) -> list[BaseGroup]:
         return list(dict.fromkeys([*self.groups.values(), *self._incoming, *self._leaving]))
 
     def begin_stop(self) -> None:
@@ -285,7 +305,7 @@ class Tree:
             runtime.output.make_room()
             for task in runtime.tasks:
                 task.cancel()
-            groups, now = self._all(), monotonic()
+            groups, now = self.all_groups(), monotonic()
             grace = max((group.settings.grace for group in groups), default=0)
             whole = max(
                 (each.settings.grace + each.settings.kill_after for each in groups), default=0
@@ -309,8 +329,8 @@ class Tree:
 
     def kill(self, reason: str) -> None:
         self.begin_stop()
-        for group in self._all():
-            group.stop(Wanted.GONE, reason)
+        for group in self.all_groups():
+            group.kill(reason)
         for worker in list(self.runtime.workers):
             worker.kill(reason)
 
@@ -344,17 +364,18 @@ class Tree:
         return up and all(group.ready for group in self.groups.values())
 
     def status(self) -> Status:
-        groups = [group.status() for group in self._all()]
-        return Status(os.getpid(), self.state, self.ready, monotonic() - self._born, groups)
+        groups = [group.status() for group in self.all_groups()]
+        uptime, dropped = monotonic() - self._born, self.runtime.output.dropped_lines()
+        return Status(os.getpid(), self.state, self.ready, uptime, groups, dropped)
+
+
+def need(spec: Spec) -> tuple[bool, bool]:
+    """Those that need the most load first, since the others may share their templates."""
+    return spec.kind.batch, spec.kind.ready is not Ready.BY_WORD
 
 
 async def _load(generations: Iterable[Generation]) -> None:
-    """Those that need the most go first, since the others may be able to share their templates."""
-
-    def need(generation: Generation) -> tuple[bool, bool]:
-        return generation.spec.kind.batch, generation.spec.kind.ready is not Ready.BY_WORD
-
-    await together(generation.load() for generation in sorted(generations, key=need))
+    await together(each.load() for each in sorted(generations, key=lambda each: need(each.spec)))
 
 
 def _summary(group: BaseGroup) -> str:

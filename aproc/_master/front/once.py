@@ -9,6 +9,7 @@ from aproc._config.settings import MasterSettings
 from aproc._host.claim import Claim
 from aproc._master.core.batch import Batch, Run
 from aproc._master.core.lifecycle import Drain
+from aproc._master.core.rules import Interrupts
 from aproc._master.core.runtime import Options, Spec, log
 from aproc._master.core.tree import Tree
 from aproc._master.front.terminal import Terminal
@@ -34,6 +35,7 @@ class Once:
         self._tree.log_to_stderr(settings, "aproc")
         self._worker: Worker | None = None
         self._halted_by: list[int] = []
+        self._interrupts = Interrupts()
 
     async def run(self, claim: Claim | None, wait: bool) -> int:
         """`claim` is already held. Without one the guard is in Redis."""
@@ -83,7 +85,9 @@ class Once:
         if not self._worker:
             if self._task:
                 self._task.cancel()
-        elif number == signal.SIGQUIT or self._halted_by.count(signal.SIGINT) > 1:
+        elif number == signal.SIGQUIT or (
+            number == signal.SIGINT and self._interrupts.insists(time.monotonic())
+        ):
             self._worker.kill(f"the stop was forced by {name}")
         else:
             self._worker.feed(Drain(f"it received {name}", signal=number))

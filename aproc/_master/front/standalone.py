@@ -17,13 +17,15 @@ from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._host import system
 from aproc._host.instance import Instance
 from aproc._host.launcher import Launcher
+from aproc._master.core import rules, succession
+from aproc._master.core.group import Legacy
 from aproc._master.core.runtime import Options, Spec, log
 from aproc._master.core.tree import Tree
 from aproc._master.front.control import Control
-from aproc._master.front.successor import try_successor
+from aproc._master.front.successor import is_upgraded, try_successor
 from aproc._master.front.systemd import Notifier, activated_sockets
 from aproc._master.io.listeners import port_of
-from aproc._master.io.output import PATIENCE
+from aproc._master.io.output import PATIENCE, describe_loss
 from aproc._master.process.spawn import Boot, Spawned
 from aproc._wire import requests
 from aproc._wire.channel import Message
@@ -47,6 +49,7 @@ class Launch(NamedTuple):
     descriptor_limit: int
     systemd: dict[str, str]  # its variables, which children must not see
     sockets: dict[str, Any] | None  # from the master before a restart
+    estate: list[Legacy] | None  # likewise, unless that stopped its workers first
     reopen_log: Callable[[], None]
     on_outcome: Callable[[AprocError | None], None]  # of the start
 
@@ -56,6 +59,14 @@ def load_extras(settings: MasterSettings) -> None:
     for extra in ("metrics", "watch"):
         if getattr(settings, extra):
             import_module(f"aproc._master.front.{extra}")
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 def _as_group(release: list[str], groups: list[GroupSettings], directory: str) -> GroupSettings:
@@ -91,10 +102,17 @@ class Standalone:
         self._ending = asyncio.Event()
         self._stopped = asyncio.Event()
         self._changed = asyncio.Event()
-        self._interrupts = 0
-        self._patience = math.inf
+        self._interrupts = rules.Interrupts()
+        self._had_terminal = any(map(os.isatty, range(3))) and _has_terminal()
+        self._testament = succession.Testament(self._tree)
+        self._restart_task: asyncio.Task[None] | None = None
+        self._succeeding = launch.estate is not None
+        self._failures: list[AprocError] = []  # of the groups that a restart could not start
+        self._look_for_upgrade_at = 0.0
+        self._flush_by = math.inf
         self._code = 0
         self._up = False
+        self._needs_restart: list[str] = []  # the master's settings that a reload found changed
         self._quiet_until = 0.0
         self._metrics_port = ""
         self.restarting = False
@@ -104,9 +122,11 @@ class Standalone:
         self._tree.log_to_stderr(launch.settings, "master")
         self._tree.on_reload = self._note_reload
         self._tree.on_fault = self._fail
+        runtime.on_trouble = self._restart_if_upgraded
         runtime.loop.set_exception_handler(self._on_loop_error)
         inherited = frozenset(system.children() - {each.pid for _, each in launch.early})
         self._handle_signals()
+        self._tree.reap()  # any that ended during a restart
         async with AsyncExitStack() as services:
             try:
                 await self._open(services)
@@ -117,28 +137,40 @@ class Standalone:
             else:
                 runtime.launch(self._supervise())
             await self._ending.wait()
-            await self._tree.stop()
-            system.end_children(kept=inherited)
-            if self._up:
-                log.info("stopped, with work cut off" if runtime.losses else "stopped")
-            self._stopped.set()
-        flush = asyncio.ensure_future(runtime.output.flush(self._patience))
-        self._ending.clear()
-        await asyncio.wait(
-            [flush, asyncio.ensure_future(self._ending.wait())], return_when="FIRST_COMPLETED"
-        )
-        await runtime.output.flush(0 if flush.done() else PATIENCE)
+            if not self.restarting:
+                await self._shut_down(inherited)
+        if self.restarting:
+            await runtime.output.flush(PATIENCE)
+        if not self.restarting and not self._stopped.is_set():  # a stop has overtaken it
+            await self._shut_down(inherited)
         # Closing the loop restores the defaults.
         signal.pthread_sigmask(signal.SIG_BLOCK, MASTER_SIGNALS)
         return self._code or int(bool(runtime.losses))
 
-    def hand_over(self) -> dict[str, Any]:
-        return self._runtime.listeners.hand_over()
+    async def _shut_down(self, inherited: frozenset[int]) -> None:
+        runtime = self._runtime
+        await self._tree.stop()
+        system.end_children(kept=inherited)
+        if self._up:
+            log.info("stopped, with work cut off" if runtime.losses else "stopped")
+        await runtime.output.flush(until=lambda: self._flush_by)
+        if loss := self._loss_of_output():
+            log.error("%s", loss)  # which may well go the same way, unless stderr is elsewhere
+            await runtime.output.flush(0.1)
+        self._stopped.set()
+
+    def _loss_of_output(self) -> str | None:
+        lines = self._runtime.output.dropped_lines(at_the_end=True)
+        return describe_loss(lines) if lines else None
+
+    def hand_over(self) -> tuple[dict[str, Any], list[Legacy]]:
+        return self._runtime.listeners.hand_over(), self._testament.estate()
 
     async def _open(self, services: AsyncExitStack) -> None:
         launch, runtime = self._launch, self._runtime
         if launch.sockets:
             runtime.listeners.take_over(launch.sockets)
+            succession.inherit(self._tree, launch.estate or [])
         else:
             runtime.listeners.activated = activated_sockets(launch.systemd)
         await self._control.open()
@@ -157,8 +189,9 @@ class Standalone:
             from aproc._master.front.watch import watch
 
             places = {launch.directory, *(group.chdir for group in launch.groups)}
-            watcher = asyncio.create_task(watch(places, self._on_save, self._stopped))
+            watcher = asyncio.create_task(watch(places, self._on_save, over := asyncio.Event()))
             services.push_async_callback(asyncio.wait, [watcher])
+            services.callback(over.set)
 
     def _specs(self, settings: MasterSettings, groups: list[GroupSettings]) -> list[Spec]:
         if self._runtime.listeners.activated and len(groups) == 1 and not groups[0].bind:
@@ -172,7 +205,8 @@ class Standalone:
         launch, tree = self._launch, self._tree
         log.info("starting %s as PID %d", launch.instance.name, os.getpid())
         try:
-            await tree.start(self._specs(launch.settings, launch.groups))
+            specs = self._specs(launch.settings, launch.groups)
+            await (self._succeed(specs) if self._succeeding else tree.start(specs))
         except AprocError as error:
             if self._runtime.stopping:
                 return
@@ -204,6 +238,16 @@ class Standalone:
                 for wait in waits:
                     wait.cancel()
 
+    async def _succeed(self, specs: list[Spec]) -> None:
+        tree, groups = self._tree, [spec for spec in specs if spec.kind is not RELEASE]
+        self._failures = await succession.succeed(tree, groups)
+        self._succeeding = False
+        if self._failures and not any(group.ready for group in tree.groups.values()):
+            raise self._failures[0]
+        for error in self._failures:
+            trace = self._runtime.unseen(error.trace)
+            log.error("the restart failed, and any old workers go on: %s%s", error.message, trace)
+
     def _on_loop_error(self, _: object, context: dict[str, Any]) -> None:
         """The loop's last resort, for an error in a callback or a task that nobody awaits."""
         error = context.get("exception")
@@ -225,13 +269,13 @@ class Standalone:
         self._launch.on_outcome(error)
         self._end("that failure")
 
-    def _end(self, why: str, restart: bool = False) -> None:
-        self.restarting = restart
+    def _end(self, why: str) -> None:
+        self.restarting = False
         if not self._runtime.stopping:
             if not self._code:
-                log.info("%s: %s", "restarting" if restart else "stopping", why)
+                log.info("stopping: %s", why)
             self._tree.begin_stop()
-            self._notifier.reloading() if restart else self._notifier.stopping()
+            self._notifier.stopping()
         self._ending.set()
 
     def _handle_signals(self) -> None:
@@ -239,7 +283,7 @@ class Standalone:
             signal.SIGTERM: lambda: self._on_stop("received SIGTERM"),
             signal.SIGINT: self._on_interrupt,
             signal.SIGQUIT: lambda: self._force("SIGQUIT"),
-            signal.SIGHUP: lambda: self._in_background(self._reload()),
+            signal.SIGHUP: self._on_hangup,
             signal.SIGTTIN: lambda: self._in_background(self._step(+1)),
             signal.SIGTTOU: lambda: self._in_background(self._step(-1)),
             signal.SIGUSR1: self._reopen_log,
@@ -250,18 +294,25 @@ class Standalone:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, MASTER_SIGNALS)
 
     def _on_stop(self, why: str) -> None:
-        self._patience = PATIENCE
         self._end(why)
+        grace_ends = self._runtime.stop_by[0] if self._runtime.stop_by else 0
+        self._flush_by = min(self._flush_by, max(grace_ends, monotonic() + PATIENCE))
 
     def _on_interrupt(self) -> None:
-        self._interrupts += 1
-        if self._interrupts > 1:
+        if self._interrupts.insists(monotonic()):
             self._force("a second SIGINT")
         else:
             self._on_stop("received SIGINT; another one forces")
 
+    def _on_hangup(self) -> None:
+        if self._had_terminal and not _has_terminal():
+            self._on_stop("its terminal has closed")
+        else:
+            self._in_background(self._reload())
+
     def _force(self, why: str) -> None:
         self._on_stop(f"received {why}")
+        self._flush_by = monotonic()
         self._tree.kill(f"the stop was forced by {why}")
 
     def _on_save(self) -> None:
@@ -327,7 +378,9 @@ class Standalone:
     def _health(self) -> object:
         tree = self._tree
         down = [name for name, group in tree.groups.items() if not group.ready]
-        return {"ready": tree.ready, "state": tree.state, "down": down, "token": self._token}
+        health = {"ready": tree.ready, "state": tree.state, "down": down, "token": self._token}
+        health["needs_restart"] = self._needs_restart
+        return health | {"restarting": self._succeeding, "failures": list(map(str, self._failures))}
 
     async def _stop(self, force: bool) -> object:
         if force:
@@ -336,24 +389,56 @@ class Standalone:
         await self._stopped.wait()
         if self._runtime.losses:
             raise AprocError("\n  ".join(["stopped, but work was cut off:", *self._runtime.losses]))
-        return None
+        return self._loss_of_output()
 
     async def _reload(self) -> object:
-        await self._tree.reload(lambda: self._specs(*self._launch.reread(False)))
+        def read() -> list[Spec]:
+            settings, groups = self._launch.reread(False)
+            now = vars(self._launch.settings)
+            changed = [k for k, v in vars(settings).items() if v != now[k] and k != "release"]
+            self._needs_restart = changed
+            for key in changed:
+                log.warning("the change to %s takes effect only with `aproc restart`", key)
+            return self._specs(settings, groups)
+
+        await self._tree.reload(read)
         return {name: group.generation.number for name, group in self._tree.groups.items()}
 
-    async def _restart(self) -> object:
+    async def _restart(self, why: str = "received `aproc restart`") -> object:
+        if not self._restart_task or self._restart_task.done():
+            work = self._runtime.loop.create_task(self._prepare_restart(why))
+            self._restart_task = self._runtime.track(work)
+        await self._tree.operate(asyncio.shield(self._restart_task))
+        return {"token": self._token, "losses": []}
+
+    async def _prepare_restart(self, why: str) -> None:
+        tree, listeners = self._tree, self._runtime.listeners
         settings, groups = self._launch.reread(True)
-        await self._tree.operate(try_successor(self._launch.launcher))
+        async with self._runtime.lock.reader:
+            await tree.release(self._specs(settings, groups))
+        await try_successor(self._launch.launcher)
         addresses = [address for group in groups for address in group.bind]
         if settings.metrics and port_of(settings.metrics) != self._metrics_port:
             addresses.append(settings.metrics)
-        self._runtime.listeners.try_out(addresses)
-        self._runtime.listeners.hold()  # clients queue meanwhile, and none is refused
-        self._patience = PATIENCE
-        self._end("received `aproc restart`", restart=True)
-        await self._stopped.wait()
-        return {"token": self._token, "losses": self._runtime.losses}
+        listeners.try_out(addresses)
+        log.info("restarting: %s", why)
+        self._notifier.reloading()
+        await self._testament.prepare()
+        self.restarting = True
+        self._ending.set()
+
+    def _restart_if_upgraded(self) -> None:
+        """This master can start no template of the new release, and that may be the trouble."""
+
+        async def restart() -> None:
+            try:
+                await self._restart("aproc itself has been upgraded")
+            except AprocError as error:
+                log.error("aproc has been upgraded, but cannot restart: %s", error.message)
+
+        if self._up and monotonic() >= self._look_for_upgrade_at and is_upgraded():
+            self._look_for_upgrade_at = monotonic() + 30
+            self._runtime.launch(restart())
 
     async def _scale(self, request: requests.Scale) -> object:
         count = GroupSettings.parse({"count": request.count}, str)["count"]

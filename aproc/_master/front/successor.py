@@ -12,9 +12,19 @@ import subprocess
 from contextlib import suppress
 from typing import Any, NoReturn
 
+import aproc
 from aproc._host import system
 from aproc._host.launcher import HANDOVER, TRIAL, WAY, Launcher
 from aproc.errors import AprocError
+
+
+def is_upgraded() -> bool:
+    """Whether the aproc on disk is another release than the one that is running."""
+    try:
+        with open(aproc.__file__, "rb") as source:
+            return f'"{aproc.__version__}"'.encode() not in source.read()
+    except OSError:
+        return False
 
 
 async def try_successor(launcher: Launcher) -> None:
@@ -44,11 +54,16 @@ async def try_successor(launcher: Launcher) -> None:
 
 
 def become_successor(
-    launcher: Launcher, variables: dict[str, str], kept: dict[str, Any]
+    launcher: Launcher, variables: dict[str, str], kept: dict[str, Any], estate: object
 ) -> NoReturn:
     """By exec, so the PID stays, as a shell, systemd or a container needs it to."""
     with suppress(OSError):
         os.chdir(launcher.directory)
+    # In a file, since it has no bound and its settings may hold secrets.
+    with open(system.nameless_file(), "w", closefd=False) as file:
+        json.dump(estate, file)
+        os.set_inheritable(file.fileno(), True)
+        kept = kept | {"estate": file.fileno()}
     command = launcher.command_line()
     more = {"PWD": launcher.directory, WAY: launcher.way, HANDOVER: json.dumps(kept)}
     os.execve(command[0], command, {**os.environ, **variables, **more})

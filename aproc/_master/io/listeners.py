@@ -218,12 +218,6 @@ class Listeners:
             if not listener.users and (among is None or listener in among):
                 self._open.pop(key).close()
 
-    def hold(self) -> list[Listener]:
-        """Keep every listener open until released."""
-        for listener in self._open.values():
-            listener.users += 1
-        return list(self._open.values())
-
     def hand_over(self) -> dict[str, Any]:
         """Describe the sockets for `take_over` in the program that this process will exec."""
 

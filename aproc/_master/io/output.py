@@ -270,11 +270,11 @@ class Output:
         for sink in self._sinks:
             sink.resume()
 
-    async def flush(self, patience: float = PATIENCE) -> None:
-        """Wait for the reader, for as long as it takes something every `patience` seconds."""
+    async def flush(self, patience: float = PATIENCE, until: Callable[[], float] = float) -> None:
+        """Wait for the reader `until()`, and then while it takes some every `patience` seconds."""
         for sink in self._sinks:
             seen, since, pause = sink.written, monotonic(), 0.0
-            while sink.waiting and monotonic() - since < patience:
+            while sink.waiting and monotonic() < max(since + patience, until()):
                 await asyncio.sleep(pause)
                 pause = min(pause + 0.0005, 0.05)
                 if sink.written != seen:

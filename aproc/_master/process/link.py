@@ -85,6 +85,11 @@ class Link:
             if self.closed or not self._read():
                 break
 
+    def hand_over(self) -> int:
+        """The descriptor, which will stay open through an exec."""
+        self._sock.set_inheritable(True)
+        return self._fd
+
     def close(self) -> None:
         if not self.closed:
             self.closed = True

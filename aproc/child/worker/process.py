@@ -181,7 +181,7 @@ class WorkerProcess:
         while self._outbox and self._sending.acquire(blocking=False):
             try:
                 with suppress(OSError, IndexError):
-                    self._sock.sendall(self._outbox.popleft())
+                    self._sock.sendall(self._outbox.popleft(), socket.MSG_NOSIGNAL)
             finally:
                 self._sending.release()
 
@@ -199,6 +199,9 @@ class WorkerProcess:
                 self._begin_drain(interrupt=not self._kind.batch)
                 if not message.patient:
                     self._drain.hurry()
+            elif isinstance(message, messages.Bequeath):  # the end of the line will mean nothing
+                self._loop.remove_reader(self._sock)
+                self._internals.reprieved = True
             elif isinstance(message, messages.Reprieve):
                 self._internals.reprieved = True
             else:

@@ -1,0 +1,145 @@
+"""The workers that a master inherits from the one that it was before `aproc restart`.
+
+They go on serving until their successors are ready. They may be of another release, so all that
+this master can do is to have their template dismiss them, and to hear that they have ended.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from aproc._config.settings import GroupSettings
+from aproc._master.core.generation import Generation
+from aproc._master.core.group import BaseGroup, Legacy, Totals, Wanted
+from aproc._master.core.runtime import Runtime, Spec, log
+from aproc._master.core.verdicts import describe_code
+from aproc._master.process.link import Link
+from aproc._wire import messages, signals
+from aproc._wire.channel import Message
+from aproc.reports import WorkerStatus
+
+
+class Line:
+    """The channel to a template of an earlier master."""
+
+    def __init__(self, fd: int) -> None:
+        os.set_inheritable(fd, False)
+        self.on_exit: dict[int, Callable[[messages.Exited | None], None]] = {}  # by worker id
+        self.link = Link(socket.socket(fileno=fd), [messages.Exited], self._hear, self._on_hangup)
+        self.link.listen()
+
+    def _hear(self, message: Message) -> None:
+        if isinstance(message, messages.Exited) and message.worker in self.on_exit:
+            self.on_exit.pop(message.worker)(message)
+
+    def _on_hangup(self) -> None:
+        while self.on_exit:  # it held their lifelines, so they have died with it
+            self.on_exit.popitem()[1](None)
+
+
+class Elders(BaseGroup):
+    """What is left of one group. It starts nothing; its successor is a new group of that name."""
+
+    def __init__(
+        self, runtime: Runtime, legacy: Legacy, lines: dict[int, Line], totals: Totals
+    ) -> None:
+        spec = Spec.of(GroupSettings.restore(legacy["settings"]))
+        super().__init__(Generation(runtime, spec, legacy["generation"]), totals)
+        self.short = asyncio.Event()  # it is doing less than the group should
+        self._legacy = legacy
+        self._lines = lines
+        self._members = legacy["workers"].copy()
+        self._vacant = asyncio.Event()
+        for member in self._members:
+            self._await_exit(member)
+            if member["draining"]:
+                self._dismiss(member, patient=True)
+        self._take_stock()
+
+    def _await_exit(self, member: dict[str, Any]) -> None:
+        def on_exit(word: messages.Exited | None) -> None:
+            self._members.remove(member)
+            self._report(member, word)
+            self._take_stock()
+
+        self._lines[member["line"]].on_exit[member["id"]] = on_exit
+
+    def _report(self, member: dict[str, Any], word: messages.Exited | None) -> None:
+        number = signals.by_name(self.settings.stop_signal)
+        obeyed = (0, -number, 128 + number) if self.settings.command else (0,)
+        failed = not word or word.forced or word.code not in obeyed
+        how = describe_code(word.code if word else None) if failed else "stopped"
+        how = "was cancelled because its time was up" if word and word.forced else how
+        text = (
+            f"{self.name}.{member['index']} (PID {member['pid']}), from before the restart, {how}"
+        )
+        log.log(logging.ERROR if failed else logging.INFO, "%s", text)
+        if self.settings.cron:
+            self.totals.past["failed" if failed else "jobs"] += 1
+        if failed and self.runtime.stopping:
+            self.runtime.losses.append(text)
+
+    def _take_stock(self) -> None:
+        if not self._members:
+            self._vacant.set()
+        if self.settings.cron or self._serving < self._legacy["count"]:
+            self.short.set()
+
+    @property
+    def _serving(self) -> int:
+        return sum(not member["draining"] for member in self._members)
+
+    def _dismiss(self, member: dict[str, Any], patient: bool, *limits: float) -> None:
+        member["draining"] = True
+        self._lines[member["line"]].link.send(messages.Dismiss(member["id"], patient, *limits))
+
+    async def start(self) -> None:
+        """Those that have gone cannot be brought back."""
+
+    def stop(self, wanted: Wanted, reason: str, patient: bool = False) -> None:
+        for member in self._members:
+            self._dismiss(member, patient, *self.runtime.time_left())
+        self.short.set()
+        super().stop(wanted, reason, patient)
+
+    def kill(self, reason: str) -> None:
+        super().kill(reason)
+        for member in self._members:
+            self._dismiss(member, False, 0, 0)
+
+    async def close(self) -> None:
+        await self._vacant.wait()
+        await super().close()
+
+    def legacy(self) -> Legacy:
+        return self._legacy
+
+    def members(self) -> list[dict[str, Any]]:
+        for member in self._members:
+            self._lines[member["line"]].link.hand_over()
+        return self._members
+
+    @property
+    def ready(self) -> bool:
+        needs_none = self.settings.cron or self._legacy["stopped"] or not self._legacy["count"]
+        return self.wanted is not Wanted.GONE and bool(self._serving or needs_none)
+
+    def _details(self) -> dict[str, Any]:
+        rows = [
+            WorkerStatus(
+                member["pid"],
+                member["index"],
+                "draining" if member["draining"] else "ready",
+                self.generation.number,
+                0,
+                None,
+                uptime=round(monotonic() - member["born"], 3),
+            )
+            for member in self._members
+        ]
+        state = "inherited" if self.is_wanted else "stopping"
+        return {"count": self._legacy["count"], "workers": rows, "state": state}

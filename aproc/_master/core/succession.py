@@ -1,0 +1,149 @@
+"""Passing a running tree from a master to the one that it execs, with no pause in its work.
+
+The estate is a list of legacies, one for each group. docs/reference.md has its format.
+"""
+
+import asyncio
+import random
+from contextlib import suppress
+from itertools import count, product
+
+from aproc._config.settings import GroupSettings
+from aproc._master.core import rules
+from aproc._master.core.elders import Elders, Line
+from aproc._master.core.group import BaseGroup, Legacy, Wanted
+from aproc._master.core.runtime import Spec, log
+from aproc._master.core.tasks import together
+from aproc._master.core.tree import Tree, need
+from aproc._master.io.listeners import port_of
+from aproc._master.process.template import Template
+from aproc._wire import board, messages
+from aproc.errors import AprocError
+
+
+class Testament:
+    """The old master's side."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._runtime = tree.runtime
+        self._paused: set[BaseGroup] = set()  # by us, and not by the user
+
+    async def prepare(self) -> None:
+        """End what cannot do without a master, and let go of the rest."""
+        tree, runtime = self._tree, self._runtime
+        await self._pause([g for g in tree.groups.values() if g.settings.lock and g.settings.cron])
+        async with runtime.lock.writer:
+            await self._pause([group for group in tree.groups.values() if group.settings.lock])
+            await self._drain_orphans()
+            runtime.frozen = True
+            await together(self._let_go(each) for each in list(runtime.templates) if each.workers)
+            await self._drain_orphans()
+
+    async def _pause(self, groups: list[BaseGroup]) -> None:
+        """Nobody would renew their leases."""
+        for group in groups:
+            if group.is_wanted:
+                self._paused.add(group)
+                group.stop(Wanted.STOPPED, "restart", patient=True)
+        await together(group.close() for group in groups)
+
+    async def _drain_orphans(self) -> None:
+        """With no template to hold their lifelines, they would die at the exec."""
+        orphans = [worker for worker in self._runtime.workers if not worker.template.alive]
+        for worker in orphans:
+            worker.drain("restart", patient=True)
+        for worker in orphans:
+            await worker.gone.wait()
+
+    async def _let_go(self, template: Template) -> None:
+        workers = list(template.workers.values())
+        with suppress(AprocError):  # then it is dead, and they are orphans
+            await template.ask(workers[0].generation, messages.Bequeath())
+        for worker in workers:
+            worker.send(messages.Bequeath())
+            if worker.life.drained:
+                worker.row[board.DISMISSED] = board.TOP
+
+    def estate(self) -> list[Legacy]:
+        """At the last moment: the loop must not turn again."""
+        estate = []
+        for group in self._tree.all_groups():
+            legacy = group.legacy().copy()
+            legacy["stopped"] &= group not in self._paused
+            legacy["gone"] = self._tree.groups.get(group.name) is not group
+            legacy["totals"] = group.totals.read()
+            legacy["workers"] = group.members()
+            estate.append(legacy)
+        return estate
+
+
+def inherit(tree: Tree, estate: list[Legacy]) -> None:
+    """The new master's side: take in the old workers."""
+    fds = {member["line"] for legacy in estate for member in legacy["workers"]}
+    lines = {fd: Line(fd) for fd in fds}
+    for legacy in estate:
+        totals = tree.totals[legacy["settings"]["name"]]
+        totals.past |= legacy["totals"]
+        elders = Elders(tree.runtime, legacy, lines, totals)
+        if legacy["gone"]:
+            tree.remove(elders, "restart", patient=True)
+        else:
+            tree.groups[elders.name] = elders
+            elders.generation.listen()
+
+
+async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
+    """Start each group in place of its elders. Returns why some could not be.
+
+    Unlike a reload this is not all or nothing, since no group could be taken back to the old code.
+    """
+    failures: list[AprocError] = []
+    settled = {spec.settings.name: asyncio.Event() for spec in specs}
+
+    async def replace(spec: Spec) -> None:
+        name = spec.settings.name
+        for other in spec.settings.after:
+            await settled[other].wait()
+        try:
+            if not tree.is_kept(name, specs):
+                await tree.apply([spec])
+        except AprocError as error:
+            failures.append(error)
+        if isinstance(elders := tree.groups.get(name), Elders):
+            tree.runtime.launch(_stand_by(tree, spec, elders))
+        settled[name].set()
+
+    async with tree.reloading():
+        for group in list(tree.groups.values()):
+            if any(_is_in_the_way(group.settings, spec.settings) for spec in specs):
+                group.stop(Wanted.STOPPED, "restart", patient=True)
+                await group.close()
+                group.generation.retire()
+        await together(map(replace, sorted(specs, key=need)))
+        for name in tree.groups.keys() - settled.keys():
+            tree.remove(tree.groups[name], "restart", patient=True)
+    return failures
+
+
+def _is_in_the_way(old: GroupSettings, new: GroupSettings) -> bool:
+    """Whether the old workers hold a port that is now to be bound in another way."""
+    return any(
+        port_of(ours) == port_of(theirs) and (ours, old.reuse_port) != (theirs, new.reuse_port)
+        for ours, theirs in product(old.bind, new.bind)
+        if not ours.startswith(("unix:", "systemd"))
+    )
+
+
+async def _stand_by(tree: Tree, spec: Spec, elders: Elders) -> None:
+    """Nothing respawns an elder, so once one is lost the group is started after all."""
+    await elders.short.wait()
+    for failures in count(2):
+        await asyncio.sleep(rules.backoff(failures, spec.settings.max_backoff, random.random()))
+        async with tree.runtime.lock.reader:
+            if tree.groups.get(elders.name) is not elders:
+                return
+            try:
+                await tree.apply([spec])
+            except AprocError as error:
+                log.error("%s%s", error.message, tree.runtime.unseen(error.trace))
