@@ -185,6 +185,7 @@ class Done(NamedTuple):
     # The modules whose import left something that every fork would share, and what that is.
     spoilt_by: dict[str, str] | None = None
     libraries: str = ""  # equal for two templates that hold the same ones
+    refused: dict[str, str] | None = None  # the modules that are left to workers, and why
 
 
 class Failed(NamedTuple):

@@ -123,9 +123,9 @@ async def _learn(generation: "Generation") -> Template | None:
     async with _new_template(generation) as template:
         await template.ask(generation, generation.definition())
         await _scout(generation, template, Errand.LEARN, sorted(leave))
-        log.debug("the scout of %s has gone", generation.settings.name)
         done = await template.ask(generation, messages.Seal())
-        log.debug("%s has its libraries", template)
+    for module, why in (done.refused or {}).items():
+        log.debug("%s %s, so each worker imports that itself", module, why)
     if done.spoilt_by:
         for module, leftover in done.spoilt_by.items():
             log.info("importing %s leaves %s, so each worker imports that itself", module, leftover)

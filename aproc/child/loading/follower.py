@@ -47,6 +47,7 @@ class Follower:
         self._loaded: list[ModuleSpec] = []  # in the present attempt
         self._failed: list[str] = []
         self._refusal = ""
+        self._reasons: dict[str, str] = {}
 
     def begin(self, report: Importing) -> None:
         warmth = self._warmth
@@ -112,6 +113,8 @@ class Follower:
         return module in sys.modules
 
     def _refuse(self, why: str) -> None:
+        if not self._refusal and self._stack[-1] and len(self._reasons) < 50:
+            self._reasons.setdefault(self._stack[-1], why)
         self._refusal = self._refusal or why
         raise _Refused(why)
 
@@ -168,7 +171,7 @@ class Follower:
         self._warmth.generators = self._watch.generators
         spoilt_by = self._spoilt_by | self._leftovers.lasting()
         exits.before_forking(self._leftovers.files_are_open)
-        return Done(spoilt_by or None, self._warmth.summary())
+        return Done(spoilt_by or None, self._warmth.summary(), self._reasons)
 
 
 def _holds_part_of(module: str, gone: set[str]) -> bool:
