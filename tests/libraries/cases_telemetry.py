@@ -64,6 +64,7 @@ def send(text): sentry_sdk.capture_message(text)
     "bugsnag": Case(
         "bugsnag",
         BUGSNAG + "def send(text): bugsnag.notify(Exception(text))",
+        left="bugsnag",  # it takes over sys.excepthook as it is imported
         server="http",
     ),
     "opentelemetry-traces": Case(

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 from contextlib import suppress
+from time import monotonic
 
 from aproc._config.settings import MasterSettings
 from aproc._host.claim import Claim
@@ -86,7 +87,7 @@ class Once:
             if self._task:
                 self._task.cancel()
         elif number == signal.SIGQUIT or (
-            number == signal.SIGINT and self._interrupts.insists(time.monotonic())
+            number == signal.SIGINT and self._interrupts.insists(monotonic())
         ):
             self._worker.kill(f"the stop was forced by {name}")
         else:

@@ -24,7 +24,8 @@ from aproc.child.loading.project import is_installed, is_third_party
 _FORK_AWARE = {"billiard", "bson", "multiprocess", "numpy", "prometheus_client", "torch"}
 # Nothing that these do shows outside their process.
 _HARMLESS = (
-    *("opentelemetry.context", "rich.style", "litestar.constants"),  # names for their own keys
+    # These draw names for their own keys and links.
+    *("opentelemetry.context", "rich.style", "litestar.constants", "litestar.openapi.controller"),
     "django.dispatch.dispatcher",  # reads the settings only to check a receiver in debug mode
     "joblib._multiprocessing_helpers",  # names a semaphore, which it removes at once
     "scipy.stats._new_distributions",  # examples for its docstrings

@@ -28,6 +28,8 @@ def check(plan: Plan) -> None:
 def become(plan: Plan, fork: messages.Fork, keep: list[int]) -> NoReturn:
     settings = plan.settings
     command = list((settings.ready_check if KINDS[fork.kind].helper else settings.command) or ())
+    if not KINDS[fork.kind].foreground:  # its output is a pipe, which Python would buffer
+        os.environ.setdefault("PYTHONUNBUFFERED", "1")
     if fork.notify:
         os.environ["NOTIFY_SOCKET"] = fork.notify
     floor = _OUT_OF_REACH + len(fork.sockets)

@@ -1,0 +1,160 @@
+"""Consumers that never look at `ctx`, on a real Redis, through reloads and stops."""
+
+import signal
+
+import pytest
+from lab import until
+from redis import Redis
+
+APP = """
+    import contextlib
+    from redis.asyncio import Redis
+
+    redis = Redis.from_url(os.environ["REDIS_URL"])
+
+    async def deliver(item):
+        for _ in range(3):
+            await asyncio.sleep(0.02)
+        await redis.rpush("out", item)
+
+    async def plain(ctx):
+        while True:
+            if popped := await redis.blpop("in", 3):
+                await deliver(popped[1])
+
+    async def stream():
+        while True:
+            if popped := await redis.blpop("in", 3):
+                yield popped[1]
+
+    async def streamed(ctx):
+        async for item in stream():
+            await deliver(item)
+
+    async def reconnecting(ctx):
+        while True:
+            try:
+                await streamed(ctx)
+            except OSError:
+                await asyncio.sleep(1)
+
+    async def polling(ctx):
+        while True:
+            item = await redis.lpop("in")
+            if item is None:
+                await asyncio.sleep(60)
+                continue
+            await deliver(item)
+
+    @contextlib.asynccontextmanager
+    async def transaction():
+        yield (pending := [])
+        for item in pending:
+            await deliver(item)
+
+    async def committing(ctx):
+        while True:
+            if popped := await redis.blpop("in", 3):
+                async with transaction() as pending, ctx.job():
+                    pending.append(popped[1])
+
+    async def several(ctx):
+        await asyncio.gather(plain(ctx), plain(ctx), streamed(ctx))
+
+    async def watchful(ctx):
+        assert not ctx.stopping
+        async for item in stream():
+            await deliver(item)
+            if ctx.stopping:
+                break
+"""
+SHAPES = ["plain", "streamed", "reconnecting", "polling", "committing", "several", "watchful"]
+
+
+@pytest.fixture
+def redis(lab, redis_server):
+    lab.app(APP)
+    with Redis.from_url(redis_server.url) as client:
+        yield client
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_no_item_is_lost_or_repeated(lab, redis, shape):
+    redis.rpush("in", *range(20_000))
+    master = lab.run(f"app:{shape}", "-n", 2)
+    for verb in ("reload", "reload", "restart"):
+        assert master.ask(verb).returncode == 0
+    assert master.stop() == 0
+    done = sorted(map(int, redis.lrange("out", 0, -1)))
+    assert done and done == list(range(20_000 - redis.llen("in")))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_an_idle_consumer_does_not_wait_for_grace(lab, redis, shape):
+    assert lab.run(f"app:{shape}", "-n", 1, "--grace", "10m").stop() == 0
+
+
+def test_a_turn_that_a_stop_cuts_short_is_named_and_fails_the_stop(lab):
+    lab.write("app.py", """\
+        import asyncio
+        async def worker(ctx):
+            while True:
+                item = await asyncio.sleep(0)
+                print("in hand")
+                await asyncio.Future()
+    """)  # fmt: skip
+    master = lab.run("app:worker", "-n", 1, "--grace", 1)
+    assert master.stop() == 1 and "app.py:6 in worker" in master.log
+
+
+def test_a_reload_waits_for_a_turn_that_outlasts_grace(lab):
+    lab.app("""
+        async def worker(ctx):
+            while True:
+                item = await asyncio.sleep(0.01)
+                note("taken")
+                await wait_for_flag("go")
+                note("done")
+    """)
+    master = lab.run("app:worker", "-n", 1, "--grace", 0.1, "--kill-after", 0.1)
+    (old,) = master.pids()
+    assert master.ask("reload").returncode == 0
+    lab.flag("go")
+    until(lambda: old in {note.pid for note in lab.notes("done")})
+    assert "had not drained" not in master.log
+
+
+def test_an_apps_own_sigterm_handler_ends_its_loop(lab):
+    lab.app("""
+        over = []
+        signal.signal(signal.SIGTERM, lambda *_: over.append(True))
+        async def worker(ctx):
+            while not over:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(1.5)
+            note("cleaned")
+    """)
+    master = lab.run("app:worker", "-n", 1)
+    master.signal(signal.SIGTERM)
+    assert master.wait() == 0 and lab.notes("cleaned")
+
+
+@pytest.mark.parametrize("failure", ["await asyncio.sleep(3); 1/0", "await asyncio.Future()"])
+def test_a_successor_must_reach_its_loop(lab, failure):
+    lab.app(f"""
+        async def connect():
+            if flag("down"):
+                {failure}
+        async def worker(ctx):
+            await connect()
+            while True:
+                await asyncio.sleep(0.1)
+                note("turn")
+    """)
+    master = lab.run("app:worker", "-n", 2, "--start-timeout", 8)
+    lab.noted("turn", 40)
+    old = master.pids()
+    lab.flag("down")
+    result = master.ask("reload")
+    assert result.returncode == 1 and master.pids() == old
+    assert ("ZeroDivisionError" if "1/0" in failure else "never reached a loop") in result.stderr

@@ -1,0 +1,97 @@
+"""Programs: who gets the signal, when one is ready, and how it is replaced."""
+
+import signal
+import sys
+
+import pytest
+from lab import alive, kill, spans_overlap, until
+
+PARENT = """
+    task = subprocess.Popen(["sh", "-c", "until test -e go; do sleep 0.05; done"])
+    signal.signal(signal.SIGTERM, lambda *_: note("signalled"))
+    print("started")
+    note("ended", code=task.wait())
+"""
+NOTIFYING = """
+    import socket
+    note("start")
+    if not flag("down"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.sendto(b"STATUS=up\\nREADY=1", "\\0" + os.environ["NOTIFY_SOCKET"][1:])
+    time.sleep(600)
+"""
+BARE = [sys.executable, "app.py"]
+WRAPPED = ["sh", "-c", f"cd . && {sys.executable} app.py; true"]
+NESTED = ["sh", "-c", f"sh -c '{sys.executable} app.py; true'; true"]
+
+
+@pytest.mark.parametrize("command", [BARE, WRAPPED, NESTED], ids=["bare", "wrapped", "nested"])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["stop", "master dies"])
+def test_a_program_sees_its_own_children_out(lab, command, number):
+    lab.app(PARENT)
+    master = lab.run("--", *command)
+    until(lambda: "started" in master.log)
+    master.signal(number)
+    lab.noted("signalled")
+    lab.flag("go")
+    assert lab.noted("ended")[0].code == 0 and len(lab.notes("signalled")) == 1
+    assert master.wait() == (0 if number == signal.SIGTERM else -number)
+
+
+def test_what_a_shell_leaves_is_killed_after_grace(lab):
+    lab.app(PARENT)
+    master = lab.run("--grace", 1.5, "--kill-after", 0.5, "--", *WRAPPED)
+    until(lambda: "started" in master.log)
+    assert master.stop() == 1 and "had not drained" in master.log
+
+
+def test_a_crash_takes_the_rest_of_the_program_at_once(lab):
+    lab.app("note('start'); signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)")
+    master = lab.run("--grace", "1s", "--", *WRAPPED)
+    (first,) = lab.noted("start")
+    kill(master.pids()[0])
+    lab.noted("start", 2)
+    until(lambda: not alive(first.pid))
+
+
+def test_stop_signal_is_sent_and_dying_of_it_is_obeying(lab):
+    lab.app("note('start'); signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)")
+    master = lab.run("--stop-signal", "sigusr2", "--", *BARE)
+    lab.noted("start")
+    assert master.stop() == 0
+    assert "must be a signal" in lab.aproc("run", "--stop-signal", "KILL", "--", *BARE).stderr
+
+
+def test_a_successor_must_say_ready_if_its_predecessor_did(lab):
+    lab.app(NOTIFYING)
+    master = lab.run("--surge", 1, "--start-timeout", 4, "--ready", "explicit", "--", *BARE)
+    old = master.pids()
+    lab.flag("down")
+    result = master.ask("reload")
+    assert "never sent READY=1" in result.stderr and master.pids() == old
+
+
+def test_a_program_with_no_bind_never_overlaps_its_successor(lab):
+    lab.app("""
+        began = time.monotonic()
+        def end(*_):
+            time.sleep(0.3)
+            note("span", span=(began, time.monotonic()))
+            sys.exit()
+        signal.signal(signal.SIGTERM, end)
+        note("start")
+        time.sleep(600)
+    """)
+    master = lab.run("--ready-check", "true", "--", *BARE)
+    for starts, verb in enumerate(("reload", "restart", "stop"), 1):
+        lab.noted("start", starts)
+        assert master.ask(verb).returncode == 0
+    assert not spans_overlap([note.span for note in lab.noted("span", 3)])
+
+
+def test_a_server_that_fails_late_in_its_import_is_refused(lab):
+    lab.app("time.sleep(2 if flag('down') else 600); sys.exit(3)")
+    master = lab.run("-b", 0, "--", *BARE)
+    old = master.pids()
+    lab.flag("down")
+    assert "exited with code 3" in master.ask("reload").stderr and master.pids() == old

@@ -1,0 +1,191 @@
+"""`aproc restart`: the old workers serve until the new ones are ready, and on if they never are."""
+
+import shutil
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from lab import ROOT, Load, alive, get, kill, until
+
+WEB = """
+    async def web(scope, receive, send):
+        if scope["type"] == "lifespan":
+            await receive()
+            note("starting")
+            while flag("slow"):
+                await asyncio.sleep(0.01)
+            await send({"type": "lifespan.startup." + ("failed" if flag("down") else "complete")})
+            await receive()
+            return await send({"type": "lifespan.shutdown.complete"})
+        if scope["path"] == "/long":
+            note("open")
+            await wait_for_flag("go")
+        print("served", scope["path"])
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": str(os.getpid()).encode()})
+"""
+
+
+@pytest.fixture
+def master(lab):
+    lab.app(WEB)
+    return lab.run("app:web", "--asgi", "-b", 0, "-n", 2, "--uvicorn", "access_log=false")
+
+
+def serving(port):
+    return int(get(port)[1])
+
+
+def test_an_open_request_delays_nobody(lab, master):
+    port, old = master.port(), master.pids()
+    with ThreadPoolExecutor() as pool, Load(lambda: get(port)[0]) as load:
+        long = pool.submit(get, port, "/long", 90)
+        lab.noted("open")
+        for _ in range(3):
+            assert master.ask("restart").returncode == 0
+        assert serving(port) not in old
+        lab.flag("go")
+        assert int(long.result()[1]) in old
+    assert set(load.replies) == {200} and master.stop() == 0
+    assert master.log.count("served /\n") == load.replies[200] + 1
+
+
+def test_the_old_workers_serve_and_count_as_ready_meanwhile(lab, master):
+    port, old = master.port(), master.pids()
+    slow, client = lab.flag("slow"), lab.start("restart")
+    lab.noted("starting", 4)
+    assert serving(port) in old and master.ask("health").returncode == 0
+    assert master.group()["state"] == "inherited" and master.pids() == old
+    slow.unlink()
+    assert client.wait() == 0
+    until(lambda: not any(map(alive, old)))
+
+
+@pytest.mark.parametrize("then", ["reload", "restart", "crash", "stop", "kill"])
+def test_a_start_that_fails_leaves_the_old_workers_serving(lab, master, then):
+    port, old = master.port(), master.pids()
+    down = lab.flag("down")
+    result = master.ask("restart")
+    assert result.returncode == 1 and "lifespan start-up failed" in result.stderr
+    assert serving(port) in old and master.ask("health").returncode == 0
+    down.unlink()
+    if then == "crash":
+        kill(old[0])
+    elif then == "kill":
+        master.signal(signal.SIGKILL)
+    else:
+        assert master.ask(then).returncode == 0
+    until(lambda: not any(map(alive, old)))
+    assert then in ("stop", "kill") or serving(port) not in old
+
+
+def test_a_scaled_count_and_the_counters_are_kept(lab, master):
+    assert master.ask("scale", 3).returncode == 0 and serving(master.port())
+    until(lambda: master.group()["jobs"] == 1)
+    assert master.ask("restart").returncode == 0
+    assert (len(master.pids()), master.group()["jobs"]) == (3, 1)
+
+
+def test_a_batch_finishes_and_is_not_run_twice(lab):
+    lab.app("async def job():\n    note('run'); await wait_for_flag('go'); note('done')")
+    master = lab.run("app:job", "--cron", "* * * * * *", "--grace", 0.1, "--kill-after", 0.1)
+    (run,) = lab.noted("run")
+    assert master.ask("restart").returncode == 0
+    until(lambda: master.group()["skipped"] > 1)
+    assert len(lab.notes("run")) == 1
+    lab.flag("go")
+    assert lab.noted("done")[0].pid == run.pid and lab.noted("run", 2)
+
+
+def test_an_inherited_batch_keeps_its_timeout(lab):
+    lab.app("async def job():\n    note('run'); await asyncio.sleep(600)")
+    master = lab.run("app:job", "--cron", "* * * * * *", "--job-timeout", 5, "--grace", 0)
+    (run,) = lab.noted("run")
+    assert master.ask("restart").returncode == 0
+    until(lambda: not alive(run.pid))
+
+
+def test_a_tick_that_falls_in_a_restart_runs_late(lab):
+    lab.app("""
+        note("import")
+        while flag("slow") and os.path.getsize("notes") and open("notes").read().count("import") > 2:
+            time.sleep(0.01)
+        def job():
+            note("run")
+    """)
+    tick = time.gmtime(due := time.time() + 12)
+    schedule = f"{tick.tm_sec} {tick.tm_min} * * * *"
+    master = lab.run("app:job", "--cron", schedule, "--timezone", "UTC")
+    slow, client = lab.flag("slow"), lab.start("restart")
+    until(lambda: time.time() > due + 1)
+    slow.unlink()
+    assert client.wait() == 0 and lab.noted("run") and master.stop() == 0
+    assert len(lab.notes("run")) == 1
+
+
+def test_a_singleton_with_a_lease_never_overlaps_itself(lab, redis_server):
+    lab.app("async def one(ctx):\n    await idle(ctx); await asyncio.sleep(0.2); note('end')")
+    master = lab.run("app:one", "--singleton", "--lock", redis_server.url, "--lock-name", "one")
+    assert master.ask("restart").returncode == 0
+    lab.noted("start", 2)
+    assert master.stop() == 0
+    assert [note.kind for note in lab.notes()] == ["start", "end"] * 2
+
+
+def test_a_reload_says_what_needs_a_restart(lab):
+    lab.app()
+    lab.write("aproc.toml", group := '[workers.w]\nrun = "app:idle"\ncount = 1')
+    master = lab.run()
+    lab.write("aproc.toml", f"metrics = 0\n{group}")
+    assert "the change to metrics needs `aproc restart`" in master.ask("reload").stderr
+    assert master.ask("restart").returncode == 0 and "/metrics" in master.log
+
+
+@pytest.fixture
+def installed(lab):
+    """A copy of aproc that a test can upgrade or break."""
+    home = lab.dir / "site-packages" / "aproc"
+    shutil.copytree(ROOT / "aproc", home, ignore=shutil.ignore_patterns("__pycache__"))
+    lab.env["PYTHONPATH"] = str(home.parent)
+    return home
+
+
+def test_a_missing_dependency_of_the_master_refuses_the_restart(lab, installed, master):
+    (installed.parent / "aiorwlock.py").write_text("raise ImportError('gone')")
+    result = master.ask("restart")
+    assert "nothing was restarted" in result.stderr and serving(master.port())
+
+
+@pytest.mark.parametrize("loss", ["template", "worker"])
+def test_an_upgraded_master_that_loses_something_restarts_by_itself(lab, installed, loss):
+    lab.app("""
+        async def worker(ctx):
+            async with aproc.Pool(1) as pool:
+                note("sum", value=await pool.call(sum, [1, 2]))
+                ctx.ready()
+                await ctx.wait_stop()
+    """)
+    master = lab.spawn([sys.executable, "-m", "aproc", "run", "app:worker", "-n", 1]).up()
+    lab.noted("sum")
+    source = (installed / "__init__.py").read_text()
+    (installed / "__init__.py").write_text(source.replace('__version__ = "', '__version__ = "9'))
+    kill((master.templates() if loss == "template" else master.pids())[0])
+    lab.noted("sum", 2)
+    assert "restarting: aproc itself has been upgraded" in master.log
+
+
+def test_a_full_run_directory_does_not_end_the_service(lab, pid_namespace):
+    lab.app(WEB)
+    lab.run_dir.mkdir(0o700)
+    script = f"""
+        mount -t tmpfs -o size=64k,mode=700 tmpfs run
+        {sys.executable} -m aproc run app:web --asgi -b 0 -n 1 &
+        until {sys.executable} -m aproc health; do sleep 0.1; done
+        cat /dev/zero > run/filler
+        {sys.executable} -m aproc restart && {sys.executable} -m aproc stop && echo survived
+        kill $!; wait
+    """
+    result = lab.execute(["unshare", "--mount", "sh", "-c", script])
+    assert "survived" in result.stdout, result.stderr
