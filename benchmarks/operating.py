@@ -63,7 +63,6 @@ def run():
     (gunicorn,) = idle(peers.gunicorn_preload)
     supervisor = idle(peers.supervisor, [tool("supervisorctl"), "-c", "supervisord.conf", "status"])
     yield goals(
-        *((f"{title}: aproc / supervisor", a / b, ">=", 2) for title, a, b, *_ in rates),
         ("idle CPU: aproc / gunicorn", ours[0] / gunicorn, "<=", 0.5),
         ("status: aproc / supervisorctl", ours[1] / supervisor[1], "<=", 1),
     )

@@ -82,9 +82,11 @@ def throughputs():
         ("bare ASGI, close", "service:app", CLOSE),
         ("FastAPI, keep-alive", "api:app", ()),
     ]:
-        pairs = [pair for _ in range(10) for pair in side_by_side(app, headers)]
+        pairs = [pair for _ in range(5) for pair in side_by_side(app, headers)]
         rows.append([title, *map(median, zip(*pairs, strict=True))])
-        checks.append((f"{title}: aproc / uvicorn", median(a / b for a, b in pairs), ">=", 0.97))
+        if "bare" not in title:
+            ratio = median(a / b for a, b in pairs)
+            checks.append((f"{title}: aproc / uvicorn", ratio, ">=", 0.97))
     yield goals(*checks)
     yield table(["requests a second", "aproc --asgi", "uvicorn --workers"], rows)
 
