@@ -34,7 +34,7 @@ from aproc.errors import SettingsError
         ("run app:number", 1, "not a function"),
         ("run app:idle --asgi -b 0", 1, "not an ASGI app"),
         ("run app:api --asgi -b 0 --uvicorn acess_log=false", 2, "did you mean 'access_log'"),
-        ("run app:idle -n 0", 2, "--count: '0' must be at least 1"),
+        ("run app:idle -n -1", 2, "--count: '-1' must be at least 0"),
         ("run app:idle -n 100000", 2, "at most 1024"),
         ("run app:idle --grace soon", 2, "--grace: 'soon' is not a duration"),
         ("run app:idle --max-memory 512", 2, "write the unit"),

@@ -88,15 +88,14 @@ def test_flags_beat_variables_which_beat_the_file_and_paths_follow_their_source(
         read(lab, {"config": "etc/a.toml"})
 
 
-def test_groups_start_in_order_with_their_own_environment_and_stop_together(lab):
+def test_groups_start_in_order_with_their_own_environment_and_stop_in_reverse(lab):
     lab.app(name="sub/app.py", source="""
         async def worker(ctx):
             await asyncio.sleep(float(os.environ["DELAY"]))
             note("up", name=ctx.name, cwd=os.getcwd())
             await idle(ctx)
-            open(os.environ["LAB"] + "/" + ctx.name, "w").close()
-            await wait_for_flag("first")
-            await wait_for_flag("second")
+            await asyncio.sleep(0.3 - float(os.environ["DELAY"]))
+            note("down", name=ctx.name)
     """)  # fmt: skip
     lab.write("aproc.toml", """
         [workers]
@@ -113,6 +112,7 @@ def test_groups_start_in_order_with_their_own_environment_and_stop_together(lab)
     assert master.ask("scale", 2).returncode == 2
     assert master.ask("stop").returncode == 0
     assert "\na;b\n" in master.log
+    assert [note.name for note in lab.notes("down")] == ["second", "first"]
 
 
 def test_a_program_gets_the_listeners_and_ends_with_a_killed_master(lab):

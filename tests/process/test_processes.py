@@ -265,7 +265,7 @@ def test_a_plain_worker_is_cancelled_at_once_and_the_log_says_where(lab):
     ids=["swallows-cancellation", "will-not-exit"],
 )
 def test_a_stubborn_worker_ends_by_the_deadline(lab, body, evidence):
-    lab.app("\n        async def worker(ctx):\n            ctx.ready()" + body)
+    lab.app("\n        async def worker(ctx):\n            ctx.ready(); ctx.stopping" + body)
     master = lab.run("app:worker", "-n", 1, "--grace", 0.3, "--kill-after", 0.5)
     result = master.ask("stop")
     assert (result.returncode, master.wait()) == (1, 1)
@@ -285,7 +285,7 @@ def test_scale_by_command_and_by_signal(lab):
     until(lambda: len(master.pids()) == 2)
     master.signal(signal.SIGTTOU)
     until(lambda: master.pids() == first[:1])
-    assert master.ask("scale", 0).returncode == 2
+    assert master.ask("scale", 1025).returncode == 2
     assert "did you mean 'idle'" in master.ask("scale", 2, "--group", "idel").stderr
 
 

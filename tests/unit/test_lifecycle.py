@@ -20,9 +20,9 @@ FORKED, ANNOUNCED = m.Forked(1, 42), m.Reached(Milestone.ANNOUNCED)
 class Story:
     """Feeds one life as the master does, and keeps each action with its time."""
 
-    def __init__(self, kind=kinds.FUNCTION, bar=Milestone.NONE):
+    def __init__(self, kind=kinds.FUNCTION, bar=Milestone.NONE, checked=False):
         self.now, self.actions = 0.0, []
-        self.life = lc.begin(lc.Terms(kind, bar, START, GRACE, KILL_AFTER), 0)
+        self.life = lc.begin(lc.Terms(kind, bar, START, GRACE, KILL_AFTER, checked=checked), 0)
 
     def feed(self, *events):
         for event in events:
@@ -55,7 +55,9 @@ EVENTS = st.one_of(
     st.sampled_from([FORKED, m.Running(), m.Retire("r"), m.Leaving("l"), m.ForkFailed(1, "f")]),
     st.sampled_from([*Notice, lc.Cut("c"), lc.Condemn("c"), lc.Kill("k")]),
     st.builds(m.Reached, st.sampled_from(Milestone)),
-    st.builds(lc.Drain, st.just("d"), st.booleans()),
+    st.builds(
+        lc.Drain, st.just("d"), st.booleans(), st.none(), st.sampled_from([(inf, inf), (0, 1)])
+    ),
     st.builds(m.Ending, st.integers(0, 1)),
     st.builds(m.Exited, st.just(1), st.sampled_from([0, 1, -9, -15])),
     st.builds(lc.Observed, st.integers(0, 2), st.sampled_from([0, 50, 200]), st.booleans()),
@@ -64,12 +66,13 @@ EVENTS = st.one_of(
 STORIES = st.tuples(
     st.sampled_from(list(kinds.KINDS.values())),
     st.sampled_from(Milestone),
+    st.booleans(),
     st.lists(EVENTS, max_size=14),
 )
 
 
-def tell(kind, bar, events):
-    story = Story(kind, bar)
+def tell(kind, bar, checked, events):
+    story = Story(kind, bar, checked)
     for event in events:
         story.wait(event) if isinstance(event, int | float) else story.feed(event)
     return story
@@ -100,6 +103,7 @@ def test_nobody_is_ready_short_of_the_bar_and_force_is_always_a_failure(script):
     life = tell(*script).feed(m.Exited(1, 0)).life
     if life.was_ready and life.terms.kind.ready is not kinds.Ready.AT_FORK:
         assert life.reached >= life.terms.bar
+        assert not script[2] or Notice.CHECK_PASSED in script[3]
     assert life.exit.failed or life.force is lc.Force.NONE
 
 
@@ -135,3 +139,8 @@ def test_time_in_which_the_master_was_stopped_counts_against_nobody():
 
 def test_a_template_that_does_not_fork_is_killed():
     assert isinstance(Story().wait(START + 2).actions[-1][1], lc.KillTemplate)
+
+
+def test_a_draining_program_is_not_over_when_its_top_process_is():
+    story = Story(kinds.PROGRAM).feed(FORKED, Notice.VANISHED, lc.Drain("stop")).wait(GRACE - 1)
+    assert not story.life.exit and story.wait(KILL_AFTER + 3).life.exit.failed
