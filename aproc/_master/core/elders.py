@@ -23,7 +23,7 @@ from aproc._wire.channel import Message
 from aproc.reports import WorkerStatus
 
 
-class Line:
+class ElderLink:
     """The channel to a template of an earlier master."""
 
     def __init__(self, fd: int) -> None:
@@ -45,7 +45,7 @@ class Elders(BaseGroup):
     """What is left of one group. It starts nothing; its successor is a new group of that name."""
 
     def __init__(
-        self, runtime: Runtime, legacy: Legacy, lines: dict[int, Line], totals: Totals
+        self, runtime: Runtime, legacy: Legacy, lines: dict[int, ElderLink], totals: Totals
     ) -> None:
         spec = Spec.of(GroupSettings.restore(legacy["settings"]))
         super().__init__(Generation(runtime, spec, legacy["generation"]), totals)

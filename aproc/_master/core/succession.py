@@ -10,7 +10,7 @@ from itertools import count, product
 
 from aproc._config.settings import GroupSettings
 from aproc._master.core import rules
-from aproc._master.core.elders import Elders, Line
+from aproc._master.core.elders import ElderLink, Elders
 from aproc._master.core.group import BaseGroup, Legacy, Wanted
 from aproc._master.core.runtime import Spec, log
 from aproc._master.core.tasks import together
@@ -81,7 +81,7 @@ class Testament:
 def inherit(tree: Tree, estate: list[Legacy]) -> None:
     """The new master's side: take in the old workers."""
     fds = {member["line"] for legacy in estate for member in legacy["workers"]}
-    lines = {fd: Line(fd) for fd in fds}
+    lines = {fd: ElderLink(fd) for fd in fds}
     for legacy in estate:
         totals = tree.totals[legacy["settings"]["name"]]
         totals.past |= legacy["totals"]
