@@ -34,6 +34,7 @@ class Child:
         self._stop_signal = signals.by_name(plan.settings.stop_signal)
         self._told: set[int] = set()  # those that its top process left, and that we have signalled
         self._patient_since = self._look_at = inf
+        self._has_waited = False
 
     @property
     def due(self) -> float:
@@ -43,7 +44,8 @@ class Child:
         """What the master would have done. A batch is only given its time."""
         grace, now = min(grace, self.settings.grace), monotonic()
         if patient:
-            self._patient_since = self._look_at = min(self._patient_since, now)
+            self._patient_since = min(self._patient_since, now)
+            self._look_at = self._patient_since + grace
         else:
             self._hold_to(now + grace, min(kill_after, self.settings.kill_after))
         if self.fork.errand:  # a scout has nothing to finish, and an import can hang
@@ -63,9 +65,10 @@ class Child:
         if now >= self._look_at:
             until = board.busy_until(self._row, self._patient_since, settings.kill_after)
             if self.kind.batch or now < until:
-                self._look_at = now + _LOOK_AGAIN
-            else:
-                self._hold_to(now + (0 if until else settings.grace), settings.kill_after)
+                self._look_at, self._has_waited = now + _LOOK_AGAIN, True
+            else:  # once its work is over, it has grace again to clean up
+                more = settings.grace if self._has_waited and not until else 0
+                self._hold_to(now + more, settings.kill_after)
         self.forced |= now >= min(self.cancel_at, self.kill_at)
         if now >= self.kill_at:
             self.cancel_at = self.kill_at = inf

@@ -1,6 +1,8 @@
 """Consumers that never look at `ctx`, on a real Redis, through reloads and stops."""
 
 import signal
+import socket
+import time
 
 import pytest
 from lab import until
@@ -107,18 +109,21 @@ def test_a_turn_that_a_stop_cuts_short_is_named_and_fails_the_stop(lab):
     assert master.stop() == 1 and "app.py:6 in worker" in master.log
 
 
-def test_a_reload_waits_for_a_turn_that_outlasts_grace(lab):
-    lab.app("""
+@pytest.mark.parametrize("verb", ["reload", "restart"])
+@pytest.mark.parametrize("condition", ["True", "not ctx.stopping"])
+def test_a_deploy_waits_for_a_turn_that_outlasts_grace(lab, verb, condition):
+    lab.app(f"""
         async def worker(ctx):
-            while True:
+            while {condition}:
                 item = await asyncio.sleep(0.01)
                 note("taken")
                 await wait_for_flag("go")
                 note("done")
     """)
-    master = lab.run("app:worker", "-n", 1, "--grace", 0.1, "--kill-after", 0.1)
+    master = lab.run("app:worker", "-n", 1, "--grace", 1.5, "--kill-after", 0.1)
     (old,) = master.pids()
-    assert master.ask("reload").returncode == 0
+    assert master.ask(verb).returncode == 0
+    time.sleep(2.5)
     lab.flag("go")
     until(lambda: old in {note.pid for note in lab.notes("done")})
     assert "had not drained" not in master.log
@@ -158,3 +163,18 @@ def test_a_successor_must_reach_its_loop(lab, failure):
     result = master.ask("reload")
     assert result.returncode == 1 and master.pids() == old
     assert ("ZeroDivisionError" if "1/0" in failure else "never reached a loop") in result.stderr
+
+
+def test_a_clients_visit_sets_no_bar_for_a_successor(lab):
+    lab.app("""
+        async def echo(reader, writer):
+            while True:
+                writer.write(await reader.readexactly(1))
+        async def worker(ctx):
+            await (await asyncio.start_unix_server(echo, "echo.sock")).serve_forever()
+    """)
+    master = lab.run("app:worker", "-n", 1, "--surge", 0, "--start-timeout", 8)
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect(str(lab.dir / "echo.sock"))
+        time.sleep(1.2)
+        assert master.ask("reload").returncode == 0

@@ -189,3 +189,12 @@ def test_a_full_run_directory_does_not_end_the_service(lab, pid_namespace):
     """
     result = lab.execute(["unshare", "--mount", "sh", "-c", script])
     assert "survived" in result.stdout, result.stderr
+
+
+def test_an_inherited_worker_that_finishes_is_not_run_again(lab):
+    lab.app("async def once(ctx): note('run'); ctx.ready(); await wait_for_flag('go')")
+    master = lab.run("app:once", "-n", 1, "--on-reload", "keep")
+    assert master.ask("restart").returncode == 0
+    assert "inherited" in master.ask("scale", 2).stderr
+    lab.flag("go")
+    assert master.wait() == 0 and len(lab.notes("run")) == 1

@@ -142,7 +142,41 @@ async def pipeline(ctx, broker):
     await asyncio.gather(feed(), work(), work())
 
 
-SHAPES = [simple, conditional, iterating, generated, stepping, swallowing, committing]
+async def batching(ctx, broker):
+    while True:
+        batch = []
+        while len(batch) < 4:
+            batch.append(await broker.pop())
+        await deliver_all(broker, batch)
+
+
+async def accumulating(ctx, broker):
+    batch = []
+    async for item in broker:
+        batch.append(item)
+        if len(batch) == 4:
+            await deliver_all(broker, batch)
+            batch.clear()
+
+
+async def deliver_all(broker, batch):
+    for item in batch:
+        await broker.deliver(item)
+
+
+async def next_transaction(broker):
+    return await broker.pop()
+
+
+async def pausing_first(ctx, broker):
+    while True:
+        await asyncio.sleep(0.001)
+        item = await asyncio.wait_for(next_transaction(broker), 60)
+        await broker.deliver(item)
+
+
+SHAPES = [batching, accumulating, pausing_first]
+SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
 SHAPES += [side_by_side, in_the_background, dispatching, pipeline]
 
 
@@ -175,6 +209,88 @@ async def test_an_idle_loop_is_cancelled(shape):
     async with run_worker(ready(shape), args=[broker], grace=30) as ctx:
         pass
     assert ctx._internals.drain.main.cancelled()
+
+
+async def retrying(broker, item):
+    for_now = [ConnectionError]
+    while True:
+        try:
+            if for_now:
+                raise for_now.pop()
+            return await broker.deliver(item)
+        except ConnectionError:
+            await asyncio.sleep(0.5)
+
+
+async def slow_lines():
+    await asyncio.sleep(0.5)
+    yield
+
+
+async def reading(broker, item):
+    async for _ in slow_lines():
+        await broker.deliver(item)
+
+
+@pytest.mark.parametrize("cooperative", [False, True])
+async def test_a_handler_with_a_loop_of_its_own_is_no_idle_consumer(cooperative):
+    async def worker(ctx, broker):
+        tasks = []
+        while len(tasks) < 4 or not (cooperative and ctx.stopping):
+            item = await broker.pop()
+            tasks.append(
+                asyncio.create_task(reading(broker, item) if item else retrying(broker, item))
+            )
+            ctx.ready()
+            if cooperative and item:
+                await ctx.wait_stop()
+                break
+        await asyncio.gather(*tasks)
+
+    broker = Broker(iter([0, 1]))
+    async with run_worker(worker, args=[broker], grace=30):
+        await eventually(lambda: len(broker.taken) == 2)
+        await asyncio.sleep(0.01)
+    assert sorted(broker.done) == [0, 1]
+
+
+async def test_a_heartbeat_goes_on_while_an_item_is_in_hand():
+    beats = []
+
+    async def renew():
+        while True:
+            await asyncio.sleep(0.01)
+            beats.append(True)
+
+    async def worker(ctx):
+        heartbeat = asyncio.create_task(renew())
+        while not heartbeat.done():
+            await asyncio.sleep(0)
+            ctx.ready()
+            await eventually(lambda: len(beats) > 20)
+
+    async with run_worker(worker, grace=5):
+        pass
+    assert len(beats) > 20
+
+
+async def test_an_item_from_a_plain_call_is_followed_through_its_parsing():
+    items, done = [b"1"], []
+
+    async def work(item):
+        await asyncio.sleep(0.5)
+        done.append(item)
+
+    async def worker(ctx):
+        ctx.ready()
+        while True:
+            raw = items.pop()
+            item = int(raw)
+            await work(item)
+
+    async with run_worker(worker):
+        pass
+    assert done == [1]
 
 
 async def test_a_turn_that_outlasts_grace_is_named():

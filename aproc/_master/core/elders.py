@@ -13,6 +13,7 @@ from time import monotonic
 from typing import Any
 
 from aproc._config.settings import GroupSettings
+from aproc._master.core import rules
 from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Legacy, Totals, Wanted
 from aproc._master.core.runtime import Runtime, Spec, log
@@ -20,6 +21,7 @@ from aproc._master.core.verdicts import describe_code
 from aproc._master.process.link import Link
 from aproc._wire import messages, signals
 from aproc._wire.channel import Message
+from aproc.errors import SettingsError
 from aproc.reports import WorkerStatus
 
 
@@ -54,6 +56,7 @@ class Elders(BaseGroup):
         self._lines = lines
         self._members = legacy["workers"].copy()
         self._vacant = asyncio.Event()
+        self._done = 0  # those that have ended, and are not to be restarted
         for member in self._members:
             self._await_exit(member)
             if member["draining"]:
@@ -63,12 +66,15 @@ class Elders(BaseGroup):
     def _await_exit(self, member: dict[str, Any]) -> None:
         def on_exit(word: messages.Exited | None) -> None:
             self._members.remove(member)
-            self._report(member, word)
+            failed = self._report(member, word)
+            if not member["draining"] and not rules.restarts(self.settings.restart, failed):
+                self._done += 1
             self._take_stock()
 
         self._lines[member["line"]].on_exit[member["id"]] = on_exit
 
-    def _report(self, member: dict[str, Any], word: messages.Exited | None) -> None:
+    def _report(self, member: dict[str, Any], word: messages.Exited | None) -> bool:
+        """Returns whether it failed."""
         number = signals.by_name(self.settings.stop_signal)
         obeyed = (0, -number, 128 + number) if self.settings.command else (0,)
         failed = not word or word.forced or word.code not in obeyed
@@ -82,12 +88,15 @@ class Elders(BaseGroup):
             self.totals.past["failed" if failed else "jobs"] += 1
         if failed and self.runtime.stopping:
             self.runtime.losses.append(text)
+        return failed
 
     def _take_stock(self) -> None:
         if not self._members:
             self._vacant.set()
-        if self.settings.cron or self._serving < self._legacy["count"]:
+        if self.settings.cron or self._serving + self._done < self._legacy["count"]:
             self.short.set()
+        elif self._done and not self._members:
+            self.finished.set()
 
     @property
     def _serving(self) -> int:
@@ -99,6 +108,11 @@ class Elders(BaseGroup):
 
     async def start(self) -> None:
         """Those that have gone cannot be brought back."""
+
+    async def scale(self, count: Callable[[int], int]) -> None:
+        raise SettingsError(
+            f"{self.name} is inherited from before a restart; change its count, and reload"
+        )
 
     def stop(self, wanted: Wanted, reason: str, patient: bool = False) -> None:
         for member in self._members:
@@ -126,7 +140,7 @@ class Elders(BaseGroup):
     @property
     def ready(self) -> bool:
         needs_none = self.settings.cron or self._legacy["stopped"] or not self._legacy["count"]
-        return self.wanted is not Wanted.GONE and bool(self._serving or needs_none)
+        return self.wanted is not Wanted.GONE and bool(self._serving or self._done or needs_none)
 
     def _details(self) -> dict[str, Any]:
         rows = [

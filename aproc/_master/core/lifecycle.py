@@ -184,6 +184,10 @@ class RunCheck(NamedTuple):
     """An action: run `ready_check` until it passes, and answer with `Notice.CHECK_PASSED`."""
 
 
+class Overstay(NamedTuple):
+    """An action: log that a patient drain has outlasted grace."""
+
+
 class KillTemplate(NamedTuple):
     """An action: a template that does not fork is no use."""
 
@@ -193,7 +197,7 @@ Event = (
     | (Forked | ForkFailed | Exited)  # from its template
     | (Running | Reached | Retire | Leaving | Ending)  # from the worker
 )
-Action = Change | Signal | PleaseDrain | ShowStacks | RunCheck | KillTemplate
+Action = Change | Signal | PleaseDrain | ShowStacks | RunCheck | Overstay | KillTemplate
 Step = tuple[Life, list[Action]]
 
 
@@ -377,7 +381,9 @@ def _overdue(life: Life, of: Await, now: float) -> Step:
             hint = "; its ready_check never passed" if life.checking else terms.ready_hint
             return _condemn(life, f"it was not ready within {limit} (start_timeout){hint}")
         case Await.DRAIN | Await.OPEN_JOBS if life.patient and now < life.seen.wait_until:
-            return _wait(life, Await.OPEN_JOBS, _LOOK_AGAIN, now), []
+            return _wait(life, Await.OPEN_JOBS, _LOOK_AGAIN, now), [Overstay()] * (
+                of is Await.DRAIN
+            )
         case Await.OPEN_JOBS if not life.seen.wait_until:  # they are over; now it may clean up
             return _wait(life, Await.DRAIN, terms.grace, now), []
         case Await.OPEN_JOBS:

@@ -209,6 +209,8 @@ class Worker:
                 self.send(action)
             case lifecycle.ShowStacks(reason):
                 self._runtime.launch(self._show_stacks(reason), through_stop=True)
+            case lifecycle.Overstay():
+                log.info("%s has work in hand, so its drain goes on; `aproc dump` shows it", self)
             case lifecycle.RunCheck():
                 self._runtime.launch(readiness.run_check(self))
             case lifecycle.KillTemplate():

@@ -20,12 +20,24 @@ def chain(task: asyncio.Task[Any]) -> Iterator[tuple[FrameType, Any]]:
         for prefix, link in (("cr", "await"), ("ag", "await"), ("gi", "yieldfrom")):
             if frame := getattr(step, f"{prefix}_frame", None):
                 yield frame, step
-                step = getattr(step, f"{prefix}_{link}")
+                inner = _deputy_in(frame)
+                step = inner.get_coro() if inner else getattr(step, f"{prefix}_{link}")
                 break
         else:  # the awaitable of `async for` or `anext`, which does not say what it wraps
             is_wrapper = type(step).__module__ == "builtins"
             parts = gc.get_referents(step) if is_wrapper else []
             step = next((p for p in parts if type(p).__module__ == "builtins" and _runs(p)), None)
+
+
+def _deputy_in(frame: FrameType) -> asyncio.Task[Any] | None:
+    """Before 3.12, `wait_for` runs what it is given as another task."""
+    inner = frame.f_locals.get("fut") if frame.f_code is asyncio.wait_for.__code__ else None
+    return inner if isinstance(inner, asyncio.Task) and sys.version_info < (3, 12) else None
+
+
+def deputies(task: asyncio.Task[Any]) -> list[asyncio.Task[Any]]:
+    """The other tasks whose frames are a part of its `chain`."""
+    return [inner for frame, _ in chain(task) if (inner := _deputy_in(frame))]
 
 
 def _runs(part: object) -> bool:

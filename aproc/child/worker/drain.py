@@ -105,7 +105,7 @@ class Drain:
 
     def _look_for_idlers(self) -> None:
         if self.main and not self.main.done():
-            for task in [] if self._jobs.busy else self._loops.idle_iterators():
+            for task in self._loops.look_on():
                 self.cancelled_at = self.cancelled_at or stacks.place(task)
                 task.cancel()
             self._loop.call_later(_SLOW_STEP, self._look_for_idlers)

@@ -59,19 +59,34 @@ class Loops:
         self._spared: set[Task] = set()  # from a stopped task's clean-up, for now
         self._shielded: WeakSet[Task] = WeakSet()
         self._releases: list[Callable[[], None]] = []
+        self._main_waits = False  # for another loop to stop
         self._over = False
 
-    def find_consumers(self) -> bool:
-        """Note the tasks that are in a loop now. True if one of them is past its setting up."""
+    def find_consumers(self, thorough: bool = False) -> bool:
+        """Note the tasks that are in a loop now. True if one that lasts is past its setting up."""
         self._counted, found = True, False
-        for task in self._tasks():
-            seen = sightings.might_loop(task, self._project) and self._sight(task, True)
-            if seen and seen.loops:
-                found |= seen.stance is not Stance.SETTING_UP and not seen.loops[-1][1].sets_up
-                # A handler may loop too, but it was given its item before it began.
-                if task is self.main or sightings.began_empty_handed(seen):
-                    self._consumers.add(task)
+        tasks = self._own_tasks()
+        if not thorough and not any(sightings.might_loop(task, self._project) for task in tasks):
+            return False
+        sighted = {task: seen for task in tasks if (seen := self._sight(task, True))}
+        handlers = {name for seen in sighted.values() for name in seen.handlers}
+        for task, seen in sighted.items():
+            if not seen.loops:
+                continue
+            # A handler may loop too, but it was given its item before it began.
+            root = seen.root
+            is_own = (
+                root and root.f_code.co_name not in handlers and not sightings.is_connection(root)
+            )
+            if task is self.main or (is_own and sightings.began_empty_handed(seen)):
+                self._consumers.add(task)
+                lasts = any(loop.kind != "for" and not loop.sets_up for _, loop in seen.loops)
+                found |= lasts and seen.stance is not Stance.SETTING_UP
         return found
+
+    def _own_tasks(self) -> set[Task]:
+        tasks = self._tasks()
+        return tasks.difference(*map(inside.deputies, tasks))
 
     def _sight(self, task: Task, is_consumer: bool = False) -> Sighting | None:
         is_consumer |= task is self.main or task in self._consumers
@@ -89,10 +104,10 @@ class Loops:
         When `hurried`, a doubt is no longer a reason to wait, and every loop counts.
         """
         if not self._counted:
-            self.find_consumers()
+            self.find_consumers(thorough=True)
         with_jobs, waiting, calm = self._jobs.tasks(), [], True
         self.busy = []
-        for task in self._tasks() - self._stopped - {asyncio.current_task(self._jobs.loop)}:
+        for task in self._own_tasks() - self._stopped - {asyncio.current_task(self._jobs.loop)}:
             if not (seen := self._sight(task)):
                 continue
             self._arm(task, seen, hurried)
@@ -106,11 +121,16 @@ class Loops:
         self._jobs.row[TURN] = bool(self.busy)
         return waiting if calm and not self.busy else None
 
-    def idle_iterators(self) -> list[Task]:
-        """For a worker that watches for the drain: its tasks that will never look again."""
-        found = ((task, self._sight(task)) for task in self._tasks() - self._jobs.tasks())
-        blind = [(task, seen) for task, seen in found if seen and seen.would_never_look]
-        return [task for task, seen in blind if self._has_waited(task, seen)]
+    def look_on(self) -> list[Task]:
+        """For a worker that watches for the drain. Returns its tasks that will never look again."""
+        if not self._counted:
+            self.find_consumers(thorough=True)
+        found = ((task, self._sight(task)) for task in self._own_tasks() - self._jobs.tasks())
+        looping = [(task, seen) for task, seen in found if seen and seen.stops]
+        self._jobs.row[TURN] = any(seen.stance is Stance.IN_HAND for _, seen in looping)
+        if self._jobs.row[TURN] or self._jobs.busy:
+            return []
+        return [t for t, seen in looping if seen.would_never_look and self._has_waited(t, seen)]
 
     def _arm(self, task: Task, seen: Sighting, hurried: bool) -> None:
         real = [(frame, loop) for frame, loop in seen.loops if loop.kind != "for"]
@@ -126,20 +146,26 @@ class Loops:
 
     def _on_line(self, frame: FrameType, line: int) -> None:
         for stop in self._stops.get(frame, {}).values():
-            if line in stop.loop.head and stop.in_body and self._may_end(stop):
+            if line in stop.loop.head and stop.in_body and self._may_end(stop, frame):
                 self._end(stop.task, f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}")
             stop.in_body = line in stop.loop.body
 
-    def _may_end(self, stop: _Stop) -> bool:
+    def _may_end(self, stop: _Stop, frame: FrameType) -> bool:
         task = stop.task
         if task in self._stopped:
             return True
         if self._over or stop.is_last_resort or task in self._jobs.tasks():
             return False
+        if sightings.holds_a_batch(frame, stop.loop):
+            return False
+        stops = [each for stops in self._stops.values() for each in stops.values()]
+        if task is not self.main:  # a heartbeat may be keeping another task's item alive
+            tickers = {each.task for each in stops if each.loop.ticks} - {self.main}
+            return not stop.loop.ticks or self._main_waits or tickers.issuperset(self.busy)
         # The main task holds what the others use, so it goes on until their loops have stopped.
-        stops = (each for stops in self._stops.values() for each in stops.values())
         looping = {each.task for each in stops if not each.is_last_resort} - self._stopped - {task}
-        return task is not self.main or looping.isdisjoint(self.busy)
+        self._main_waits = not looping.isdisjoint(self.busy)
+        return not self._main_waits
 
     def _end(self, task: Task, place: str) -> None:
         if task not in self._stopped and not self._over:

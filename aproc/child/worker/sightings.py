@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import linecache
+from collections import deque
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ class Sighting(NamedTuple):
     loops: list[tuple[FrameType, Loop]]  # all that it is in, outermost first
     awaiting: object  # the same object for as long as it stays at one await
     would_never_look: bool  # it waits in an `async for` that will run no code until an item comes
+    handlers: frozenset[str]  # the functions that its loops give their items to
+    root: FrameType | None  # its outermost frame, if that is the project's
 
 
 @lru_cache(maxsize=64)
@@ -70,6 +73,8 @@ def sight(
         depth: _feeder(step, place, project)
         for depth, ((_, step), place) in enumerate(zip(own, places, strict=True))
     }
+    root = own[0][0] if own[0][0] is chain[0][0] else None
+    is_consumer |= bool(root and is_connection(root) and places[0].loops)
     is_consumer |= any(found[1].endless for found in feeders.values() if found)
     stance, found = turns.read_task(places, is_consumer)
     stops = [
@@ -92,11 +97,26 @@ def sight(
     last = chain[-1][0]
     if not loops and last.f_code is asyncio.sleep.__code__ and last.f_locals["delay"] >= longest:
         stance = Stance.RESTING
+    if any(holds_a_batch(*each) for each in loops):
+        stance = Stance.IN_HAND
     step = own[-1][1]
     iterates = any(loop.kind == "async for" and loop.stance is Stance.WAITING for _, loop in loops)
     blind = iterates and (loops[-1][1].kind == "async for" or loops[-1][1].endless)
     awaiting = getattr(step, "cr_await", None) or getattr(step, "ag_await", None)
-    return Sighting(stance, stops, loops, awaiting, blind and stance is Stance.WAITING)
+    handlers = frozenset[str]().union(*(place.handlers for place in places))
+    blind &= stance is Stance.WAITING
+    return Sighting(stance, stops, loops, awaiting, blind, handlers, root)
+
+
+def holds_a_batch(frame: FrameType, loop: Loop) -> bool:
+    found = (frame.f_locals.get(name) for name in loop.batches)
+    return any(isinstance(each, list | set | deque) and each for each in found)
+
+
+def is_connection(root: FrameType) -> bool:
+    """Whether a task is the handler of a connection, which may wait for ever for its client."""
+    given = root.f_code.co_varnames[: root.f_code.co_argcount]
+    return any(type(root.f_locals.get(name)) is asyncio.StreamReader for name in given)
 
 
 def began_empty_handed(seen: Sighting) -> bool:

@@ -57,6 +57,8 @@ class Loop(NamedTuple):
     stance: Stance
     source: tuple[str, ...] = ()  # the dotted name of what its first await is called on
     sets_up: bool = False  # it only tries again and again to connect
+    ticks: bool = False  # it acts and sleeps, and takes no item, as a heartbeat does
+    batches: tuple[str, ...] = ()  # the variables in which it gathers items from turn to turn
 
 
 class Place(NamedTuple):
@@ -66,6 +68,7 @@ class Place(NamedTuple):
     stance: Stance  # of the function, as far as its outermost loop
     parked: bool = False  # it only waits for other tasks, or for ever
     closing: bool = False  # it is leaving an `async with`, which may be a commit
+    handlers: frozenset[str] = frozenset()  # the functions that its loops give their items to
 
 
 class Reading(NamedTuple):
@@ -104,10 +107,11 @@ def read_frame(tree: ast.AST, first_line: int, spot: Spot) -> Place:
         Stance.IN_HAND if closing or spot.how == "yield" else _stance(level, goal, path)
         for level, goal in zip([function, *real], goals, strict=True)
     ]
-    loops = [_loop(node, stance) for node, stance in zip(real, stances[1:], strict=True)]
+    loops = [_loop(node, stance, function) for node, stance in zip(real, stances[1:], strict=True)]
     if closing and _TASK_GROUP.search(_called(here)):
         return Place([each._replace(stance=Stance.WAITING) for each in loops], Stance.WAITING, True)
-    return Place(loops, stances[0], not closing and _is_parked(function, here), closing)
+    parked = not closing and _is_parked(function, here)
+    return Place(loops, stances[0], parked, closing, _handlers(function))
 
 
 def read_task(places: list[Place], is_consumer: bool) -> Reading:
@@ -120,13 +124,15 @@ def read_task(places: list[Place], is_consumer: bool) -> Reading:
             levels.append((depth, None if has_real and loop.kind == "for" else loop, loop.stance))
     loops = [at for at, (_, loop, _) in enumerate(levels) if loop]
     endless = [at for at, (_, loop, _) in enumerate(levels) if loop and loop.endless]
-    if not loops or not (is_consumer or endless or has_real):
+    if not loops or not (is_consumer or endless):
         deepest = places[-1]
-        idle = deepest.parked or (is_consumer and not any(place.closing for place in places))
+        idle = (deepest.parked and not loops) or (
+            is_consumer and not any(place.closing for place in places)
+        )
         return Reading(Stance.RESTING if idle else Stance.IN_HAND, [])
     stops, stance = [], Stance.WAITING
     for depth, turn, stance in levels[(endless or loops[:1])[-1] :]:
-        if turn and (is_consumer or endless):
+        if turn:
             stops.append((depth, turn))
         if stance is Stance.IN_HAND:
             break
@@ -214,7 +220,46 @@ def _called(node: ast.AST) -> str:
 def _sets_up(node: ast.AST) -> bool:
     if isinstance(node, ast.withitem) and not node.optional_vars:  # a lock, or a time limit
         return True
-    return not isinstance(node, ast.AsyncFor) and bool(_SET_UP.search(_called(node)))
+    name = "" if isinstance(node, ast.AsyncFor) else _called(node)
+    return bool(_SET_UP.search(name)) and not _TAKES.search(name)
+
+
+def _discarded(nodes: Iterable[ast.AST]) -> set[ast.AST]:
+    """The awaits whose result is not used, and so is no item."""
+    return {node.value for node in _own_nodes(nodes) if isinstance(node, ast.Expr)}
+
+
+def _handlers(function: ast.AsyncFunctionDef) -> frozenset[str]:
+    found = set()
+    for loop in _own_nodes(function.body):
+        if isinstance(loop, ast.While | ast.AsyncFor):
+            nodes, items = list(_own_nodes(_parts(loop))), _names(_parts(loop), ast.Store)
+            awaited = {node.value for node in nodes if isinstance(node, ast.Await)}
+            calls = [node for node in nodes if isinstance(node, ast.Call) and node not in awaited]
+            found |= {_called(call) for call in calls if _uses(call, items)}
+    return frozenset(found)
+
+
+def _batches(loop: _Loop, function: ast.AsyncFunctionDef) -> tuple[str, ...]:
+    """Lists that it adds to, that are then worked on, and that each turn does not begin afresh."""
+    found, own = set(), list(_own_nodes(_parts(loop)))
+    for call in own:
+        name, verb = (*_callee(call), "", "")[:2] if isinstance(call, ast.Call) else ("", "")
+        if verb in ("append", "extend", "add"):
+            earlier = [
+                each for each in own if isinstance(each, ast.Name) and _end(each) < _end(call)
+            ]
+            work = [each for each in _waits(function.body) if not _ON_OTHERS.search(_called(each))]
+            is_used = any(_uses(each, {name}) for each in work)
+            is_emptied = any(
+                name in _names(each.body, ast.Store)
+                if isinstance(each, _Loop)
+                else _callee(each) == (name, "clear")
+                for each in _own_nodes(function.body)
+            )
+            if is_used and is_emptied and name not in _names(earlier, ast.Store):
+                found.add(name)
+    return tuple(found)
 
 
 def _uses(node: ast.AST, names: set[str]) -> bool:
@@ -249,6 +294,9 @@ def _stance(level: ast.AST, goal: ast.AST, path: list[ast.AST]) -> Stance:
     parts, is_loop = _parts(level), isinstance(goal, _Loop)
     within = set(_own_nodes([_operand(goal)])) if not isinstance(goal, ast.While) else set()
     before = [each for each in _waits(parts) if _end(each) < _end(goal) or each in within]
+    discarded = _discarded(parts)
+    if goal not in discarded and _TAKES.search(_called(goal)):
+        before = [each for each in before if each not in discarded]
     if any(not _sets_up(each) and not (is_loop and _called(each) == "sleep") for each in before):
         return Stance.IN_HAND
     # An item may also have come from a plain call, or from a `for`.
@@ -265,7 +313,11 @@ def _stance(level: ast.AST, goal: ast.AST, path: list[ast.AST]) -> Stance:
         if isinstance(node, ast.For) and node is not goal
     ]
     taken = [each for each in plain if _TAKES.search(_called(each)) or not _called(each)]
-    if _uses(goal, _names([*taken, *fors], ast.Store)):
+    items = _names([*taken, *fors], ast.Store)
+    for each in plain:  # and what has been made of it, by parsing say
+        if items & _names([_operand(each)], ast.Load):
+            items |= _names([each], ast.Store)
+    if _uses(goal, items) or (set(_callee(goal)[:1]) & items and not _TAKES.search(_called(goal))):
         return Stance.IN_HAND
     if _called(goal) in _IN_THREAD:  # a thread would go on, and what it brought would be lost
         return Stance.IN_HAND
@@ -301,17 +353,19 @@ def _is_parked(function: ast.AsyncFunctionDef, here: ast.AST) -> bool:
     return bool(_ON_OTHERS.search("".join(callee[-1:]))) and not is_own and not _uses(here, given)
 
 
-def _loop(node: _Loop, stance: Stance) -> Loop:
+def _loop(node: _Loop, stance: Stance, function: ast.AsyncFunctionDef) -> Loop:
     kind = {ast.While: "while", ast.AsyncFor: "async for", ast.For: "for"}[type(node)]
     first, last = node.body[0].lineno, node.body[-1].end_lineno or 0
     always = isinstance(node, ast.While) and isinstance(node.test, ast.Constant) and node.test.value
     waits = _waits(_parts(node)) if isinstance(node, ast.While) else []
-    source = _callee(waits[0])[:-1] if waits else ()
+    source = _callee(waits[0])[:-1] if waits else _dotted(_operand(node)) or _callee(node)[:-1]
     endless = bool(always) and not _can_leave(node.body)
     work = [each for each in _waits(_parts(node)) if _called(each) != "sleep"]
     sets_up = bool(work) and all(map(_sets_up, work)) and not isinstance(node, ast.AsyncFor)
     head, body = range(node.lineno, first), range(first, last + 1)
-    return Loop(kind, head, body, endless, stance, source, sets_up and not endless)
+    ticks = len(work) < len(waits) and _discarded(node.body).issuperset(waits)
+    sets_up &= not endless
+    return Loop(kind, head, body, endless, stance, source, sets_up, ticks, _batches(node, function))
 
 
 def _can_leave(nodes: Iterable[ast.AST], breaks_count: bool = True) -> bool:
