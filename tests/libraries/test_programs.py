@@ -25,10 +25,10 @@ def command(lab, needs, in_shell):
     home = str(lab.dir)  # for gunicorn's control socket
     lab.env |= {"HOME": home, "XDG_RUNTIME_DIR": home}
 
-    def line(text):
+    def line(text, execs=False):
         words = shlex.split(text)
         needs(words[0])
-        words = ["sh", "-c", f"cd . && {text}"] if in_shell else words
+        words = ["sh", "-c", f"cd . && {'exec ' * execs}{text}"] if in_shell else words
         return f"command = {json.dumps(words)}"
 
     return line
@@ -118,7 +118,7 @@ def gunicorn(lab, command, in_shell):
     def run(options="", told=in_shell):
         lab.app(WSGI % "old")
         address = "fd://3" if told else "unix:fallback.sock"
-        line = command(f"{script('gunicorn')} app:app -b {address} {options}")
+        line = command(f"{script('gunicorn')} app:app -b {address} {options}", execs=not told)
         lab.write("aproc.toml", f'[workers.web]\n{line}\nbind = "127.0.0.1:0"')
         master = lab.run()
         return master, master.port()

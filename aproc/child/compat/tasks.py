@@ -107,33 +107,42 @@ class LineWatch:
     def __init__(self, on_line: Callable[[FrameType, int], None]) -> None:
         self._on_line = on_line
         self._frames: dict[FrameType, Any] = {}  # with the trace function that each had
+        self._codes: set[CodeType] = set()
+        self._every_call: set[CodeType] = set()
         self._tool: int | None = None
         self._previous: Any = None
 
     def add(self, frame: FrameType) -> None:
-        if frame in self._frames:
-            return
+        if frame not in self._frames:
+            self._begin(frame.f_code)
+            self._frames[frame] = frame.f_trace
+            if sys.version_info < (3, 12):
+                frame.f_trace = self._on_event
+
+    def add_every_call(self, code: CodeType) -> None:
+        self._begin(code)
+        self._every_call.add(code)
+
+    def _begin(self, code: CodeType) -> None:
         if sys.version_info >= (3, 12):
-            self._monitor(frame.f_code)
-        elif not self._frames:
+            self._monitor(code)
+        elif not self._codes:
             self._previous = sys.gettrace()
-        self._frames[frame] = frame.f_trace
-        if sys.version_info < (3, 12):
-            frame.f_trace = self._on_event
             sys.settrace(self._on_call)
+        self._codes.add(code)
 
     def close(self) -> None:
-        frames, self._frames = self._frames, {}
         if sys.version_info >= (3, 12):
             if self._tool is not None:
-                for frame in frames:
-                    sys.monitoring.set_local_events(self._tool, frame.f_code, 0)
+                for code in self._codes:
+                    sys.monitoring.set_local_events(self._tool, code, 0)
                 sys.monitoring.free_tool_id(self._tool)
                 self._tool = None
-        elif frames:
-            for frame, trace in frames.items():
+        elif self._codes:
+            for frame, trace in self._frames.items():
                 frame.f_trace = trace
             sys.settrace(self._previous)
+        self._frames, self._codes, self._every_call = {}, set(), set()
 
     def _monitor(self, code: CodeType) -> None:
         monitoring = sys.monitoring  # type: ignore[attr-defined,unused-ignore]
@@ -144,14 +153,14 @@ class LineWatch:
         monitoring.set_local_events(self._tool, code, monitoring.events.LINE)
 
     def _on_monitored(self, code: CodeType, line: int) -> None:
-        if (frame := sys._getframe(1)) in self._frames:
+        if (frame := sys._getframe(1)) in self._frames or code in self._every_call:
             self._on_line(frame, line)
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
         theirs = self._previous and self._previous(frame, event, arg)
         if self._previous:
             sys.settrace(self._on_call)  # coverage's puts itself back whenever it is called
-        if frame not in self._frames:
+        if frame not in self._frames and frame.f_code not in self._every_call:
             return theirs
         self._frames[frame] = theirs
         return self._on_event

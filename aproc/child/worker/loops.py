@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
 from time import monotonic
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakSet
 
@@ -59,6 +59,10 @@ class Loops:
         self._spared: set[Task] = set()  # from a stopped task's clean-up, for now
         self._shielded: WeakSet[Task] = WeakSet()
         self._releases: list[Callable[[], None]] = []
+        self._first_look = 0.0
+        self._refused: set[CodeType] = set()  # callbacks, of which these calls may finish:
+        self._last_calls: set[FrameType] = set()
+        self._outlast: set[Task] = set()  # the watch goes on until these are done
         self._main_waits = False  # for another loop to stop
         self._over = False
 
@@ -107,10 +111,12 @@ class Loops:
             self.find_consumers(thorough=True)
         with_jobs, waiting, calm = self._jobs.tasks(), [], True
         self.busy = []
+        entries: set[FrameType] = set()
         for task in self._own_tasks() - self._stopped - {asyncio.current_task(self._jobs.loop)}:
             if not (seen := self._sight(task)):
                 continue
             self._arm(task, seen, hurried)
+            entries.update(() if seen.root else [seen.entry])
             if task in with_jobs or seen.stance is Stance.IN_HAND:
                 self.busy.append(task)
                 continue
@@ -119,7 +125,18 @@ class Loops:
             waiting += [task] * bool(seen.loops)
         self._since = {task: since for task, since in self._since.items() if not task.done()}
         self._jobs.row[TURN] = bool(self.busy)
+        self._first_look = self._first_look or monotonic()
+        if monotonic() - self._first_look >= MOMENT:
+            self._refuse_callbacks(entries)
         return waiting if calm and not self.busy else None
+
+    def _refuse_callbacks(self, running: set[FrameType]) -> None:
+        """A client with a backlog would call back for ever. It will not acknowledge these."""
+        for frame in running:
+            if sightings.is_callback(frame.f_code):
+                self._last_calls.add(frame)
+                self._refused.add(frame.f_code)
+                self._watch.add_every_call(frame.f_code)
 
     def look_on(self) -> list[Task]:
         """For a worker that watches for the drain. Returns its tasks that will never look again."""
@@ -145,6 +162,8 @@ class Loops:
                 self._watch.add(frame)
 
     def _on_line(self, frame: FrameType, line: int) -> None:
+        if frame.f_code in self._refused and frame not in self._last_calls:
+            raise asyncio.CancelledError
         for stop in self._stops.get(frame, {}).values():
             if line in stop.loop.head and stop.in_body and self._may_end(stop, frame):
                 self._end(stop.task, f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}")
@@ -195,7 +214,8 @@ class Loops:
         """Let all that was held back happen. One that swallows a cancellation meets another."""
         self._over = True
         self._stopped.update(cancelled)
-        for task in self._stopped:
+        self._outlast = self._stopped | (self._tasks() if self._refused else set())
+        for task in self._outlast:
             task.add_done_callback(self._unwatch)
         self._unwatch()
         self._jobs.row[TURN] = 0
@@ -205,6 +225,6 @@ class Loops:
             self._releases.pop()()
 
     def _unwatch(self, _: object = None) -> None:
-        if all(task.done() for task in self._stopped):
+        if all(task.done() for task in self._outlast):
             self._watch.close()
             self._stops.clear()

@@ -24,6 +24,7 @@ class Sighting(NamedTuple):
     would_never_look: bool  # it waits in an `async for` that will run no code until an item comes
     handlers: frozenset[str]  # the functions that its loops give their items to
     root: FrameType | None  # its outermost frame, if that is the project's
+    entry: FrameType  # the outermost that is the project's
 
 
 @lru_cache(maxsize=64)
@@ -105,12 +106,20 @@ def sight(
     awaiting = getattr(step, "cr_await", None) or getattr(step, "ag_await", None)
     handlers = frozenset[str]().union(*(place.handlers for place in places))
     blind &= stance is Stance.WAITING
-    return Sighting(stance, stops, loops, awaiting, blind, handlers, root)
+    return Sighting(stance, stops, loops, awaiting, blind, handlers, root, own[0][0])
 
 
 def holds_a_batch(frame: FrameType, loop: Loop) -> bool:
     found = (frame.f_locals.get(name) for name in loop.batches)
     return any(isinstance(each, list | set | deque) and each for each in found)
+
+
+@lru_cache(maxsize=256)
+def is_callback(code: CodeType) -> bool:
+    """Whether its module only hands this function on, as to a client, and never calls it."""
+    nodes = list(ast.walk(tree)) if (tree := _tree(code.co_filename)) else []
+    uses = {n for n in nodes if code.co_name in (getattr(n, "id", 0), getattr(n, "attr", 0))}
+    return bool(uses) and not any(isinstance(n, ast.Call) and n.func in uses for n in nodes)
 
 
 def is_connection(root: FrameType) -> bool:
