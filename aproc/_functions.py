@@ -34,3 +34,12 @@ def takes(function: Callable[..., Any], count: int) -> bool:
     except ValueError:  # a builtin that does not say
         pass
     return True
+
+
+def web_interface(app: Callable[..., Any]) -> str | None:
+    """The setting that it needs, if it looks like a web app and not like a worker."""
+    if takes(app, 1):
+        return None
+    if takes(app, 3):
+        return "asgi"
+    return "wsgi" if takes(app, 2) and not is_async(app) else None

@@ -13,7 +13,18 @@ from pathlib import Path
 import aproc
 from benchmarks.common import APPS, DOCS
 
-SUITES = ("deploys", "lifecycle", "drains", "jobs", "queues", "web", "once", "pool", "operating")
+SUITES = (
+    "deploys",
+    "lifecycle",
+    "drains",
+    "jobs",
+    "queues",
+    "web",
+    "wsgi",
+    "once",
+    "pool",
+    "operating",
+)
 
 PEERS = "gunicorn uvicorn granian supervisor circus cotyledon pebble aiomultiprocess anyio"
 

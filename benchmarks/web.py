@@ -19,9 +19,9 @@ SERVERS = {
 CLOSE = ("-H", "Connection: close")
 
 
-def start_wrk(port, seconds, headers=()):
+def start_wrk(port, seconds, headers=(), path="/"):
     options = ["-t1", "-c32", f"-d{seconds}s", "--timeout", "30s", *headers]
-    command = ["wrk", *options, f"http://127.0.0.1:{port}/"]
+    command = ["wrk", *options, f"http://127.0.0.1:{port}{path}"]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
@@ -39,22 +39,29 @@ def read_wrk(wrk):
     }
 
 
-def through_reloads(name, headers, recycle):
+def reloading(name, headers, recycle):
     command, flag, reloads = SERVERS[name]
-    port = free_port()
     with scratch() as directory:
-        words = [*command(directory, WORKERS, port=port), *[flag, 5000] * recycle]
-        with Tree(words, directory) as tree:
-            tree.hear(WORKERS)
-            time.sleep(0.5)
-            wrk = start_wrk(port, 600, headers)
-            for _ in range(reloads):
-                tree.master.send_signal(signal.SIGHUP)
-                for _ in range(17):  # long enough that no two reloads coalesce
-                    time.sleep(0.1)
-                    tree.forget()
-            wrk.send_signal(signal.SIGINT)
-            found = read_wrk(wrk)
+
+        def words(port):
+            return [*command(directory, WORKERS, port=port), *[flag, 5000] * recycle]
+
+        return through_reloads(words, reloads, headers)
+
+
+def through_reloads(words, reloads, headers=(), **variables):
+    port = free_port()
+    with scratch() as directory, Tree(words(port), directory, **variables) as tree:
+        tree.hear(WORKERS)
+        time.sleep(0.5)
+        wrk = start_wrk(port, 600, headers)
+        for _ in range(reloads):
+            tree.master.send_signal(signal.SIGHUP)
+            for _ in range(17):  # long enough that no two reloads coalesce
+                time.sleep(0.1)
+                tree.forget()
+        wrk.send_signal(signal.SIGINT)
+        found = read_wrk(wrk)
     return [reloads, found["requests"], found["failed"], found["pause"]]
 
 
@@ -100,7 +107,7 @@ def run():
         "close, recycling": (CLOSE, True),
     }
     rows = [
-        [f"{name}, {title}", *through_reloads(name, *load)]
+        [f"{name}, {title}", *reloading(name, *load)]
         for title, load in loads.items()
         for name in SERVERS
     ]

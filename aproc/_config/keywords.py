@@ -35,6 +35,8 @@ class GroupKeywords(PoolKeywords, total=False):
     command: str | Sequence[str]
     count: int | None
     asgi: bool
+    wsgi: bool
+    threads: int
     uvicorn: Mapping[str, Any]
     bind: int | str | Sequence[int | str]
     reuse_port: bool

@@ -147,6 +147,8 @@ class GroupSettings(Settings):
         None, values.count_or_none, "N", "How many workers. Default: the CPUs, or 1 for a program."
     )
     asgi: bool = setting(False, boolean, "", "The target is an ASGI app; serve it with uvicorn.")
+    wsgi: bool = setting(False, boolean, "", "The target is a WSGI app, such as Django or Flask.")
+    threads: int = setting(1, values.count, "N", "Requests that a WSGI worker runs at a time.")
     uvicorn: dict[str, Any] = setting(
         {}, values.keywords, "KEY=VALUE...", "An option for uvicorn, such as access_log=false."
     )
@@ -233,7 +235,9 @@ class GroupSettings(Settings):
         if bool(self.run) == bool(self.command):
             raise SettingsError("give either run (module:function) or command (a program)")
         self.name = self.name or (
-            os.path.basename(self.command[0]) if self.command else self.job.rpartition(":")[2]
+            os.path.basename(self.command[0])
+            if self.command
+            else values.Target.of(self.job).attribute
         )
         on = {key for key in given if getattr(self, key)}
         for key, needs in _NEEDS.items():
@@ -251,17 +255,23 @@ class GroupSettings(Settings):
                 raise SettingsError(f"scale has min {low} above max {high}")
             self.count = min(max(self.count or low, low), high)
         elif "count" not in given:
-            self.count = 1 if alone or self.command else system.usable_cpus()
+            self.count = 1 if alone or self.command else self._default_count()
         if self.command or (self.cron and "stall_timeout" not in given):
             self.stall_timeout = None
         if self.command and not self.bind and "surge" not in given:
             self.surge = 0  # two would fight over a port, a file or a schedule
-        if isinstance(self.ready_check, str) and not self.asgi:
+        if isinstance(self.ready_check, str) and not (self.asgi or self.wsgi):
             if not self.ready_check.startswith("/"):
-                raise SettingsError("a URL as ready_check needs asgi; give a command, such as curl")
+                raise SettingsError("a URL as ready_check needs asgi or wsgi; or give a command")
             self.ready_check = [self.ready_check]
         if self.lock_ttl < 1:
             raise SettingsError(f"lock_ttl must be at least 1s, not {self.lock_ttl:g}s")
+
+    def _default_count(self) -> int:
+        given = self.env.get("WEB_CONCURRENCY") or os.environ.get("WEB_CONCURRENCY")
+        if given and (self.asgi or self.wsgi):
+            return int(self.parse({"count": given}, lambda _: "WEB_CONCURRENCY")["count"])
+        return system.usable_cpus()
 
     @property
     def job(self) -> str:
@@ -274,7 +284,8 @@ class GroupSettings(Settings):
 
 
 _NEEDS = {
-    "uvicorn": ["asgi"],
+    "uvicorn": ["asgi", "wsgi"],
+    "threads": ["wsgi"],
     "timezone": ["cron"],
     "stop_signal": ["command"],
     "scale": ["backlog_probe"],
@@ -283,8 +294,18 @@ _NEEDS = {
     "lock_name": ["singleton", "cron"],
 }
 _EXCLUDES = {
-    "command": ["asgi", "max_jobs"],
-    "cron": ["asgi", "bind", "backlog_probe", "max_jobs", "max_memory", "max_age", "ready_check"],
+    "asgi": ["wsgi"],
+    "command": ["asgi", "wsgi", "max_jobs"],
+    "cron": [
+        "asgi",
+        "wsgi",
+        "bind",
+        "backlog_probe",
+        "max_jobs",
+        "max_memory",
+        "max_age",
+        "ready_check",
+    ],
     "singleton": ["scale"],
 }
 

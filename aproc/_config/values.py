@@ -7,7 +7,7 @@ JSON data or raises ValueError with the reason. Parsing a result again changes n
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from aproc.errors import SettingsError
 
@@ -128,11 +128,39 @@ def name(value: Any) -> str:
     return str(value).strip()
 
 
+class Target(NamedTuple):
+    """The parts of `module:attribute`, or of `module:factory(arguments)`."""
+
+    source: str
+    attribute: str
+    call: str  # with its brackets, or empty
+
+    @classmethod
+    def of(cls, given: str) -> "Target":
+        found = re.fullmatch(r"(?s)(.*?):([\w.]+)\s*(\(.*\))", given)
+        source, attribute, call = found.groups() if found else (*given.rpartition(":")[::2], "")
+        return cls(source, attribute, call)
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        import ast
+
+        try:
+            call: Any = ast.parse(f"f{self.call}", mode="eval").body
+            if call.func.id == "f" and all(each.arg for each in call.keywords):
+                keywords = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+                return list(map(ast.literal_eval, call.args)), keywords
+        except (SyntaxError, ValueError, TypeError, AttributeError, MemoryError):
+            pass
+        raise ValueError("can pass its factory only literals, like create_app('prod', debug=True)")
+
+
 def target(value: Any) -> str:
-    module, _, attribute = text(value).strip().rpartition(":")
+    module, attribute, call = parts = Target.of(text(value).strip())
     if not module or not all(part.isidentifier() for part in attribute.split(".")):
         raise ValueError("must be module:function with a colon, like app:worker or app.py:worker")
-    return f"{module}:{attribute}"
+    if call:
+        parts.arguments()
+    return f"{module}:{attribute}{call}"
 
 
 def several(parse: Parser, separator: str = ",") -> Parser:

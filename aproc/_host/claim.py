@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from aproc._config.settings import GroupSettings
+from aproc._config.values import Target
 from aproc._host import system
 from aproc._host.pidlock import PidLock
 from aproc._host.rundir import run_file
+from aproc.errors import AprocError
 
 
 class Claim:
@@ -15,6 +17,7 @@ class Claim:
 
     def __init__(self, paths: Iterable[str], what: str, **notes: object) -> None:
         files = (PidLock(path, what=what, **notes) for path in paths)
+        self._former: list[PidLock] = []
         self.files = list({file.path: file for file in files}.values())
 
     @property
@@ -31,6 +34,7 @@ class Claim:
         for path, fds in kept.items():  # names that it no longer goes by
             (old := PidLock(path)).acquire(fds)
             old.release()
+            self._former.append(old)
 
     def try_out(self, successor: "Claim") -> None:
         """Raise what taking its files would, for those that we do not hold."""
@@ -55,6 +59,10 @@ class Claim:
     def release(self) -> None:
         for file in reversed(self.files):
             file.release()
+        for file in self._former:  # inherited workers may have kept its lock file in place
+            with suppress(AprocError):
+                file.acquire()
+                file.release()
 
 
 def directory_names(directory: str) -> list[str]:
@@ -66,11 +74,11 @@ def job_key(settings: GroupSettings) -> str:
     """The same for app:job and ./app.py:job."""
     if not settings.run:
         return settings.job
-    module, _, function = settings.run.rpartition(":")
+    module, function, call = Target.of(settings.run)
     if module.endswith(".py") or os.sep in module:
         path = os.path.relpath(os.path.join(settings.chdir, module), settings.chdir)
         module = path.removesuffix(".py").replace(os.sep, ".")
-    return f"{module}:{function}"
+    return f"{module}:{function}{call}"
 
 
 def pack_args(args: Sequence[object]) -> str | None:

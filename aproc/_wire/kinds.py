@@ -44,6 +44,7 @@ class Kind(NamedTuple):
 
 FUNCTION = Kind("function", "function", Ready.BY_AGE)
 ASGI = Kind("asgi", "asgi", Ready.BY_WORD)
+WSGI = Kind("wsgi", "wsgi", Ready.BY_WORD)
 PROGRAM = Kind("program", "program", Ready.BY_AGE)
 POOL = Kind("pool", "pool", Ready.BY_WORD, OnStop.HANG_UP, expendable=True)
 PROBE = Kind("probe", "probe", Ready.BY_WORD, label="{group}.probe", helper=True)
@@ -64,4 +65,6 @@ def kind_of(settings: GroupSettings) -> Kind:
     """The kind that a group's settings ask for."""
     if settings.cron:
         return CRON_PROGRAM if settings.command else CRON
-    return PROGRAM if settings.command else ASGI if settings.asgi else FUNCTION
+    if settings.asgi or settings.wsgi:
+        return ASGI if settings.asgi else WSGI
+    return PROGRAM if settings.command else FUNCTION

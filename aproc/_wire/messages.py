@@ -93,6 +93,7 @@ class Define(NamedTuple):
     log: LogStyle
     sources: Fd | None = None  # the project's, pinned; or an empty file to pin them in
     whole: bool = False  # import the app here
+    tls: dict[str, str] | None = None  # the text of uvicorn's files, by its option
 
 
 class Learn(NamedTuple):

@@ -15,6 +15,7 @@ from typing import Any
 
 from aproc._config import sources
 from aproc._config.settings import GroupSettings, MasterSettings
+from aproc._config.values import Target
 from aproc._host import system
 from aproc._host.instance import Instance
 from aproc._host.launcher import HANDOVER, TRIAL, Launcher
@@ -151,7 +152,7 @@ def _spawn_early(groups: list[GroupSettings], python: str) -> list[tuple[Boot, S
     with suppress(OSError):  # the master tries again, and reports it
         for group in sorted(groups, key=lambda group: bool(group.cron)):
             boot = Boot.of(group, python)
-            module = (group.run or "").rpartition(":")[0]
+            module = Target.of(group.run or "").source
             if (boot.key, None if group.cron else module) not in seen:
                 seen |= {(boot.key, module), (boot.key, None)}
                 early.append((boot, spawn_template(boot, output_pipes())))

@@ -104,6 +104,7 @@ def test_a_second_interrupt_or_quit_forces(lab, second):
     master = lab.run("app:worker", "-n", 2, "--grace", 500)
     master.signal(signal.SIGINT)
     until(lambda: master.status()["state"] == "stopping")
+    time.sleep(0.3)  # or it is an echo of the first
     master.signal(second)
     assert master.wait() == 1
 

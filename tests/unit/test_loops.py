@@ -254,6 +254,31 @@ async def test_a_handler_with_a_loop_of_its_own_is_no_idle_consumer(cooperative)
     assert sorted(broker.done) == [0, 1]
 
 
+async def test_a_client_with_a_backlog_cannot_call_back_for_ever():
+    broker, begun = Broker(iter(())), []
+
+    async def on_message(item):
+        begun.append(item)
+        await broker.deliver(item)
+
+    async def worker(ctx):
+        numbers, tasks = itertools.count(), set()
+
+        def call_back(before=None, callback=on_message):
+            if not (before and before.cancelled()):
+                tasks.add(task := asyncio.create_task(callback(next(numbers))))
+                task.add_done_callback(call_back)
+
+        for _ in range(20):
+            call_back()
+        ctx.ready()
+        await asyncio.Future()
+
+    async with run_worker(worker, grace=30):
+        pass
+    assert sorted(broker.done) == begun
+
+
 async def test_a_heartbeat_goes_on_while_an_item_is_in_hand():
     beats = []
 

@@ -9,6 +9,7 @@ import random
 from collections.abc import Callable
 from itertools import count
 
+from aproc._config.values import Target
 from aproc._host import system
 from aproc._master.core import housing, rules
 from aproc._master.core.runtime import Runtime, Spec, log
@@ -35,7 +36,7 @@ class Generation:
         self.template: Template | None = None
         self.on_revival: Callable[[], None] = lambda: None
         self.directory = os.path.realpath(spec.settings.chdir)  # a deploy may repoint the link
-        self.module = (spec.settings.run or spec.settings.backlog_probe or "").rpartition(":")[0]
+        self.module = Target.of(spec.settings.run or spec.settings.backlog_probe or "").source
         self.preload = _preload_of(spec)
         self.cold = False  # its workers do without the template's libraries
         self.sources: int | None = None  # the file of its pinned sources
@@ -44,6 +45,7 @@ class Generation:
         place = self.directory, pinned.stamp(self.directory)[:1]
         self.key = self.boot.key, spec.settings.user, spec.settings.chdir, place, self.preload
         self._is_pinned = False
+        self._tls: dict[str, str] = {}
         self._reviving: asyncio.Task[None] | None = None
 
     def listen(self) -> None:
@@ -58,11 +60,23 @@ class Generation:
         self.runtime.loading.append(self)
         try:
             self._open_sources()
+            self._read_tls()
             self.template = await housing.house(self)
             self.seal_sources()
         finally:
             self.runtime.loading.remove(self)
             self.loaded.set()
+
+    def _read_tls(self) -> None:
+        """A key that only root may read is read here, before the workers give root up."""
+        settings = self.settings
+        for key in ("ssl_certfile", "ssl_keyfile") if settings.user and not self._tls else ():
+            if path := settings.uvicorn.get(key):
+                try:
+                    with open(os.path.join(self.directory, path), encoding="latin-1") as file:
+                        self._tls[key] = file.read(1 << 20)
+                except OSError as error:
+                    raise start_error(settings.name, f"{key}: {path}: {error.strerror}") from None
 
     def _open_sources(self) -> None:
         if self.sources is not None or not self.boot.warm or self.spec.kind.foreground:
@@ -97,6 +111,7 @@ class Generation:
             messages.LogStyle(options.log_format, options.log_level, labelled),
             self.sources,
             whole=self.preload == "app",
+            tls=self._tls,
         )
 
     def lose_template(self, template: Template, how: str) -> None:

@@ -82,7 +82,9 @@ class Listener:
                     os.unlink(draft)
             sock.bind(draft)
             try:
-                os.chmod(draft, 0o666)  # as open as a loopback port; the directory restricts it
+                # As open as a loopback port, to those whom the umask lets read.
+                readers = os.stat(draft).st_mode & 0o044
+                os.chmod(draft, 0o600 | readers | readers >> 1)
                 sock.listen(BACKLOG)
                 os.link(draft, path)
             finally:

@@ -8,7 +8,7 @@ import fcntl
 import os
 import signal
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import aproc
@@ -55,6 +55,12 @@ def output_pipes() -> int:
     return 1 if os.path.sameopenfile(1, 2) else 2
 
 
+def open_to_all(pipe: int) -> None:
+    """Or a worker of another user could not open its own /dev/stdout. Nobody else can reach it."""
+    with suppress(OSError):
+        os.fchmod(pipe, 0o622)
+
+
 def spawn_template(boot: Boot, pipes: int) -> Spawned:
     """With no pipes, the template and its workers use the caller's own three streams."""
     with ExitStack() as theirs, ExitStack() as ours:
@@ -70,6 +76,8 @@ def spawn_template(boot: Boot, pipes: int) -> Spawned:
         theirs.enter_context(far_end)
         lifeline, hold = pipe(theirs, ours)
         output = [pipe(ours, theirs) for _ in range(pipes)]
+        for _, write in output:
+            open_to_all(write)
         places = {
             messages.CHANNEL_FD: far_end.fileno(),
             messages.LIFELINE_FD: lifeline,

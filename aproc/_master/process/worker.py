@@ -27,6 +27,7 @@ from aproc._master.process import readiness
 from aproc._master.process.dumps import StackReader
 from aproc._master.process.health import Health
 from aproc._master.process.link import ExitWatch, Link, close_all
+from aproc._master.process.spawn import open_to_all
 from aproc._wire import board, messages, signals
 from aproc._wire.channel import Malformed, Message
 from aproc._wire.kinds import Kind, Ready
@@ -118,6 +119,8 @@ class Worker:
             self._link = Link(near, messages.FROM_WORKER, self._hear)
             lifeline, hold = pipe(we_read=False)
             output = [pipe(we_read=True) for _ in range(runtime.output.pipes)]
+            for _, write in output if self.settings.user else ():
+                open_to_all(write)
             attendant = None if self.kind.helper else generation.spec.attendant
             theirs += (line := attendant.attach(self) if attendant else [])
             listeners = [] if self.kind.helper else generation.listeners

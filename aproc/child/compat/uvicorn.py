@@ -64,3 +64,19 @@ class Engine:
     def close_gently(connection: Any) -> None:
         """Lets a request finish, and closes a WebSocket with 1012."""
         connection.shutdown()
+
+
+def has_left(receive: Any) -> bool:
+    """Whether the client of a request has gone. To ask `receive` would take a part of the body."""
+    return bool(getattr(getattr(receive, "__self__", None), "disconnected", False))
+
+
+def hang_up_after(receive: Any) -> None:
+    """Have the connection of a request closed when its response ends."""
+    if cycle := getattr(receive, "__self__", None):
+        cycle.keep_alive = False
+
+
+def hang_up(receive: Any) -> None:
+    if cycle := getattr(receive, "__self__", None):
+        cycle.transport.abort()

@@ -8,6 +8,7 @@ import types
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
+from aproc._config.values import Target, nearest
 from aproc._wire.messages import MAIN_ALIAS
 from aproc.child.loading import sources
 from aproc.child.loading.project import names_a_file
@@ -59,22 +60,25 @@ class _HostScript(types.ModuleType):
 
 
 def resolve(target: str) -> Any:
-    """The object that `module:attribute` or `path.py:attribute` names."""
-    source, _, attribute = target.rpartition(":")
+    """The object that `module:attribute` or `path.py:attribute` names, or a factory makes."""
+    source, attribute, call = parts = Target.of(target)
     found: Any = _import_file(source) if names_a_file(source) else _import_module(source)
     for part in attribute.split("."):
         try:
             found = getattr(found, part)
         except AttributeError as error:
-            from aproc._config.values import nearest
-
             if isinstance(found, _HostScript):
                 raise AprocError(str(error)) from None
             names = [name for name in dir(found) if not name.startswith("_")]
             hint = nearest(part, names[:30]) if names else ""
             place = getattr(found, "__file__", None) or source
             raise AprocError(f"{place} has no attribute {part!r}{hint}") from None
-    return found
+    if not call:
+        return found
+    if not callable(found):
+        raise AprocError(f"{source}:{attribute} is no factory; leave out the brackets")
+    args, keywords = parts.arguments()
+    return found(*args, **keywords)
 
 
 def _import_module(name: str) -> types.ModuleType:

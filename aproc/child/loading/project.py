@@ -10,6 +10,7 @@ from importlib.machinery import ModuleSpec
 
 import aproc
 from aproc._config.settings import GroupSettings
+from aproc._config.values import Target
 
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _OURS = os.path.dirname(aproc.__file__) + os.sep
@@ -42,7 +43,7 @@ class Project:
 
     def __init__(self, settings: GroupSettings) -> None:
         targets = (settings.run, settings.backlog_probe, settings.alert and settings.alert["call"])
-        self.targets = [target.partition("(")[0].rpartition(":")[0] for target in targets if target]
+        self.targets = [Target.of(target).source for target in targets if target]
         tops = (source.partition(".")[0] for source in self.targets if not names_a_file(source))
         self.packages = set(filter(is_third_party, tops))
 

@@ -2,19 +2,21 @@
 
 from functools import partial
 
-from aproc._functions import takes
-from aproc.child.loading import importing
+from aproc._functions import takes, web_interface
 from aproc.child.plan import Entry, Plan
-from aproc.child.worker import http
+from aproc.child.runners.function import find, wrong_interface
+from aproc.child.worker import http, http_options
 from aproc.errors import AprocError
 
 
 def load(plan: Plan) -> Entry:
-    settings = plan.settings
+    target = plan.settings.job
     # Before the import, as under uvicorn, so that the app's own logging set-up has the last word.
-    config = http.configure(plan)
-    app = importing.resolve(settings.job)
-    if not callable(app) or not (config.factory or takes(app, 3)):
-        raise AprocError(f"{settings.job} is not an ASGI app, which takes (scope, receive, send)")
-    http.install(config, app() if config.factory else app)
+    config = http_options.configure(plan)
+    app = find(plan)() if config.factory else find(plan)
+    if web_interface(app) == "wsgi":
+        raise wrong_interface(target, "wsgi", "use")
+    if not takes(app, 3):
+        raise AprocError(f"{target} is not an ASGI app, which takes (scope, receive, send)")
+    http_options.install(plan, config, app)
     return partial(http.serve, config=config)

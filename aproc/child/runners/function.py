@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from aproc._functions import is_async, takes
+from aproc._functions import is_async, takes, web_interface
 from aproc._text import plural
 from aproc.child.loading import importing
 from aproc.child.plan import Entry, Plan
@@ -15,8 +15,8 @@ from aproc.errors import AprocError
 
 def load(plan: Plan) -> Entry:
     target, function, args = plan.settings.job, find(plan), arguments(plan)
-    if not takes(function, 1 + len(args)) and not args and takes(function, 3):
-        raise AprocError(f"{target} looks like an ASGI app; add --asgi (asgi = true in a file)")
+    if not args and (needed := web_interface(function)):
+        raise wrong_interface(target, needed, "add")
     check_shape(target, function, True, len(args))
     if not is_async(function):
         raise AprocError(f"{target} is not async; write `async def`")
@@ -25,6 +25,11 @@ def load(plan: Plan) -> Entry:
         return await function(internals.ctx, *args)
 
     return enter
+
+
+def wrong_interface(target: str, needed: str, verb: str) -> AprocError:
+    what = "an ASGI app" if needed == "asgi" else "a WSGI app"
+    return AprocError(f"{target} looks like {what}; {verb} --{needed} ({needed} = true in a file)")
 
 
 def find(plan: Plan) -> Callable[..., Any]:

@@ -3,78 +3,85 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from time import monotonic
 from typing import Any
 
-from aproc._config.values import nearest
-from aproc.child.compat.uvicorn import Config, Engine
-from aproc.child.plan import Plan
+from aproc.child.compat.uvicorn import Config, Engine, hang_up_after
 from aproc.child.worker.checkup import check_path
 from aproc.child.worker.internals import Internals
-from aproc.child.worker.serving import Acceptor
-from aproc.errors import SettingsError, StartError
+from aproc.child.worker.jobs import Overrun
+from aproc.child.worker.serving import Acceptor, ChoosyAcceptor
+from aproc.child.worker.threads import Threads
+from aproc.errors import StartError
 
-# uvicorn's options for what aproc does itself, with the setting to use instead.
-_OURS = {
-    **dict.fromkeys(("host", "port", "uds", "fd", "backlog"), "bind"),
-    **dict.fromkeys(("limit_max_requests", "limit_max_requests_jitter"), "max_jobs"),
-    **dict.fromkeys(("timeout_graceful_shutdown", "timeout_lame_duck"), "grace"),
-    "app": "run",
-    "workers": "count",
-    "loop": "loop",
-    "reload": "watch",
-}
 _CLOSE = (b"connection", b"close")
 
 Event = dict[str, Any]
 
 
-def configure(plan: Plan) -> Config:
-    options, known = plan.settings.uvicorn, inspect.signature(Config).parameters
-    for key in options:
-        if key in _OURS:
-            raise SettingsError(f"uvicorn's {key} has no effect here; use aproc's {_OURS[key]}")
-        if key not in known:
-            raise SettingsError(f"uvicorn has no option {key!r}{nearest(key, known)}")
-    config: Config = _as_setting(lambda: Config("", **options))
-    return config
-
-
-def install(config: Config, app: Callable[..., Any]) -> None:
-    config.app, config.factory = app, False
-    _as_setting(config.load)
-
-
-def _as_setting(step: Callable[[], Any]) -> Any:
-    try:
-        return step()
-    except Exception as error:
-        raise SettingsError(f"uvicorn refused its options: {error!r}") from None
+class _ServerError(Exception):
+    """Makes a job fail whose response was 500 or more."""
 
 
 class _Requests:
     """The app as uvicorn calls it: each request is a job."""
 
-    def __init__(self, internals: Internals, app: Any) -> None:
+    def __init__(self, internals: Internals, app: Any, timed: bool) -> None:
         # A middleware is quicker to call by its method.
         self._app = app.__call__ if inspect.ismethod(app.__call__) else app
         self._jobs = internals.jobs
+        self._job = internals.jobs.job if timed else internals.jobs.untimed_job
         self._drain = internals.drain
+        self._streams: dict[Any, Any] = {}  # the `receive` of each event stream, by its task
+        self._ended: set[Any] = set()
         self.start_up_errors: list[str] = []
 
     async def handle(self, scope: Event, receive: Any, send: Any) -> None:
+        if not scope.get("client"):
+            _trust_the_proxy(scope)
         if scope["type"] != "http":
             return await self._handle_other(scope, receive, send)
+        status, job = 0, self._job()
 
         def respond(event: Event) -> Any:
-            # In a drain each response closes its connection, so clients leave of their own accord.
-            if self._drain.begun and event["type"] == "http.response.start":
-                event = {**event, "headers": [*event.get("headers", ()), _CLOSE]}
+            nonlocal status
+            if not status:
+                status, headers = event.get("status", 0), event.get("headers", ())
+                for _, value in headers if type(headers) is list else ():
+                    if value[:17] == b"text/event-stream" and scope["method"] == "GET":
+                        self._streams[job.task] = receive
+                # In a drain each response closes its connection, so clients leave by themselves.
+                if self._drain.begun:
+                    event = {**event, "headers": [*headers, _CLOSE]}
             return send(event)
 
-        async with self._jobs.job():
-            await self._app(scope, receive, respond)
+        try:
+            async with job:
+                try:
+                    await self._app(scope, receive, respond)
+                except asyncio.CancelledError:
+                    if job.task not in self._ended:
+                        raise
+                    await send({"type": "http.response.body"})
+                if status >= 500:
+                    raise _ServerError
+        except _ServerError:
+            pass
+        except Overrun:  # which has been logged, with its stack
+            if not status:
+                await send({"type": "http.response.start", "status": 504, "headers": [_CLOSE]})
+                await send({"type": "http.response.body"})
+        finally:
+            if self._streams:
+                self._streams.pop(job.task, None)
+
+    def end_streams(self) -> None:
+        """They would never end. A browser connects again, and says how far it had got."""
+        for task in self._streams.keys() - self._ended:
+            self._ended.add(task)
+            hang_up_after(self._streams[task])
+            task.cancel()
 
     async def _handle_other(self, scope: Event, receive: Any, send: Any) -> None:
         async def noting_failure(event: Event) -> None:
@@ -90,10 +97,19 @@ class _Requests:
             await self._app(scope, receive, noting_failure)
 
 
-async def serve(internals: Internals, config: Config) -> None:
-    requests = _Requests(internals, config.loaded_app)
-    engine = Engine(config, requests.handle)
+def _trust_the_proxy(scope: Event) -> None:
+    """On a Unix socket there is no address, so uvicorn would not, as it does on loopback."""
+    if any(name.startswith(b"x-forwarded-") for name, _ in scope.get("headers", ())):
+        scope["client"] = ("127.0.0.1", 0)
+
+
+async def serve(internals: Internals, config: Config, threads: Threads | None = None) -> None:
+    """With `threads`, the app keeps its own time, and a connection is taken only for a free one."""
+    requests = _Requests(internals, config.loaded_app, timed=not threads)
+    engine, drain = Engine(config, requests.handle), internals.drain
     acceptor = Acceptor(internals, engine.protocol_factory(), ssl=config.ssl)
+    if threads:
+        acceptor = ChoosyAcceptor(internals, engine.protocol_factory(), threads, ssl=config.ssl)
     if not await _quietly(engine.start_up()):
         raise StartError("the app's lifespan start-up failed", "".join(requests.start_up_errors))
     try:
@@ -104,11 +120,13 @@ async def serve(internals: Internals, config: Config) -> None:
                 await check_path(engine.protocol_factory(), path)
         await acceptor.start()
         internals.imply_ready()
+        drain.targets = lambda: engine.requests  # so that the lifespan ends even after grace
         await internals.ctx.wait_stop()
         await acceptor.stop()
-        await _see_out(engine, min(config.timeout_keep_alive, internals.settings.grace / 2))
+        await _see_out(internals, engine, requests, config.timeout_keep_alive)
     finally:
         acceptor.close()
+        drain.targets = drain.targets if drain.was_cut else None
         await _quietly(engine.shut_down())
 
 
@@ -126,11 +144,14 @@ async def _quietly(step: Awaitable[Any]) -> Any:
         logger.removeFilter(not_narration)
 
 
-async def _see_out(engine: Engine, keep_alive: float) -> None:
+async def _see_out(
+    internals: Internals, engine: Engine, requests: _Requests, keep_alive: float
+) -> None:
     # An idle client may be about to send, so it keeps the time that keep-alive promised it.
-    close_idle_at = monotonic() + keep_alive
+    close_idle_at = monotonic() + min(keep_alive, internals.settings.grace / 2)
     told: set[object] = set()
-    while engine.connections or engine.requests:
+    while engine.requests or (engine.connections and not internals.drain.was_cut):
+        requests.end_streams()
         due = engine.connections if monotonic() >= close_idle_at else engine.open_websockets()
         for connection in set(due) - told:
             told.add(connection)

@@ -57,6 +57,7 @@ class Internals:
         self.on_message: Callable[[Message], object] = lambda _: None  # for what is the runner's
         self.reached = Milestone.NONE
         self.retiring = False
+        self.has_lost_a_thread = False  # which must not be waited for
         self.timers = TimerWheel(loop=loop)
         self.jobs = Jobs(
             loop, row, timeout=settings.job_timeout, limit=settings.max_jobs, on_limit=self._spent

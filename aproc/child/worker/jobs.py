@@ -39,6 +39,10 @@ LONG_JOB = 300.0  # seconds after which a job with no timeout is logged
 _RECANCEL = 1.0  # libraries swallow cancellations, so one is not enough
 
 
+class Overrun(Exception):
+    """Ends a job whose thread has run out of time."""
+
+
 class Job:
     """One `async with ctx.job():`. Every request, item and connection is one of these."""
 
@@ -51,6 +55,10 @@ class Job:
     _cancelling: int  # the task's count of cancellations when the job began
     _cancels: int  # how many of them are ours
     _place: str | None
+
+    @property
+    def task(self) -> asyncio.Task[Any]:
+        return self._task  # type: ignore[no-any-return]
 
     async def __aenter__(self) -> None:
         if self._task is not None:
@@ -156,6 +164,11 @@ class Jobs:
         job._jobs = self
         job._task = None
         job._timeout = self._timeout if timeout is None else timeout
+        return job
+
+    def untimed_job(self) -> Job:
+        job = Job()
+        job._jobs, job._task, job._timeout = self, None, None
         return job
 
     def endless(self) -> Job:
@@ -272,7 +285,9 @@ class Jobs:
                 limit = seconds(job._timeout or 0)
                 raise TimeoutError(f"the job timed out after {limit}{where}") from error
         else:
-            self.row[DONE if error is None else FAILED] += 1
+            self.row[
+                DONE if error is None else TIMED_OUT if type(error) is Overrun else FAILED
+            ] += 1
 
     def patrol(self, log: logging.Logger) -> None:
         """Log, once each, the jobs that have no timeout and have been open for too long."""

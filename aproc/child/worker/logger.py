@@ -20,18 +20,22 @@ class _FallbackHandler(logging.Handler):
                 self.handleError(record)
 
 
-def make_logger(plan: Plan, fork: Fork) -> logging.Logger:
-    style, label = plan.definition.log, plan.label(fork)
-    handler = _FallbackHandler()
-    handler.formatter = Formatter(
-        style.format,
-        "" if style.labelled else label,
-        worker=label,
-        group=plan.settings.name,
-        index=fork.slot,
-        pid=os.getpid(),
+def make_formatter(plan: Plan, fork: Fork | None) -> Formatter:
+    """`fork` is None in a template that preloads the whole app."""
+    style, group = plan.definition.log, plan.settings.name
+    if not fork:
+        return Formatter(style.format, group, group=group)
+    label = plan.label(fork)
+    shown = "" if style.labelled else label
+    return Formatter(
+        style.format, shown, worker=label, group=group, index=fork.slot, pid=os.getpid()
     )
-    log = logging.getLogger(f"aproc.worker.{label}")
-    log.level = logging.getLevelNamesMapping()[style.level.upper()]
+
+
+def make_logger(plan: Plan, fork: Fork) -> logging.Logger:
+    handler = _FallbackHandler()
+    handler.formatter = make_formatter(plan, fork)
+    log = logging.getLogger(f"aproc.worker.{plan.label(fork)}")
+    log.level = logging.getLevelNamesMapping()[plan.definition.log.level.upper()]
     log.addHandler(handler)
     return log

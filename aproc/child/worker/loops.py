@@ -116,7 +116,7 @@ class Loops:
             if not (seen := self._sight(task)):
                 continue
             self._arm(task, seen, hurried)
-            entries.update(() if seen.root else [seen.entry])
+            entries.add(seen.entry)
             if task in with_jobs or seen.stance is Stance.IN_HAND:
                 self.busy.append(task)
                 continue
@@ -126,7 +126,7 @@ class Loops:
         self._since = {task: since for task, since in self._since.items() if not task.done()}
         self._jobs.row[TURN] = bool(self.busy)
         self._first_look = self._first_look or monotonic()
-        if monotonic() - self._first_look >= MOMENT:
+        if monotonic() - self._first_look >= MOMENT and not self._stops:
             self._refuse_callbacks(entries)
         return waiting if calm and not self.busy else None
 

@@ -22,9 +22,10 @@ from aproc.child import cold
 from aproc.child.compat import cpython
 from aproc.child.loading import entering, personal
 from aproc.child.plan import Birth, Entry, Plan
-from aproc.child.worker import exits, forks, stacks
+from aproc.child.worker import exits, forks, gauges, stacks
 from aproc.child.worker.internals import Identity, Internals
 from aproc.child.worker.logger import make_logger
+from aproc.child.worker.threads import WatchfulExecutor
 
 _PATROL = 10.0
 
@@ -141,6 +142,7 @@ class WorkerProcess:
         if not asyncio.iscoroutine(work):
             return work
         asyncio.set_event_loop(loop)
+        loop.set_default_executor(WatchfulExecutor(self._internals))
         main = self._internals.start(work)
         loop.add_reader(self._sock, self._read)
         self._sock.setblocking(True)  # after add_reader, which on uvloop turns this off
@@ -154,8 +156,10 @@ class WorkerProcess:
                 loop.run_until_complete(self._internals.wind_up())
             with suppress(BaseException):
                 loop.run_until_complete(loop.shutdown_asyncgens())
-        cpython.join_threads()
+        if not self._internals.has_lost_a_thread:
+            cpython.join_threads()
         exits.run_hooks(self._plan.project.has_module)
+        gauges.forget_the_dead(and_us=True)
 
     def _beat(self, due: float) -> None:
         if self._drain.main and self._drain.main.done():
@@ -165,9 +169,11 @@ class WorkerProcess:
         self._row[board.LAG] = max(now - due, 0)
         self._row[board.BEAT] = now + interval
         self._loop.call_later(interval, self._beat, now + interval)
-        if now >= self._patrol_at and board.running(self._row):
+        if now >= self._patrol_at:
             self._patrol_at = now + _PATROL
-            self._internals.jobs.patrol(self._internals.ctx.log)
+            gauges.forget_the_dead()
+            if board.running(self._row):
+                self._internals.jobs.patrol(self._internals.ctx.log)
 
     def _job_overdue(self, late: float) -> None:
         # The master is going to kill this process, so let the other jobs out first.
@@ -196,7 +202,8 @@ class WorkerProcess:
             self._loop.remove_reader(self._sock)
         for message in self._decoder.feed(data) if data else [messages.PleaseDrain()]:
             if isinstance(message, messages.PleaseDrain):
-                self._begin_drain(interrupt=not self._kind.batch)
+                if not self._apps_handler:  # or the signal, which follows, must reach that first
+                    self._begin_drain(interrupt=not self._kind.batch)
                 if not message.patient:
                     self._drain.hurry()
             elif isinstance(message, messages.Bequeath):  # the end of the line will mean nothing

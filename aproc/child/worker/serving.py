@@ -8,6 +8,7 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from inspect import isawaitable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -18,9 +19,11 @@ from aproc.errors import AprocError
 
 if TYPE_CHECKING:
     from aproc.child.worker.internals import Internals
+    from aproc.child.worker.threads import Threads
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[object] | None]
 
+_TURNS_TO_A_REQUEST = 4  # of the loop, from an accept until a request that was waiting has begun
 _HANDSHAKE = 1.0  # how long a drain waits for a TLS handshake that may be under way
 
 
@@ -84,6 +87,86 @@ class Acceptor:
         # Not wait_closed(): whether it waits for clients depends on the loop and the version.
         while self._servers:
             self._servers.popitem()[0].close()
+
+
+class ChoosyAcceptor(Acceptor):
+    """Takes a connection only when a thread is free, so that it goes to a worker that has one.
+
+    It also takes one each time a request ends, or busy keep-alive clients would shut others out.
+    """
+
+    def __init__(
+        self,
+        internals: "Internals",
+        factory: Callable[[], asyncio.Protocol],
+        threads: "Threads",
+        **options: Any,
+    ) -> None:
+        super().__init__(internals, factory, **options)
+        self._loop = internals.loop
+        self._threads = threads
+        self._listening: list[socket.socket] = []
+        self._arriving: set[asyncio.Task[None]] = set()
+        self._is_paused = True
+        self._expected = 0  # of those, the ones whose request is probably there already
+
+    async def start(self) -> None:
+        self._listening = list(self._ctx.sockets)
+        for sock in self._listening:
+            sock.setblocking(False)
+        self._listen()
+
+    def _listen(self) -> None:
+        if self._is_paused:
+            self._is_paused, self._threads.on_vacancy = False, None
+            for sock in self._listening:
+                self._loop.add_reader(sock.fileno(), self._fill)
+
+    def _pause(self) -> None:
+        if not self._is_paused:
+            self._is_paused, self._threads.on_vacancy = True, partial(self._fill, True)
+            for sock in self._listening:
+                self._loop.remove_reader(sock.fileno())
+
+    def _fill(self, one_has_ended: bool = False) -> None:
+        threads = self._threads
+        room = threads.count - threads.open - self._expected
+        for _ in range(max(room, one_has_ended and not self._expected)):
+            try:
+                if not sum(map(self._accept, self._listening)):
+                    return self._listen()
+            except OSError:  # out of descriptors, which may pass
+                self._loop.call_later(0.1, self._fill)
+                break
+        return self._pause()
+
+    def _accept(self, sock: socket.socket) -> bool:
+        try:
+            connection = sock.accept()[0]
+        except (BlockingIOError, ConnectionError):
+            return False
+        self._expected += 1
+        self._arriving.add(task := self._loop.create_task(self._adopt(connection)))
+        task.add_done_callback(self._arriving.discard)
+        self._loop.call_soon(self._count_down, _TURNS_TO_A_REQUEST)
+        return True
+
+    def _count_down(self, turns: int) -> None:
+        if turns:
+            self._loop.call_soon(self._count_down, turns - 1)
+        else:
+            self._expected -= 1
+            if self._is_paused:
+                self._fill()
+
+    async def stop(self) -> None:
+        await super().stop()
+        if self._arriving:
+            await asyncio.wait(self._arriving, timeout=_HANDSHAKE)
+
+    def close(self) -> None:
+        self._pause()
+        self._listening, self._threads.on_vacancy = [], None
 
 
 async def _turn_loop() -> None:

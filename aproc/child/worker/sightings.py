@@ -119,7 +119,10 @@ def is_callback(code: CodeType) -> bool:
     """Whether its module only hands this function on, as to a client, and never calls it."""
     nodes = list(ast.walk(tree)) if (tree := _tree(code.co_filename)) else []
     uses = {n for n in nodes if code.co_name in (getattr(n, "id", 0), getattr(n, "attr", 0))}
-    return bool(uses) and not any(isinstance(n, ast.Call) and n.func in uses for n in nodes)
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    indirect = (call for call in calls if ast.unparse(call.func).endswith(("map", "start_soon")))
+    called = [*(call.func for call in calls), *(arg for call in indirect for arg in call.args)]
+    return bool(uses) and uses.isdisjoint(called)
 
 
 def is_connection(root: FrameType) -> bool:

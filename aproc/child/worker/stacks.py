@@ -62,6 +62,11 @@ def of_task(task: asyncio.Task[Any]) -> str:
     return _format(list(_task_frames(task)))
 
 
+def of_thread(ident: int) -> str:
+    frame = sys._current_frames().get(ident)
+    return _format([entry for entry, _ in traceback.walk_stack(frame)][::-1] if frame else [])
+
+
 def place(task: asyncio.Task[Any]) -> str | None:
     """The line of the user's own code at which a task waits."""
     frames = [frame for frame in _task_frames(task) if not is_machinery(frame)]

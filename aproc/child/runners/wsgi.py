@@ -1,0 +1,32 @@
+"""A worker that serves a WSGI app."""
+
+from aproc._functions import is_async, takes, web_interface
+from aproc.child.plan import Entry, Plan
+from aproc.child.runners.function import find, wrong_interface
+from aproc.child.worker import http, http_options
+from aproc.child.worker.internals import Internals
+from aproc.child.worker.threads import Threads
+from aproc.child.worker.wsgi import Bridge
+from aproc.errors import AprocError
+
+# As under gunicorn, requests are logged only if that is asked for.
+_DEFAULTS = {"access_log": False, "lifespan": "off", "ws": "none", "interface": "asgi3"}
+
+
+def load(plan: Plan) -> Entry:
+    settings = plan.settings
+    config = http_options.configure(plan, **_DEFAULTS)
+    app = find(plan)() if config.factory else find(plan)
+    if web_interface(app) == "asgi" and not takes(app, 2):
+        raise wrong_interface(settings.job, "asgi", "use")
+    if not takes(app, 2) or is_async(app):
+        raise AprocError(f"{settings.job} is not a WSGI app, which takes (environ, start_response)")
+    bridge = Bridge(app, settings)
+    http_options.install(plan, config, bridge.handle)
+
+    async def serve(internals: Internals) -> None:
+        bridge.threads = threads = Threads(internals, settings.threads)
+        bridge.patrol()
+        await http.serve(internals, config, threads)
+
+    return serve

@@ -1,0 +1,90 @@
+"""What PEP 3333 gives a WSGI app, from the scope of an ASGI request."""
+
+import io
+import os
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+from urllib.parse import unquote_to_bytes
+from wsgiref.util import FileWrapper
+
+from aproc._config.settings import GroupSettings
+
+_BLOCK = 1 << 18
+
+
+def _wrap_file(file: Any, block_size: int = 8192) -> FileWrapper:
+    """Each block is a hop between threads. But a large read from a pipe would wait to be filled."""
+    is_stored = getattr(file, "seekable", bool)()
+    return FileWrapper(file, max(block_size, _BLOCK * is_stored))
+
+
+def constants(settings: GroupSettings) -> dict[str, Any]:
+    return {
+        "wsgi.version": (1, 0),
+        "wsgi.errors": sys.stderr,
+        "wsgi.multithread": settings.threads > 1,
+        "wsgi.multiprocess": True,
+        "wsgi.run_once": False,
+        "wsgi.input_terminated": True,
+        "wsgi.file_wrapper": _wrap_file,
+        "SERVER_SOFTWARE": "aproc",
+        "SCRIPT_NAME": os.fsencode(os.environ.get("SCRIPT_NAME", "").rstrip("/")).decode("latin-1"),
+    }
+
+
+@lru_cache(maxsize=256)
+def _key(header: bytes) -> str | None:
+    if b"_" in header:  # it could pass for one with a hyphen, which a proxy has vetted
+        return None
+    key = header.upper().replace(b"-", b"_").decode("latin-1")
+    return key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{key}"
+
+
+def environ_of(scope: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
+    """All but `wsgi.input`."""
+    environ = base.copy()
+    for name, raw in scope["headers"]:
+        if key := _key(name):
+            value = raw.decode("latin-1")
+            if key in environ:
+                value = f"{environ[key]}{'; ' if key == 'HTTP_COOKIE' else ','}{value}"
+            environ[key] = value
+    raw, query = scope["raw_path"], scope["query_string"].decode("latin-1")
+    path = (unquote_to_bytes(raw) if b"%" in raw else raw).decode("latin-1")
+    if scope["root_path"]:
+        environ["SCRIPT_NAME"] = scope["root_path"].encode().decode("latin-1")
+    if (script := environ["SCRIPT_NAME"]) and f"{path}/".startswith(f"{script}/"):
+        path = path[len(script) :]
+    host, port = scope["server"] or ("", None)
+    client = scope["client"] or ("", 0)
+    environ["PATH_INFO"] = path
+    environ["QUERY_STRING"] = query
+    environ["RAW_URI"] = f"{raw.decode('latin-1')}?{query}" if query else raw.decode("latin-1")
+    environ["REQUEST_METHOD"] = scope["method"]
+    environ["SERVER_PROTOCOL"] = f"HTTP/{scope['http_version']}"
+    environ["SERVER_NAME"] = host if port else "localhost"
+    environ["SERVER_PORT"] = str(port) if port else "443" if scope["scheme"] == "https" else "80"
+    environ["REMOTE_ADDR"] = client[0]
+    environ["REMOTE_PORT"] = str(client[1])
+    environ["wsgi.url_scheme"] = scope["scheme"]
+    return environ
+
+
+class Upload(io.RawIOBase):
+    """A body that is still arriving. `more()` blocks for the next part, or gives none."""
+
+    def __init__(self, first: bytes, more: Callable[[], bytes]) -> None:
+        self._part = memoryview(first)
+        self._more = more
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        part = self._part or memoryview(self._more())
+        count = min(len(part), len(buffer))
+        buffer[:count] = part[:count]
+        self._part = part[count:]
+        return count

@@ -1,0 +1,63 @@
+"""uvicorn's configuration, from a group's settings."""
+
+import inspect
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from aproc._config.values import nearest
+from aproc._host import system
+from aproc.child.compat.uvicorn import Config
+from aproc.child.plan import Plan
+from aproc.child.worker.logger import make_formatter
+from aproc.errors import SettingsError
+
+# uvicorn's options for what aproc does itself, with the setting to use instead.
+_OURS = {
+    **dict.fromkeys(("host", "port", "uds", "fd", "backlog"), "bind"),
+    **dict.fromkeys(("limit_max_requests", "limit_max_requests_jitter"), "max_jobs"),
+    **dict.fromkeys(("timeout_graceful_shutdown", "timeout_lame_duck"), "grace"),
+    "app": "run",
+    "workers": "count",
+    "loop": "loop",
+    "reload": "watch",
+}
+
+
+def configure(plan: Plan, **defaults: Any) -> Config:
+    options, known = plan.settings.uvicorn, inspect.signature(Config).parameters
+    for key in options:
+        if key in _OURS:
+            raise SettingsError(f"uvicorn's {key} has no effect here; use aproc's {_OURS[key]}")
+        if key not in known:
+            raise SettingsError(f"uvicorn has no option {key!r}{nearest(key, known)}")
+    config: Config = _as_setting(lambda: Config("", **defaults | options))
+    if plan.definition.log.format == "json" and "log_config" not in options:
+        formatter = make_formatter(plan, plan.birth and plan.birth.fork)
+        for name in ("uvicorn", "uvicorn.access"):
+            for handler in logging.getLogger(name).handlers:
+                handler.setFormatter(formatter)
+    return config
+
+
+def install(plan: Plan, config: Config, app: Callable[..., Any]) -> None:
+    config.app, config.factory = app, False
+    with ExitStack() as files:
+        for key, text in (plan.definition.tls or {}).items():  # OpenSSL takes only a path
+            file = files.enter_context(open(system.nameless_file(), "wb", 0))
+            file.write(text.encode("latin-1"))
+            file.seek(0)
+            setattr(config, key, f"/dev/fd/{file.fileno()}")
+        for key in ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs"):
+            if (path := getattr(config, key)) and not os.access(path, os.R_OK):
+                raise SettingsError(f"uvicorn's {key}: cannot read {path}")
+        _as_setting(config.load)
+
+
+def _as_setting(step: Callable[[], Any]) -> Any:
+    try:
+        return step()
+    except Exception as error:
+        raise SettingsError(f"uvicorn refused its options: {error!r}") from None

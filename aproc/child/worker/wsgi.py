@@ -1,0 +1,258 @@
+"""The bridge from uvicorn's requests to a WSGI app on threads.
+
+A small request is read on the loop, crosses to a thread once, and its response crosses back once,
+so a slow client holds no thread for it. A large body, either way, goes piece by piece, and the
+thread waits for the client.
+"""
+
+import asyncio
+import io
+import threading
+from collections import deque
+from collections.abc import Callable
+from math import inf
+from time import monotonic
+from typing import Any
+
+from aproc._config.settings import GroupSettings
+from aproc._text import seconds
+from aproc._wire.board import BLOCKED_AT
+from aproc.child.compat.uvicorn import hang_up, has_left
+from aproc.child.worker import environ as environs
+from aproc.child.worker.jobs import Overrun
+from aproc.child.worker.threads import Call, Threads
+
+_SMALL = 1 << 20  # bytes of a body that are kept for one request, each way
+_PATIENCE = 30.0  # for a client that holds a thread, and neither sends nor takes anything
+_PATROL = 0.25
+_OVER, _WANTS_BODY = object(), object()
+
+Event = dict[str, Any]
+
+
+class _Gone(ConnectionResetError):
+    """Raised in the app, when it reads from or writes to a client that has left."""
+
+
+class _Exchange(Call):
+    """One request. `run` and what it calls are the thread's; the loop takes from `outbox`."""
+
+    # Defaults, which most requests never change.
+    error: BaseException | None = None
+    has_left = False
+    active_at = 0.0  # when it last read or wrote; infinite while it waits for its client
+    sent = queued = 0  # bytes; each is changed by one side only
+    incoming: tuple[bytes, bool] | None = None  # a part of the body, and whether it is the last
+    waiter: asyncio.Future[None] | None = None
+    turn: threading.Event | None = None  # set by the loop, once the thread may go on
+    _head: Event | None = None
+    _has_begun = _is_complete = _is_calling = _is_read = False
+    _room = inf  # what is left of a declared length
+
+    def __init__(
+        self, app: Any, environ: dict[str, Any], loop: asyncio.AbstractEventLoop, receive: Any
+    ) -> None:
+        self.receive = receive
+        self.outbox: deque[Any] = deque()
+        self._app = app
+        self.environ = environ
+        self._loop = loop
+
+    def run(self) -> None:
+        try:
+            body = self._app(self.environ, self._start_response)
+            try:
+                if type(body) is list and len(body) == 1 and not self._has_begun:
+                    self._write(body[0], is_all=True)
+                else:
+                    for data in body:
+                        self._write(data)
+                        if self._is_complete:
+                            break
+                if not self._is_complete:
+                    self._write(b"", is_all=True)
+            finally:
+                if hasattr(body, "close"):
+                    body.close()
+        except Exception as error:
+            self.error = None if self.has_left and isinstance(error, OSError) else error
+        except BaseException as error:
+            self.error = RuntimeError(f"the app raised {error!r}")
+            self.error.__cause__ = error
+        self.environ = {}
+        self.post(_OVER)
+
+    def _start_response(
+        self, status: str, headers: list[tuple[str, str]], exc_info: Any = None
+    ) -> Callable[[bytes], None]:
+        if exc_info and self._has_begun:
+            raise exc_info[1].with_traceback(exc_info[2])
+        if self._head and not exc_info:
+            raise RuntimeError("start_response was called twice, with no exc_info")
+        encoded, self._room = [], inf
+        for name, value in headers:
+            encoded.append((name.encode("latin-1"), value.encode("latin-1")))
+            if len(name) == 14 and name.lower() == "content-length":
+                self._room = int(value)
+        self._head = {"type": "http.response.start", "status": int(status[:3]), "headers": encoded}
+        return self._write
+
+    def _write(self, data: bytes, is_all: bool = False) -> None:
+        if not isinstance(data, bytes):
+            raise TypeError(f"a WSGI app must give bytes, not {type(data).__name__}")
+        if self.has_left:
+            raise _Gone("the client has left")
+        if self._is_complete or not (data or is_all):
+            return
+        if not self._has_begun:
+            if not (head := self._head):
+                raise RuntimeError("the app never called start_response")
+            if is_all and self._room == inf and self._has_a_body(head["status"]):
+                head["headers"].append((b"content-length", b"%d" % len(data)))
+            self._has_begun = True
+            self.outbox.append(head)
+        while self.queued - self.sent > _SMALL:
+            self._await_client(lambda: self.queued - self.sent <= _SMALL)
+        if len(data) >= self._room:
+            data, is_all = data[: int(self._room)], True
+        self._room -= len(data)
+        self.queued += len(data)
+        self._is_complete = is_all
+        if not is_all:
+            self.active_at = monotonic()
+        self.post({"type": "http.response.body", "body": data, "more_body": not is_all})
+
+    def _has_a_body(self, status: int) -> bool:
+        return status not in (204, 304) and self.environ["REQUEST_METHOD"] != "HEAD"
+
+    def next_part(self) -> bytes:
+        part = b""
+        while not part and not self._is_read:
+            self.incoming = None
+            self.post(_WANTS_BODY)
+            self._await_client(lambda: self.incoming is not None)
+            part, self._is_read = self.incoming or (b"", True)
+        return part
+
+    def _await_client(self, is_over: Callable[[], bool]) -> None:
+        self.turn = turn = self.turn or threading.Event()
+        self.active_at = inf
+        while not is_over() and not self.has_left:
+            if not turn.wait(_PATIENCE):
+                self.has_left = True
+                self._loop.call_soon_threadsafe(hang_up, self.receive)
+            turn.clear()
+        self.active_at = monotonic()
+        if self.has_left:
+            raise _Gone("the client has left")
+
+    def post(self, item: object) -> None:
+        self.outbox.append(item)
+        if not self._is_calling:
+            self._is_calling = True
+            self._loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        self._is_calling = False
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_result(None)
+
+
+class Bridge:
+    """A WSGI app as an ASGI one."""
+
+    threads: Threads  # set in the worker
+
+    def __init__(self, app: Any, settings: GroupSettings) -> None:
+        self._app = app
+        self._settings = settings
+        self._constants = environs.constants(settings)
+        self._tasks: dict[_Exchange, asyncio.Task[Any] | None] = {}
+
+    async def handle(self, scope: Event, receive: Any, send: Any) -> None:
+        threads, environ = self.threads, environs.environ_of(scope, self._constants)
+        loop = threads.internals.loop
+        exchange = _Exchange(self._app, environ, loop, receive)
+        if "CONTENT_LENGTH" not in environ and "HTTP_TRANSFER_ENCODING" not in environ:
+            environ["wsgi.input"] = io.BytesIO()
+        elif not await _take_body(exchange, receive):
+            return
+        outbox, self._tasks[exchange] = exchange.outbox, asyncio.current_task(loop)
+        threads.submit(exchange)
+        try:
+            while True:
+                while not outbox:
+                    exchange.waiter = loop.create_future()
+                    await exchange.waiter
+                if (item := outbox.popleft()) is _OVER:
+                    break
+                if item is _WANTS_BODY:
+                    await _pass_on_body(exchange, receive)
+                elif not exchange.has_left:
+                    await send(item)
+                    if item.get("more_body"):
+                        exchange.sent += len(item["body"])
+                        if has_left(receive):
+                            exchange.has_left = True
+                if exchange.turn:
+                    exchange.turn.set()
+        except BaseException:
+            exchange.has_left = exchange.is_dropped = True
+            if exchange.turn:
+                exchange.turn.set()
+            if exchange.is_lost:
+                raise Overrun from None
+            raise
+        finally:
+            del self._tasks[exchange]
+            threads.vacate()
+        if error := exchange.error:
+            exchange.error = None
+            raise error
+
+    def patrol(self) -> None:
+        """Give up on the threads that are out of time, and look again in a moment."""
+        threads, settings, now = self.threads, self._settings, monotonic()
+        threads.internals.loop.call_later(_PATROL, self.patrol)
+        since = threads.internals.row[BLOCKED_AT]  # a wait for the log's reader counts for nobody
+        calls: list[Any] = list(threads.running.values())
+        late, why = [], ""
+        if limit := settings.job_timeout:
+            late = [each for each in calls if now - max(each.began, since) >= limit]
+            why = f"a request has run for {seconds(limit)} (job_timeout)"
+        elif limit := settings.stall_timeout:
+            stuck = [
+                each for each in calls if now - max(each.began, each.active_at, since) >= limit
+            ]
+            late = stuck if len(stuck) >= threads.count else []
+            why = f"every thread has been stuck for {seconds(limit)} (stall_timeout)"
+        for exchange in late:
+            threads.give_up(exchange, why)
+            if task := self._tasks.get(exchange):
+                task.cancel()
+
+
+async def _take_body(exchange: _Exchange, receive: Any) -> bool:
+    """Set `wsgi.input`, having read all of a small body. False if the client leaves first."""
+    parts, size, environ = [], 0, exchange.environ
+    while size < _SMALL:
+        event = await receive()
+        if event["type"] != "http.request":
+            return False
+        parts.append(event["body"])
+        size += len(event["body"])
+        if not event["more_body"]:
+            environ["wsgi.input"] = io.BytesIO(b"".join(parts))
+            if environ.pop("HTTP_TRANSFER_ENCODING", None):  # Django reads no body without it
+                environ["CONTENT_LENGTH"] = str(size)
+            return True
+    upload = environs.Upload(b"".join(parts), exchange.next_part)
+    environ["wsgi.input"] = io.BufferedReader(upload, 1 << 16)
+    return True
+
+
+async def _pass_on_body(exchange: _Exchange, receive: Any) -> None:
+    event = await receive()
+    exchange.has_left |= event["type"] != "http.request"
+    # In one step, for the thread may look at any moment.
+    exchange.incoming = event.get("body", b""), not exchange.has_left and not event["more_body"]

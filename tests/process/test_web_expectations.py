@@ -1,0 +1,147 @@
+"""What web apps expect of a server: streams that end, proxies, logs, metrics and permissions."""
+
+import http.client
+import json
+import os
+import ssl
+import stat
+
+import pytest
+from lab import get, kill, talk, until
+
+EVENTS = """
+    from contextlib import asynccontextmanager
+    from sse_starlette import EventSourceResponse
+    from starlette.applications import Starlette
+    from starlette.responses import JSONResponse, StreamingResponse
+    from starlette.routing import Route
+
+    async def ticks():
+        try:
+            while True:
+                yield "tick"
+                await asyncio.sleep(0.2)
+        finally:
+            note("closed")
+
+    async def hang(request):
+        note("hang")
+        await asyncio.Future()
+
+    @asynccontextmanager
+    async def lifespan(app):
+        yield
+        await asyncio.sleep(0.3)
+        note("cleaned")
+
+    app = Starlette(lifespan=lifespan, routes=[
+        Route("/sse", lambda request: EventSourceResponse(ticks())),
+        Route("/plain", lambda request: StreamingResponse(ticks(), media_type="text/event-stream")),
+        Route("/hang", hang),
+        Route("/500", lambda request: JSONResponse(0, 500)),
+        Route("/", lambda request: JSONResponse([request.url.scheme, request.client and request.client.host])),
+    ])
+"""
+ASGI = ("app:app", "--asgi", "-n", 1)
+
+
+@pytest.fixture(autouse=True)
+def app(lab):
+    lab.app(EVENTS)
+
+
+@pytest.mark.parametrize("path", ["/sse", "/plain"])
+def test_an_event_stream_ends_at_a_drain(lab, path):
+    master = lab.run(*ASGI, "-b", 0, "--grace", "10m", "--uvicorn", "timeout_keep_alive=200")
+    connection = http.client.HTTPConnection("127.0.0.1", master.port(), timeout=30)
+    connection.request("GET", path)
+    response = connection.getresponse()
+    assert b"tick" in response.read1() and master.stop() == 0
+    response.read()
+    connection.close()
+    assert lab.notes("cleaned") and "Traceback" not in master.log
+
+
+def test_the_lifespan_ends_even_after_grace(lab):
+    master = lab.run(*ASGI, "-b", 0, "--grace", 0.2)
+    connection = http.client.HTTPConnection("127.0.0.1", master.port())
+    connection.request("GET", "/hang")
+    lab.noted("hang")
+    assert master.stop() == 1 and lab.notes("cleaned")
+    connection.close()
+
+
+def test_a_proxy_on_a_unix_socket_is_trusted_as_on_loopback(lab):
+    lab.run(*ASGI, "-b", "unix:app.sock")
+    headers = "X-Forwarded-Proto: https\r\nX-Forwarded-For: 10.0.0.1, 192.0.2.7"
+    assert '["https","192.0.2.7"]' in talk(
+        lab.dir / "app.sock", f"GET / HTTP/1.0\r\n{headers}\r\n\r\n".encode()
+    )
+
+
+def test_a_500_is_a_failed_job_and_json_covers_uvicorn(lab):
+    master = lab.run(*ASGI, "-b", 0, "--log-format", "json")
+    assert (get(master.port(), "/500")[0], get(master.port())[0]) == (500, 200)
+    until(lambda: (master.group()["jobs"], master.group()["failed"]) == (1, 1))
+    assert master.stop() == 0
+    assert any("GET /500" in json.loads(line)["message"] for line in master.log.splitlines())
+
+
+def test_live_gauges_count_only_live_workers(lab):
+    from prometheus_client import CollectorRegistry, multiprocess
+
+    lab.app("import prometheus_client as p; p.Gauge('up', '', multiprocess_mode='livesum').set(1)")
+    (folder := lab.dir / "metrics").mkdir()
+    registry = CollectorRegistry()
+    multiprocess.MultiProcessCollector(registry, str(folder))
+
+    def total():
+        try:
+            return registry.get_sample_value("up")
+        except FileNotFoundError:
+            return None
+
+    master = lab.run("app:idle", "-n", 2, "--env", f"PROMETHEUS_MULTIPROC_DIR={folder}")
+    assert master.ask("reload").returncode == master.ask("reload").returncode == 0
+    kill(master.pids()[0])
+    lab.noted("start", 7)
+    until(lambda: total() == 2)
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o666), (0o027, 0o660), (0o077, 0o600)])
+def test_a_unix_socket_heeds_a_strict_umask(lab, umask, mode):
+    lab.run(*ASGI, "-b", "unix:app.sock", umask=umask)
+    assert stat.S_IMODE((lab.dir / "app.sock").stat().st_mode) == mode
+
+
+@pytest.mark.skipif(os.geteuid(), reason="only root can change user")
+def test_another_user_has_a_key_that_only_root_reads_and_its_own_stdout(lab, needs):
+    needs("openssl")
+    words = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout key -out cert"
+    lab.execute(words.split(), umask=0o077)
+    lab.write("app.py", """
+        async def app(scope, receive, send):
+            with open("/dev/stdout", "w") as stdout:
+                print("by its name", file=stdout)
+            await send({"type": "http.response.start", "status": 204})
+            await send({"type": "http.response.body"})
+    """)  # fmt: skip
+    options = (
+        "--uvicorn",
+        "ssl_keyfile=key",
+        "--uvicorn",
+        "ssl_certfile=cert",
+        "--uvicorn",
+        "lifespan=off",
+    )
+    master = lab.run(*ASGI, "-b", 0, "--user", 65534, *options)
+    context = ssl.create_default_context(cafile=lab.dir / "cert")
+    connection = http.client.HTTPSConnection("localhost", master.port(), context=context)
+    connection.request("GET", "/")
+    assert connection.getresponse().status == 204
+    connection.close()
+    until(lambda: "by its name" in master.log)
+    assert (
+        "cannot read gone"
+        in lab.aproc("check", *ASGI, "-b", 0, "--uvicorn", "ssl_certfile=gone").stderr
+    )

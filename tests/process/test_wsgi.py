@@ -1,0 +1,230 @@
+"""WSGI apps: PEP 3333 under wsgiref's validator, threads, limits, and real Flask and Django."""
+
+import hashlib
+import http.client
+import json
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from lab import Load, alive, get, talk, until
+
+APP = """
+    import hashlib
+    from wsgiref.validate import validator
+
+    TEXT = [("Content-Type", "text/plain")]
+
+    def forever():
+        try:
+            while True:
+                note("block")
+                yield bytes(2**20)
+        finally:
+            note("closed")
+
+    def drip():
+        yield b"first"
+        while not flag("go"):
+            time.sleep(0.01)
+        yield b"second"
+
+    def late(start):
+        yield b"begun"
+        start("500 No", TEXT, (ValueError, ValueError("too late"), None))
+
+    def raw(environ, start):
+        path = environ["PATH_INFO"]
+        if path == "/raise":
+            raise SystemExit("no")
+        write = start("500 No" if path == "/500" else "200 OK", [*TEXT, *[("Content-Length", "2")] * (path == "/short")])
+        if path == "/write":
+            write(b"a"), write(b"b")
+            return [b"c"]
+        if path == "/again":
+            start("503 No", TEXT, (ValueError, ValueError(), None))
+        if path == "/hash":
+            digest = hashlib.sha1()
+            note("reading")
+            try:
+                while part := environ["wsgi.input"].read(50_000):
+                    digest.update(part)
+            except OSError:
+                note("cut")
+                raise
+            return [digest.hexdigest().encode()]
+        if path == "/hang":
+            note("hang")
+            while not flag("go"):  # stuck here
+                time.sleep(0.01)
+        if path == "/file":
+            return environ["wsgi.file_wrapper"](open("blob", "rb"))
+        if path.startswith("/env"):
+            return [json.dumps({k: v for k, v in environ.items() if type(v) is str}).encode()]
+        special = {"/forever": forever, "/drip": drip, "/late": lambda: late(start)}
+        return special[path]() if path in special else [str(os.getpid()).encode()]
+
+    app = validator(raw)
+"""
+
+
+@pytest.fixture
+def serve(lab):
+    lab.app(APP)
+
+    def start(*words, target="app:app", count=1):
+        master = lab.run(target, "--wsgi", "-b", 0, "-n", count, *words)
+        return master, master.port()
+
+    return start
+
+
+def request(port, path, body=None, method="POST", **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=40)
+    try:
+        connection.request(method, path, body, headers)
+        response = connection.getresponse()
+        return response.status, response.read()
+    finally:
+        connection.close()
+
+
+def begin(port, text):
+    client = socket.create_connection(("127.0.0.1", port), timeout=40)
+    client.sendall(text.encode())
+    return client
+
+
+def test_the_environ_is_as_the_pep_says(serve):
+    master, port = serve("--env", "SCRIPT_NAME=/site")
+    lines = (
+        "X-A: 1\r\nX-A: 2\r\nX_A: forged\r\nCookie: a=1\r\nCookie: b=2\r\nX-Forwarded-Proto: https"
+    )
+    reply = talk(
+        port,
+        f"GET /site/env/%C3%A9%2F?a=%20 HTTP/1.1\r\nHost: h\r\n{lines}\r\nConnection: close\r\n\r\n".encode(),
+    )
+    environ = json.loads(reply[reply.index("{") : reply.rindex("}") + 1])
+    assert environ["PATH_INFO"].encode("latin-1").decode() == "/env/é/"
+    wanted = {"SCRIPT_NAME": "/site", "QUERY_STRING": "a=%20", "HTTP_X_A": "1,2"}
+    wanted |= {"HTTP_COOKIE": "a=1; b=2", "wsgi.url_scheme": "https", "SERVER_PORT": str(port)}
+    assert wanted.items() <= environ.items()
+    assert master.stop() == 0 and "Warning" not in master.log
+
+
+def test_write_exc_info_lengths_and_files(lab, serve):
+    (lab.dir / "blob").write_bytes(blob := bytes(range(256)) * 20_000)
+    master, port = serve()
+    assert get(port, "/write") == (200, "abc") and get(port, "/again")[0] == 503
+    assert len(get(port, "/short")[1]) == 2 and request(port, "/", method="HEAD") == (200, b"")
+    assert request(port, "/file", method="GET") == (200, blob)
+    with pytest.raises(http.client.IncompleteRead):
+        get(port, "/late")
+    assert get(port, "/raise")[0] == get(port, "/500")[0] == 500
+    until(lambda: (master.group()["jobs"], master.group()["failed"]) == (4, 4))
+    assert "too late" in master.log and "AssertionError" not in master.log
+    assert master.group()["restarts"] == 0
+
+
+def test_a_block_is_sent_before_the_next_is_made(lab, serve):
+    with begin(serve()[1], "GET /drip HTTP/1.0\r\n\r\n") as client, client.makefile("rb") as reply:
+        until(lambda: b"first" in reply.read1())
+        lab.flag("go")
+        assert b"second" in reply.read()
+
+
+def test_a_response_waits_for_its_client_and_is_closed_when_that_leaves(lab, serve):
+    master, port = serve()
+    with begin(port, "GET /forever HTTP/1.1\r\nHost: h\r\n\r\n"):
+        lab.noted("block", 3)
+        time.sleep(1)
+        assert len(lab.notes("block")) < 20
+    assert lab.noted("closed") and get(port)[0] == 200 and "Traceback" not in master.log
+
+
+@pytest.mark.parametrize("size", [0, 10, 2**20, 200 * 2**20])
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_upload_arrives_whole_in_bounded_memory(serve, size, chunked):
+    master, port = serve()
+    body = bytes(range(256)) * (size // 256) + bytes(size % 256)
+    found = request(port, "/hash", iter([body[:5], body[5:]]) if chunked else body)
+    assert found == (200, hashlib.sha1(body).hexdigest().encode())
+    with open(f"/proc/{master.pids()[0]}/status") as status:
+        assert int(status.read().split("VmHWM:")[1].split()[0]) < 100_000
+
+
+def test_a_client_that_leaves_in_an_upload_is_an_error_in_the_app(lab, serve):
+    port = serve()[1]
+    with begin(port, "POST /hash HTTP/1.1\r\nHost: h\r\nContent-Length: 9000000\r\n\r\n") as client:
+        client.sendall(bytes(2_000_000))
+        lab.noted("reading")
+    assert lab.noted("cut") and get(port)[0] == 200
+
+
+def test_slow_clients_hold_no_thread(serve):
+    port = serve()[1]
+    silent, slow = "GET / HT", "POST /hash HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n\r\nabc"
+    with begin(port, silent), begin(port, slow), begin(port, ""):
+        assert get(port)[0] == 200
+
+
+def test_a_worker_with_no_free_thread_takes_no_connection(lab, serve):
+    _, port = serve(count=2)
+    with ThreadPoolExecutor() as pool:
+        hanging = pool.submit(get, port, "/hang")
+        (busy,) = lab.noted("hang")
+        others = {get(port)[1] for _ in range(50)}
+        lab.flag("go")
+        assert hanging.result()[0] == 200 and len(others - {str(busy.pid)}) == len(others) == 1
+
+
+def test_threads_run_requests_side_by_side_and_a_stop_waits_for_them(lab, serve):
+    master, port = serve("--threads", 3)
+    with ThreadPoolExecutor(8) as pool:
+        replies = [pool.submit(get, port, "/hang") for _ in range(4)]
+        lab.noted("hang", 3)
+        stop = lab.start("stop")
+        until(lambda: master.status()["state"] == "stopping")
+        assert len(lab.notes("hang")) == 3
+        lab.flag("go")
+        assert [reply.result()[0] for reply in replies] == [200] * 4 and stop.wait() == 0
+
+
+@pytest.mark.parametrize("limit", ["job_timeout", "stall_timeout"])
+def test_a_stuck_request_is_shown_and_its_worker_replaced(lab, serve, limit):
+    master, port = serve("--" + limit.replace("_", "-"), 2)
+    (old,) = master.pids()
+    with Load(lambda: get(port)[0]) as load:
+        assert get(port, "/hang")[0] == 504
+        until(lambda: not alive(old))
+    assert set(load.replies) == {200} and master.group()["timed_out"] == 1
+    assert f"({limit})" in master.log and "in raw" in master.log and "was killed" not in master.log
+
+
+def test_no_request_fails_through_reloads_and_recycling(serve):
+    master, port = serve("--max-jobs", 200, "--threads", 2, "--ready-check", "/", count=2)
+    with Load(lambda: get(port)) as load:
+        for verb in ("reload", "restart", "reload"):
+            assert master.ask(verb).returncode == 0
+    assert {status for status, _ in load.replies} == {200} and len(load.replies) > 6
+
+
+def test_flask_from_a_factory_and_the_flag_that_it_needs(lab):
+    lab.app("""
+        import flask
+        def create_app(greeting, times=1):
+            app = flask.Flask(__name__)
+            app.add_url_rule("/", "home", lambda: greeting * times)
+            return app
+        async def asgi(scope, receive, send): ...
+    """)
+    target = "app:create_app('a:b', times=2)"
+    assert "looks like a WSGI app; add --wsgi" in lab.aproc("run", target, "-b", 0).stderr
+    assert "use --wsgi" in lab.aproc("run", target, "--asgi", "-b", 0).stderr
+    assert "use --asgi" in lab.aproc("run", "app:asgi", "--wsgi", "-b", 0).stderr
+    assert "only literals" in lab.aproc("run", "app:create_app(os.sep)", "--wsgi").stderr
+    master = lab.run(target, "--wsgi", "-b", 0, env={"WEB_CONCURRENCY": "3"})
+    assert get(master.port("create_app")) == (200, "a:ba:b") and len(master.pids()) == 3
+    assert max(psutil.Process(pid).num_threads() for pid in master.pids()) == 2
