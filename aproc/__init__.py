@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from aproc.errors import AprocError as AprocError
     from aproc.errors import CallTimeout as CallTimeout
     from aproc.errors import PoolFull as PoolFull
+    from aproc.errors import Reject as Reject
+    from aproc.errors import Retry as Retry
     from aproc.errors import SettingsError as SettingsError
     from aproc.errors import StartError as StartError
     from aproc.errors import WorkerDied as WorkerDied
@@ -41,7 +43,7 @@ _HOMES = {
         "child.runners.pool": "setup_result",
         "child.worker.context": "Context",
         "errors": "AlreadyRunning AprocError CallTimeout PoolFull SettingsError StartError"
-        " WorkerDied",
+        " Reject Retry WorkerDied",
         "_master.front.embedded": "Group Supervisor",
         "_host.pidfile": "PidFile",
         "_pool.pool": "Pool",

@@ -67,3 +67,23 @@ class WorkerDied(AprocError):
 
 class PoolFull(AprocError):
     """`max_queue` calls are already waiting."""
+
+
+class Retry(Exception):
+    """Raise it in a queue's handler to have the item again later. It counts as no failure.
+
+    `after` is seconds or a duration such as "30s"; by default the queue's `retry_delay`.
+    """
+
+    def __init__(self, after: float | str | None = None) -> None:
+        from aproc._config.values import duration
+
+        super().__init__(after)
+        try:
+            self.after = None if after is None else duration(after)
+        except ValueError as error:
+            raise ValueError(f"Retry's after: {after!r} {error}") from None
+
+
+class Reject(Exception):
+    """Raise it in a queue's handler to send the item straight to the dead letters."""

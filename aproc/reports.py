@@ -1,6 +1,6 @@
 """What aproc tells its users about a running tree, as typed objects."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 State = Literal["starting", "ready", "draining", "backoff", "done"]
@@ -77,6 +77,14 @@ class GroupStatus:
     """What it is actually doing."""
     preload: Preload = "none"
     """What its workers find already imported."""
+    dead: int = 0
+    """Items that its workers have sent to the dead letters."""
+    trouble: str | None = None
+    """Why it cannot do its work, as when its queue or its lock is out of reach."""
+    durations: list[int] = field(default_factory=list)
+    """A histogram of how long its jobs took. docs/reference.md has the bounds."""
+    job_seconds: float = 0.0
+    """The sum of those times."""
 
 
 @dataclass(frozen=True, slots=True)

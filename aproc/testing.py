@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
@@ -21,6 +22,7 @@ from aproc.child.worker.internals import Identity, Internals
 
 __all__ = ["run_worker"]
 
+_BUGS = (AssertionError, AttributeError, NameError, TypeError)
 _family: ContextVar[WeakSet[asyncio.Task[Any]]] = ContextVar("family")
 
 
@@ -44,7 +46,8 @@ async def run_worker(
 
     Raises:
         TimeoutError: The worker did not drain within `grace`, and was cancelled.
-        Exception: Whatever the worker raised.
+        Exception: Whatever the worker raised, at once. Also a handler's failed `assert`, or its
+            AttributeError, NameError or TypeError, unless `on_error` takes that.
     """
     if not callable(worker):
         raise TypeError(f"give the worker function itself, not {worker!r:.80}")
@@ -82,8 +85,20 @@ async def run_worker(
         make_log=lambda: log,
         tell=hear,
     )
+    host, mistakes, is_inside = asyncio.current_task(), list[BaseException](), False
+
+    def fail(error: BaseException | None) -> None:
+        if error and not mistakes:
+            mistakes.append(error)
+            if host and is_inside:
+                host.cancel()
+
+    internals.failures.on_failure = lambda error: fail(error if isinstance(error, _BUGS) else None)
+    before = {key: os.environ.get(key) for key in group.env}
+    os.environ.update(group.env)
     task = _start_tracked(internals, worker(internals.ctx, *args), descendants)
     task.add_done_callback(lambda _: entered.set())
+    task.add_done_callback(lambda _: fail(None if task.cancelled() else task.exception()))
     if group.ready == "auto":
         internals.timers.call_later(1, entered.set)
     try:
@@ -91,11 +106,21 @@ async def run_worker(
             await entered.wait()
         if task.done():
             task.result()
-        yield internals.ctx
+        if not mistakes:
+            is_inside = True
+            yield internals.ctx
+    except asyncio.CancelledError:
+        if not (mistakes and host and is_inside) or host.uncancel():
+            raise
     finally:
+        is_inside = False
         try:
             await _drain(internals, task)
+            if mistakes:
+                raise mistakes[0]
         finally:
+            for key, value in before.items():
+                os.environ.pop(key, None) if value is None else os.environ.update({key: value})
             for sock in internals.ctx.sockets:
                 sock.close()
             for listener in listeners:

@@ -289,6 +289,10 @@ def nearest(word: str, known: Any) -> str:
 
 
 def redis_url(value: Any) -> str:
-    if not text(value).strip().startswith(("redis://", "rediss://", "unix://")):
-        raise ValueError("must be a redis://, rediss:// or unix:// URL")
+    if (
+        not text(value)
+        .strip()
+        .startswith(("redis://", "rediss://", "unix://", "redis+sentinel://"))
+    ):
+        raise ValueError("must be a redis://, rediss://, unix:// or redis+sentinel:// URL")
     return str(value).strip()

@@ -7,6 +7,7 @@ When it slows down they are taken back, so no call waits behind a long one.
 import asyncio
 import pickle
 from collections import deque
+from itertools import zip_longest
 from typing import Any
 
 from aproc._functions import is_async
@@ -40,6 +41,7 @@ class Dispatcher:
         self._open: list[Line] = []  # the lines that take calls
         self._scheduled = False
         self._looking: asyncio.TimerHandle | None = None
+        self._last_large: list[bytes] = []
         self._failed_starts = 0
         self._abandoned = 0  # cancelled calls that are still in the queue
 
@@ -48,6 +50,9 @@ class Dispatcher:
             pieces = self._packer.pack((function, args, kwargs))
         except Exception as error:
             raise pickle.PicklingError(f"the call cannot be pickled: {error}") from error
+        if len(pieces) > 1 and self.unfinished:  # many calls may wait with one large argument
+            pairs = zip_longest(pieces, self._last_large[: len(pieces)])
+            pieces = self._last_large = [old if old == new else new for new, old in pairs]
         call = Call(self._loop.create_future(), function, pieces, timeout)
         self._queue.append(call)
         self.unfinished += 1
@@ -71,8 +76,6 @@ class Dispatcher:
                 room = min(share, (line.depth if ahead else concurrency) - len(line.sent), 500)
                 if calls := self._take(min(room, line.quota) if line.quota >= 0 else room, ahead):
                     line.send(calls)
-                    if not line.quota:
-                        line.worker.retire(f"it reached max_jobs ({line.worker.settings.max_jobs})")
                     if ahead and not self._looking:
                         self._looking = self._loop.call_later(_LOOK, self._look)
 
@@ -117,7 +120,7 @@ class Dispatcher:
                 continue
             try:
                 result = pickle.loads(body)
-            except Exception as error:
+            except BaseException as error:  # even SystemExit fails only its own call
                 problem = pickle.UnpicklingError(f"the result cannot be unpickled: {error!r}")
                 self._conclude(call, None, problem)
             else:
@@ -125,6 +128,8 @@ class Dispatcher:
                 self._conclude(call, result, None)
         if line.depth == self._concurrency and line.answered:
             line.depth += 1  # so that there is something to look at again
+        if not line.quota and not sent:
+            line.worker.retire(f"it reached max_jobs ({line.worker.settings.max_jobs})")
         if line.worker.life.drained and not sent:
             line.hang_up()
         if self._queue and not self._scheduled:
@@ -136,6 +141,7 @@ class Dispatcher:
         call.pieces, call.line = [], None
         self.unfinished -= 1
         if not self.unfinished:
+            self._last_large = []
             self.idle.set()
         if call.future.done():
             return
@@ -227,6 +233,10 @@ class Dispatcher:
             if self._failed_starts >= START_TRIES and not any(each.quota for each in self._open):
                 self.fail_waiting(WorkerDied(f"no worker can start: {text}", worker.exit.trace))
         self._dispatch()
+
+    def on_trouble(self) -> None:
+        if not self._lines:
+            self.fail_waiting(WorkerDied("no worker can start: the pool's template cannot"))
 
     def fail_waiting(self, error: AprocError) -> None:
         for line in self._open:

@@ -61,7 +61,7 @@ class RemoteTraceback(Exception):
 def rebuild_error(body: bytes) -> Exception:
     pickled, reason, trace = pickle.loads(body)
     error = None
-    with suppress(Exception):
+    with suppress(BaseException):
         error = pickle.loads(pickled)
     # The others would end the host, or cannot be put in a future.
     if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):

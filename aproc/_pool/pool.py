@@ -5,6 +5,7 @@ import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterable
 from dataclasses import replace
 from functools import partial
+from multiprocessing import current_process
 from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple, Unpack, overload
 
 from aproc._config import values
@@ -74,7 +75,7 @@ class Pool:
         given = {"name": "pool", "stall_timeout": None, "restart": "always"}
         self._spec = embedded.make_spec(
             "aproc:Pool",
-            (setup, self._concurrency),
+            (setup, self._concurrency, bytes(current_process().authkey)),
             {**given, **settings, "count": size},
         )
         self._places: int = self._spec.settings.count * self._concurrency
@@ -91,6 +92,7 @@ class Pool:
         except BaseException:
             await self._supervisor.__aexit__()
             raise
+        self._supervisor._tree.runtime.on_trouble = dispatcher.on_trouble
         self._dispatcher = dispatcher
         return self
 

@@ -5,6 +5,7 @@ stored through a typed memoryview, which writes each in one piece; `struct.pack_
 """
 
 import mmap
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -23,16 +24,23 @@ Row: TypeAlias = "memoryview[float]"
     LASTING,  # how many of the open jobs are connections that merely stay open
     TURN,  # 1 while, in a drain, a loop of the worker's own has an item in hand
     LAST_DEADLINE,  # of the jobs that were open when the drain began
+    DEAD,  # items that it has sent to the dead letters
+    SECONDS,  # that its jobs have taken
     # The master writes these.
     DISMISSED,  # TOP or ALL, once that much of a program has been asked to end
     BLOCKED_AT,  # when the worker last had to wait for the reader of the log
-) = range(14)
+) = range(16)
+
+# The cells after those count the jobs that took up to each of these times, and then longer.
+BOUNDS = [ms / 1000 for ms in (1, 2.5, 5, 10, 25, 50, 100, 250, 500)]
+BOUNDS += [1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0]
+BUCKETS = range(16, 16 + len(BOUNDS) + 1)
 
 TOP, ALL = 1.0, 2.0
 
 PATIENCE = 3600.0  # seconds for which a patient drain waits for a job that has no timeout
 
-WIDTH = 16  # two cache lines, so that neighbours share none
+WIDTH = 40  # whole cache lines, so that neighbours share none
 ROWS = 8192
 SIZE = ROWS * WIDTH * 8
 
@@ -53,9 +61,15 @@ def private_row() -> Row:
 
 def running(row: Row) -> int:
     """The open jobs. Keeping no count of them saves each job a write."""
-    cells = row.tolist()  # at one moment, or jobs that came and went meanwhile would count
+    cells = row[
+        : STARTED + 1
+    ].tolist()  # at one moment, or jobs that came and went meanwhile would count
     ended = read(cells, DONE) + read(cells, FAILED) + read(cells, TIMED_OUT)
     return max(int(read(cells, STARTED) - ended), 0)
+
+
+def bucket_of(seconds: float) -> int:
+    return BUCKETS.start + bisect_left(BOUNDS, seconds)
 
 
 def busy_until(row: Row, asked_at: float, kill_after: float) -> float:

@@ -267,6 +267,12 @@ class Retire(NamedTuple):
     reason: str
 
 
+class Trouble(NamedTuple):
+    """Why it cannot do its work for now, or None once it can again."""
+
+    reason: str | None
+
+
 class Leaving(NamedTuple):
     """It has begun to drain, whether or not the master asked."""
 
@@ -330,6 +336,7 @@ FROM_WORKER = (
     Running,
     Reached,
     Retire,
+    Trouble,
     Leaving,
     Ending,
     Stacks,

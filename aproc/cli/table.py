@@ -4,9 +4,11 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 
 from aproc._text import one_line
+from aproc._wire.board import BOUNDS
 
 WIDTH = 80
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
@@ -84,18 +86,31 @@ def _worker_lines(worker: dict[str, Any]) -> Iterator[str]:
         yield paint(_clip(f"{'':13}last: {worker['last_exit']}"), DIM)
 
 
+def _percentile(counts: list[int], share: int) -> str:
+    """To the nearest bound of the histogram above it."""
+    wanted = sum(counts) * share / 100
+    place = next(place for place, total in enumerate(accumulate(counts)) if total >= wanted)
+    bound = BOUNDS[min(place, len(BOUNDS) - 1)]
+    text = f"{bound * 1000:g}ms" if bound < 1 else f"{bound:g}s"
+    return ("<" if place < len(BOUNDS) else ">") + text
+
+
 def _heading(group: dict[str, Any]) -> Iterator[str]:
     ready = sum(worker["state"] == "ready" for worker in group["workers"])
     facts = [f"{ready}/{group['count']} ready"] if group["next_run"] is None else []
     if group["backlog"] is not None:
         facts.append(f"backlog {group['backlog']:,}")
     facts += f"generation {group['generation']}", f"{brief(group['jobs'])} done"
-    mishaps = [key for key in ("failed", "timed_out", "skipped") if group[key]]
+    mishaps = [key for key in ("failed", "timed_out", "dead", "skipped") if group.get(key)]
     facts += [f"{brief(group[key])} {key.replace('_', ' ')}" for key in mishaps]
     line = _clip(f"{group['name']}: {', '.join(facts)}")
     yield paint(line, BOLD if group["ready"] else f"{BOLD};{RED}")
     notes = [f"listening on {address}" for address in group["addresses"]]
-    if group["standby"]:
+    if any(counts := group.get("durations", ())):
+        notes.append(f"job times: p50 {_percentile(counts, 50)}, p99 {_percentile(counts, 99)}")
+    if group.get("trouble"):
+        notes.append(f"not ready: {group['trouble']}")
+    elif group["standby"]:
         notes.append(f"standing by: {group['standby']}")
     if group["next_run"] is not None:
         notes.append(

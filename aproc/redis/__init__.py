@@ -7,7 +7,7 @@ from aproc._extras import missing_extra
 if not find_spec("redis"):
     raise ImportError(missing_extra("aproc.redis", "redis").message)
 
-from aproc.redis.queues import ListQueue, Stream
+from aproc.redis.queues import DeadLetter, ListQueue, Stream
 from aproc.redis.session import Item
 
-__all__ = ["Item", "ListQueue", "Stream"]
+__all__ = ["DeadLetter", "Item", "ListQueue", "Stream"]

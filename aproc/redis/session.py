@@ -4,12 +4,14 @@ A consumer is dead when it has been silent for a few seconds and its connection 
 worker whose loop is blocked keeps its items. Silence alone counts only after `dead_after`, which
 is for a host that vanished without closing anything.
 
-A death blames none of the items in hand. One that has been near two deaths is run with nothing
-beside it, and only a death then counts as a failed attempt.
+A death blames none of the items in hand. The one that causes deaths is found by narrowing down,
+while new items go on: those that have been near two run only a few at a time, near three one at a
+time, and near four with nothing beside them. A death then buries that item.
 """
 
 import asyncio
 import os
+import random
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -23,9 +25,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from redis.asyncio.client import PubSub
 from redis.exceptions import RedisError
 
+from aproc._redis import hang_up
 from aproc._text import redact
-from aproc.child.worker.consuming import log_failure
-from aproc.errors import AprocError
+from aproc._wire.board import DEAD
+from aproc._wire.messages import Trouble
+from aproc.errors import AprocError, Reject, Retry
 
 if TYPE_CHECKING:
     from aproc.child.worker.context import Context
@@ -38,6 +42,8 @@ _QUIET = 3.0  # also how long others get to come back, after Redis itself has be
 _RECOUNT = 2.0
 _ACK_DELAY = 0.005  # the longest that an acknowledgement waits for a fetch to ride on
 _MOST = 1000  # ids in one step; Lua's stack holds 8000
+_CONNECTIONS = 3  # to show that we live, to wait for items, and for all else
+_LARGE = 100_000
 _TROUBLE = (RedisError, OSError)
 
 
@@ -67,11 +73,13 @@ class Session(Generic[Data]):
         self._ctx = ctx
         self._handle = handle
         self._on_error = on_error
-        self._me = f"{ctx.id}-{os.urandom(2).hex()}"
+        self._me = f"{ctx.id}-{os.urandom(2).hex()}~2"  # which says that it keeps a set
         self._step = partial(queue._step, self._me)
-        encoder = queue.client.get_encoder()  # type: ignore[no-untyped-call]
-        self._decode = encoder.decode if encoder.decode_responses else None
-        self._policy = queue.max_attempts, int(queue.retry_delay * 1000)
+        self._internals = ctx._internals
+        self._retention = "" if queue.retention is None else int(queue.retention * 1000)
+        self._weights: dict[str, int] = {}  # of the items in hand that have been near deaths
+        self._room = 1  # for those
+        self._has_warned = False
         self._held: dict[str, Item[Any]] = {}  # until Redis has been told the outcome
         self._done: list[str] = []
         self._suspects: deque[Item[Any]] = deque()
@@ -84,6 +92,11 @@ class Session(Generic[Data]):
         self._closed = False
 
     async def run(self, concurrency: int, timeout: float | str | None) -> None:
+        self._room = max(concurrency // 16, 1)
+        if self._queue.client.connection_pool.max_connections < _CONNECTIONS:
+            raise AprocError(
+                f"a queue's client needs a pool of at least {_CONNECTIONS} connections"
+            )
         try:
             await self._tend()
         except _TROUBLE as error:
@@ -107,14 +120,14 @@ class Session(Generic[Data]):
             with suppress(*_TROUBLE):  # then the others take over its items
                 async with asyncio.timeout(1):
                     await self._take(0)
-                    await self._step("release", 1)
+                    await self._step("release", 1, self._retention)
                     await self._drop_presence()
 
     async def _fetch(self, free: int) -> list[Item[Any]]:
         try:
             if monotonic() >= self._recount_at:
                 # A reply that was lost, even one that redis-py retried, leaves us holding items.
-                await self._step("release", 0, *self._held)
+                await self._step("release", 0, "", *self._held)
                 self._recount_at = monotonic() + _RECOUNT
             if self._suspects or self._isolated:
                 return await self._isolate()
@@ -126,16 +139,16 @@ class Session(Generic[Data]):
         except _TROUBLE as error:
             await self._sit_out(error)
             return []
-        if self._away:
-            self._away = False
-            self._ctx.log.info("Redis is back")
         return items
 
     async def _take(self, count: int) -> tuple[bytes | None, list[Item[Any]]]:
         """Acknowledge what is done, and take new items, or else say where to wait from."""
         acks, self._done = self._done[:_MOST], self._done[_MOST:]
         try:
-            position, *entries = await self._step("take", count, *acks)
+            if self._weights:
+                self._weights = {id: n for id, n in self._weights.items() if id in self._held}
+            room = self._room - sum(n for id, n in self._weights.items() if id not in acks)
+            position, *entries = await self._step("take", count, room, self._room, *acks)
         except BaseException:
             self._done += acks
             raise
@@ -145,7 +158,10 @@ class Session(Generic[Data]):
         for id, body, *past in entries:
             item = Item(id.decode(), body, past[0] if past else 1)
             held[item.id] = item
-            (self._suspects if past and past[1] > 1 else items).append(item)
+            deaths = past[1] if past else 0
+            if deaths > 1:
+                self._weights[item.id] = 1 if deaths == 2 else self._room
+            (self._suspects if deaths > 3 else items).append(item)
         return None if entries else position, items
 
     async def _isolate(self) -> list[Item[Any]]:
@@ -158,27 +174,48 @@ class Session(Generic[Data]):
         return [self._suspects.popleft()]
 
     async def _work(self, item: Item[Any]) -> None:
-        item.data = self._queue._data(item.data, self._decode)
-        await self._handle(item)
-        self._done.append(item.id)
-        self._acks_due.set()
+        item.data = self._queue._data(item.data, self._queue._decode)
+        try:
+            await self._handle(item)
+        except Retry as request:
+            wait = self._queue.retry_delay if request.after is None else request.after
+            await self._give_back(item, "", 0, wait * 1000)
+        else:
+            self._done.append(item.id)
+            self._acks_due.set()
 
-    async def _failed(self, item: Item[Any], error: Exception) -> None:
-        reason = f"{type(error).__name__}: {error}"[:1000].encode(errors="replace")
-        buried = await self._insist(self._step, "fail", item.id, reason, *self._policy)
+    async def _give_back(
+        self, item: Item[Any], reason: bytes | str, attempts: int, wait: float
+    ) -> Any:
+        delay = int(self._queue.retry_delay * 1000)
+        outcome = await self._insist(self._step, "fail", item.id, reason, attempts, delay, wait)
         if self._held.get(item.id) is item:
             del self._held[item.id]
-        if buried:
+        return outcome
+
+    async def _failed(self, item: Item[Any], error: Exception) -> None:
+        reason = redact(f"{type(error).__name__}: {error}")[:1000].encode(errors="replace")
+        attempts = 0 if isinstance(error, Reject) else self._queue.max_attempts
+        outcome = await self._give_back(item, reason, attempts, random.uniform(0.75, 1.25))
+        if isinstance(outcome, bytes):
+            text = f"cannot add to {self._queue.dead_letters}, so it will be tried again"
+            self._complain("burial", f"item {item.id}: {text}: {outcome.decode()}")
+        elif outcome:
             self._report_burial(item.id)
         if not self._on_error:
-            log_failure(self._ctx, f"attempt {item.attempt} at item {item.id}", error)
+            self._internals.failures.note(f"attempt {item.attempt} at item {item.id}", error)
         elif isawaitable(outcome := self._on_error(item, error)):
             await outcome
 
     def _report_burial(self, id: str) -> None:
-        self._ctx.log.error(
-            "item %s has failed for good; it is in %s", id, self._queue.dead_letters
+        self._internals.row[DEAD] += 1
+        self._complain(
+            "dead", f"item {id} has failed for good; it is in {self._queue.dead_letters}"
         )
+
+    def _complain(self, sort: str, text: str) -> None:
+        if (more := self._internals.failures.allows(sort)) is not None:
+            self._ctx.log.error("%s%s", text, more)
 
     async def _insist(self, step: Callable[..., Awaitable[Any]], *args: object) -> Any:
         while True:
@@ -189,10 +226,13 @@ class Session(Generic[Data]):
 
     async def _sit_out(self, error: Exception) -> None:
         if not self._away:
-            self._ctx.log.warning("%s", redact(f"waiting for Redis: {error}"))
+            why = redact(f"waiting for Redis: {str(error) or 'no answer in time'}")
+            self._ctx.log.warning("%s", why)
+            self._internals.tell(Trouble(why))
         self._away = True
         self._recount_at = 0
         self._steady_since = monotonic()
+        await hang_up(self._queue.client)
         await asyncio.sleep(0.5)
 
     async def _keep_acking(self) -> None:
@@ -206,14 +246,25 @@ class Session(Generic[Data]):
     async def _keep_alive(self) -> None:
         while not self._closed:
             await asyncio.sleep(_BEAT)
-            await self._insist(self._tend)
+            while await self._insist(self._tend):
+                pass
+            if self._away:
+                self._away = False
+                self._ctx.log.info("Redis is back")
+                self._internals.tell(Trouble(None))
 
-    async def _tend(self) -> None:
+    async def _tend(self) -> bool:
+        """Returns whether the dead have left more to take over."""
         queue = self._queue
         channel = queue.prefix + "consumer:"
         judge = int(monotonic() - self._steady_since > _QUIET)
         ages = int(_QUIET * 1000), int(queue.dead_after * 1000)
-        present, *buried = await self._step("tend", channel, judge, *ages, *self._policy)
+        report = await self._step("tend", channel, judge, *ages, self._retention)
+        present, more, length, *buried = report
+        if length > _LARGE and not self._has_warned and not self._ctx.index:
+            self._has_warned = True
+            text = "the stream %s has %d entries, and nothing trims it; give Stream a retention"
+            self._ctx.log.warning(text, queue.name, length)
         for id in buried:
             self._report_burial(id.decode())
         if not present:
@@ -221,7 +272,12 @@ class Session(Generic[Data]):
                 self._steady_since = monotonic()
             await self._drop_presence()
             self._presence = queue.client.pubsub()
-            await self._presence.subscribe(channel + self._me)
+            async with asyncio.timeout(_QUIET):
+                await self._presence.subscribe(channel + self._me)
+                await self._presence.get_message(
+                    timeout=_QUIET
+                )  # which raises if an ACL forbids it
+        return bool(more)
 
     async def _drop_presence(self) -> None:
         presence, self._presence = self._presence, None

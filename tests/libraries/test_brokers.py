@@ -1,4 +1,4 @@
-"""Each broker client's own consumer, which never looks at ctx, through reloads and stops.
+"""Each broker client's own consumer, and each of our recipes, through reloads and stops.
 
 A message is lost if no handler finished it and the broker no longer holds it. It is repeated if a
 handler began it and the broker then delivered it again, or still holds it.
@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from lab import Lab, alive, fixed_port, until
+from lab import ROOT, Lab, alive, fixed_port, until
 
 ROUNDS = 10  # of a reload and a stop
 BACKLOG = 200  # added before each of those: more than a worker can finish within its grace
@@ -122,6 +122,8 @@ CONSUMERS = {
                         await asyncio.sleep(float(os.environ["POLL"]))
     """,
 }
+RECIPES = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/brokers.md").read_text())
+CONSUMERS |= zip(("aio_pika-recipe", "nats-recipe", "asyncpg-recipe"), RECIPES, strict=False)
 
 
 def need(what, is_there):

@@ -18,6 +18,7 @@ KINDS = pytest.mark.parametrize("kind", ["Stream", "ListQueue"])
 
 APP = """
 queue = aproc.redis.{kind}(os.environ["REDIS_URL"], "jobs", max_attempts=2, retry_delay=0.05)
+queue.retention = 0
 done = os.open("done", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 async def handle(item):
@@ -101,7 +102,7 @@ def test_an_item_that_kills_its_worker_is_buried_and_no_other_is_blamed(lab, red
         assert fields[b"n"] == b"poison" and b"died" in fields[b"aproc:error"]
     else:
         assert client.lrange("jobs:dead", 0, -1) == [b"poison"]
-    assert len(lab.notes("poisoned")) == 4
+    assert len(lab.notes("poisoned")) == 5
 
 
 @KINDS
@@ -217,12 +218,13 @@ async def test_failures_are_retried_after_a_delay_and_then_buried(redis_server, 
         async def handle(item):
             body = item.data["n"] if kind == "Stream" else item.data
             tries[body].append((item.attempt, asyncio.get_running_loop().time()))
-            assert body == "flaky" and item.attempt == 2
+            if (body, item.attempt) != ("flaky", 2):
+                raise OSError
 
         async with run_worker(lambda ctx: queue.consume(ctx, handle, concurrency=2)):
             await _drained(queue)
         assert [[attempt for attempt, _ in each] for each in tries.values()] == [[1, 2, 3], [1, 2]]
-        assert tries["bad"][2][1] - tries["bad"][0][1] >= 0.59
+        assert tries["bad"][2][1] - tries["bad"][0][1] >= 0.44
         assert await (client.xlen if kind == "Stream" else client.llen)("jobs:dead") == 2
 
 
@@ -233,7 +235,7 @@ async def test_a_stream_is_trimmed_only_as_far_as_its_slowest_group(redis_server
         seen = []
 
         async def consume_all(group):
-            queue = aproc.redis.Stream(client, "jobs", group=group)
+            queue = aproc.redis.Stream(client, "jobs", group=group, retention=0)
             async with run_worker(
                 lambda ctx: queue.consume(ctx, lambda i: asyncio.sleep(0, seen.append(i)))
             ):

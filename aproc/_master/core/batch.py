@@ -153,6 +153,7 @@ class Cron(Batch):
     def _record(self, worker: Worker, run: Run) -> None:
         counter = "timed_out" if run.timed_out else "failed" if run.exit.failed else "jobs"
         self.totals.past[counter] += 1
+        self.totals.time_a_run(run.took)
         self._last = run.exit.reason
         due = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._schedule.next))
         outlook = f"the next run is at {due}" if self.is_wanted else "no further run"

@@ -18,6 +18,8 @@ from aproc.errors import AprocError, SettingsError
 from aproc.reports import EventKind, GroupState, GroupStatus, WorkerStatus
 
 _COUNTERS = {"jobs": board.DONE, "failed": board.FAILED, "timed_out": board.TIMED_OUT}
+_COUNTERS |= {"dead": board.DEAD}
+_BUCKETS = {f"bucket {n}": cell for n, cell in enumerate(board.BUCKETS)}
 _EVENTS: dict[Change, EventKind] = {
     Change.SPAWNED: "spawned",
     Change.READY: "ready",
@@ -57,6 +59,10 @@ class Totals:
     def fold_in(self, worker: Worker) -> None:
         self.live.discard(worker)
         self.past.update(_counts(worker))
+
+    def time_a_run(self, seconds: float) -> None:
+        self.past[f"bucket {board.bucket_of(seconds) - board.BUCKETS.start}"] += 1
+        self.past["microseconds"] += int(seconds * 1e6)
 
     def read(self) -> Counter[str]:
         totals = self.past.copy()
@@ -217,6 +223,8 @@ class BaseGroup(ABC):
         totals = self.totals.read()
         fields: dict[str, Any] = {key: totals[key] for key in (*_COUNTERS, "restarts")}
         fields["state"] = self.state
+        fields["durations"] = [totals[key] for key in _BUCKETS]
+        fields["job_seconds"] = totals["microseconds"] / 1e6
         return GroupStatus(
             name=self.name,
             generation=self.generation.number,
@@ -239,7 +247,9 @@ def report_exit(worker: Worker, outlook: str) -> None:
 
 
 def _counts(worker: Worker) -> dict[str, int]:
-    return {key: worker.health.count(cell) for key, cell in _COUNTERS.items()}
+    cells = _COUNTERS | _BUCKETS
+    counts = {key: worker.health.count(cell) for key, cell in cells.items()}
+    return counts | {"microseconds": int(board.read(worker.row, board.SECONDS) * 1e6)}
 
 
 def worker_status(worker: Worker, restarts: int = 0, last_exit: str | None = None) -> WorkerStatus:

@@ -5,7 +5,7 @@ from collections import deque
 from typing import Any
 
 from aproc._config.settings import GroupSettings
-from aproc._text import seconds
+from aproc._text import plural, seconds
 from aproc.reports import Alert
 
 HEALTHY_AFTER = 10.0  # a worker that lives this long clears its slot's failures
@@ -107,15 +107,25 @@ class Scaler:
 class Alarm:
     """One alert when trouble has lasted, and one when it is over."""
 
-    def __init__(self, group: str) -> None:
+    def __init__(self, group: str, dead: int = 0) -> None:
+        self._dead = dead
+        self._buried_at = -math.inf
         self._group = group
         self._since: float | None = None
         self._firing = False
 
-    def observe(self, rule: dict[str, Any], reading: int | str, now: float) -> Alert | None:
-        """`reading` is the backlog, or why the probe failed."""
+    def observe(
+        self, rule: dict[str, Any], reading: int | str, now: float, dead: int = 0
+    ) -> Alert | None:
+        """`reading` is the backlog, or why the probe failed. `dead` counts the dead letters."""
         backlog = reading if isinstance(reading, int) else None
-        if backlog is not None and backlog <= rule["above"]:
+        buried, self._dead = dead - self._dead, dead
+        self._buried_at = now if buried > 0 else self._buried_at
+        if now - self._buried_at <= rule["for"]:
+            if self._firing:
+                return None
+            text = f"{plural(buried, 'item')} went to the dead letters"
+        elif backlog is not None and backlog <= rule["above"]:
             self._since = None
             if not self._firing:
                 return None

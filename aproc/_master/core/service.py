@@ -229,7 +229,14 @@ class Service(BaseGroup):
     # Reporting.
 
     @property
+    def trouble(self) -> str | None:
+        found = [slot.worker.trouble for slot in self.slots if slot.worker and slot.worker.is_ready]
+        return self.keeper.trouble or (found[0] if found and all(found) else None)
+
+    @property
     def ready(self) -> bool:
+        if self.trouble:
+            return False
         if not (self.is_wanted and self.count) or self.keeper.standby or self.finished.is_set():
             return super().ready
         return any(slot.worker and slot.worker.is_ready for slot in self.slots)
@@ -252,6 +259,7 @@ class Service(BaseGroup):
             "workers": rows,
             "backlog": self.probe.size,
             "standby": standby,
+            "trouble": self.trouble,
         }
 
 

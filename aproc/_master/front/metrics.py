@@ -10,17 +10,24 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
+from itertools import accumulate
 from typing import Any, get_args
 
 from aproc._extras import missing_extra
 from aproc._master.core.tasks import hang_up
 from aproc._master.core.tree import Tree
 from aproc._master.io.listeners import Listener
+from aproc._wire.board import BOUNDS
 from aproc.reports import GroupStatus, State
 
 try:
     from prometheus_client import generate_latest
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    from prometheus_client.core import (
+        CounterMetricFamily,
+        GaugeMetricFamily,
+        HistogramMetricFamily,
+        Metric,
+    )
 except ImportError:
     raise missing_extra("metrics", "metrics") from None
 
@@ -33,6 +40,7 @@ _COUNTERS = {
     "jobs": ("jobs_done", "Jobs that finished without error."),
     "failed": ("jobs_failed", "Jobs that raised."),
     "timed_out": ("jobs_timed_out", "Jobs that ran past their timeout."),
+    "dead": ("jobs_dead", "Items sent to the dead letters."),
     "restarts": ("restarts", "Workers started again after ending unasked."),
     "skipped": ("cron_skipped", "Cron ticks that did not run."),
 }
@@ -48,6 +56,14 @@ def _gauges(group: GroupStatus) -> Iterator[tuple[str, str, float | None]]:
     yield "cpu_cores", "Recent CPU use, summed.", sum(each.cpu for each in workers) / 100
     yield "loop_lag_seconds", "The worst loop lag.", max((each.lag for each in workers), default=0)
     yield "cron_next_run_timestamp_seconds", "When the next tick is due.", group.next_run
+
+
+def _durations(groups: list[GroupStatus]) -> Metric:
+    family = HistogramMetricFamily("aproc_job_duration_seconds", "Jobs by time.", labels=["group"])
+    for group in groups:
+        buckets = zip([*map(str, BOUNDS), "+Inf"], accumulate(group.durations), strict=True)
+        family.add_metric([group.name], list(buckets), group.job_seconds)
+    return family
 
 
 class Metrics:
@@ -89,6 +105,7 @@ class Metrics:
         status = self.tree.status()
         yield GaugeMetricFamily("aproc_ready", "Whether /readyz passes.", int(status.ready))
         groups = list({group.name: group for group in reversed(status.groups)}.values())
+        yield _durations(groups)
         states = GaugeMetricFamily("aproc_workers", "Workers by state.", labels=["group", "state"])
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
 

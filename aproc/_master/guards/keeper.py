@@ -17,6 +17,7 @@ class Keeper:
 
     def __init__(self, group: BaseGroup, on_taken: Callable[[], None]) -> None:
         self.standby: str | None = None  # why the guard cannot be had
+        self.trouble: str | None = None  # the same, if that is not because another has it
         self._group = group
         self._on_taken = on_taken
         self._guard: Guard | None = None
@@ -61,7 +62,7 @@ class Keeper:
             self._task.cancel()
         self._key = self._guard  # equal to no key, so whatever is followed next starts afresh
         await self._group.await_vacant()
-        self.standby = None
+        self.standby = self.trouble = None
         if self._guard:
             await self._guard.release()
 
@@ -69,6 +70,7 @@ class Keeper:
         if self.standby != str(why):
             log.info("%s stands by: %s", self._group.name, why)
         self.standby = str(why)
+        self.trouble = None if isinstance(why, AlreadyRunning) else str(why)
 
     async def _keep(self, guard: Guard) -> None:
         group = self._group
@@ -88,5 +90,5 @@ class Keeper:
                 self._stand_by(error)
             else:
                 log.info("%s takes over", group.name)
-                self.standby = None
+                self.standby = self.trouble = None
                 self._on_taken()

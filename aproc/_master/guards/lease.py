@@ -24,6 +24,7 @@ from aproc._host.claim import job_key
 from aproc._host.rundir import digest
 from aproc._master.core.runtime import Runtime, Spec, log
 from aproc._master.process.worker import Worker
+from aproc._redis import connect, hang_up
 from aproc._text import redact
 from aproc._wire.messages import Deadlines
 from aproc.errors import AlreadyRunning, AprocError, SettingsError
@@ -54,6 +55,8 @@ if redis.call('GET', KEYS[1]) ~= ARGV[1] then return end
 redis.call('DEL', KEYS[1])
 redis.call('SET', KEYS[3], ARGV[1], 'PX', ARGV[2])
 """
+# At maxmemory Redis refuses a script whose first write could need memory. This one changes nothing.
+_EVEN_IF_FULL = "redis.call('DEL', KEYS[1] .. ':')"
 
 
 class Lease:
@@ -98,20 +101,24 @@ class Lease:
     async def _ask(self, *command: object) -> Any:
         try:
             if not self._client:
-                self._client = Redis.from_url(self._url, retry=Retry(NoBackoff(), 1))
+                self._client = connect(self._url, retry=Retry(NoBackoff(), 1))
                 self._client.connection_pool.connection_kwargs["decode_responses"] = False
             async with asyncio.timeout(min(self._ttl / 5, 3)):
                 return await self._client.execute_command(*command)  # type: ignore[no-untyped-call]
         except (ValueError, TypeError):
             raise SettingsError("lock: the value is not a valid Redis URL") from None
         except (RedisError, OSError) as error:
+            if self._client:
+                await hang_up(self._client)
             reason = str(error) or "no answer in time"
             text = f"cannot reach the lock of {self._what} at {self._url}: {reason}"
             raise AprocError(redact(text)) from None
 
     async def _run(self, script: str, *args: object) -> Any:
         ttl = int(self._ttl * 1000)
-        return await self._ask("EVAL", script, 3, *self._keys, self._value, ttl, *args)
+        return await self._ask(
+            "EVAL", _EVEN_IF_FULL + script, 3, *self._keys, self._value, ttl, *args
+        )
 
     async def acquire(self, tick: float | None = None) -> bool:
         await self._let_holder_return()
@@ -196,4 +203,5 @@ class Lease:
                 await self._run(_RELEASE)
         client, self._client = self._client, None
         if client:
+            await hang_up(client)
             await client.aclose()

@@ -71,6 +71,7 @@ class Worker:
         self.pipes: list[Pipe] = []
         self.health = Health(weakref.proxy(self))
         self.on_message: Callable[[Message], object] = lambda _: None  # for what is not ours
+        self.trouble: str | None = None
         self.called_off = False  # it was a successor that never got to be ready
         self.decided = asyncio.Event()  # it is no longer starting
         self.gone = asyncio.Event()
@@ -277,6 +278,8 @@ class Worker:
         match message:
             case messages.Stacks(text) | Malformed(text):  # faulthandler writes plain lines
                 self._stacks.hear(text)
+            case messages.Trouble(reason):
+                self.trouble = reason and reason[:500]
             case messages.Unfit(reason) if not self._post.errand:
                 if self._runtime.unseen(reason):
                     log.info("%s imports its libraries by itself, since %s", self, reason)

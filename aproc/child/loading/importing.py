@@ -21,7 +21,8 @@ def set_path(host_path: list[str] | None, main: dict[str, str] | None) -> None:
     here = os.getcwd()
     sys.path[:] = [*host_path, here] if host_path else [here, *sys.path]
     if main:
-        sys.modules["__main__"] = _HostScript(main)
+        # The alias too, which multiprocessing has taken if the template imported that.
+        sys.modules["__main__"] = sys.modules[MAIN_ALIAS] = _HostScript(main)
 
 
 class _HostScript(types.ModuleType):

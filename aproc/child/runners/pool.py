@@ -7,6 +7,7 @@ import socket
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from multiprocessing import current_process
 from types import CoroutineType
 from typing import Any
 
@@ -32,7 +33,8 @@ def setup_result() -> Any:
 
 
 def load(plan: Plan) -> Entry:
-    setup, concurrency = arguments(plan)
+    setup, concurrency, key = arguments(plan)
+    current_process().authkey = key  # the host's, so that its Manager's proxies work here
     return lambda internals: _serve_calls(internals, setup, concurrency)
 
 

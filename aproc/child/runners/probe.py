@@ -16,7 +16,6 @@ from aproc._wire import messages
 from aproc.child.loading import importing
 from aproc.child.plan import Entry, Plan
 from aproc.child.worker import stacks
-from aproc.child.worker.consuming import log_failure
 from aproc.child.worker.internals import Internals
 from aproc.errors import AprocError
 from aproc.reports import Alert
@@ -59,7 +58,7 @@ async def _watch_backlog(
             async with in_order, ctx.job(ALERT_TIMEOUT):
                 await _call(page, Alert(*message))
         except Exception as error:
-            log_failure(ctx, "the alert function", error)
+            ctx._internals.failures.note("the alert function", error)
 
     internals.on_message = lambda message: ctx.timers.call_later(0, deliver, message)
     ctx.ready()

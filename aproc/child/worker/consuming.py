@@ -4,27 +4,98 @@ Whatever a fetch returns is handled, even if a drain began while it waited.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import logging
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Sequence, Set
+from contextlib import closing, contextmanager
 from inspect import isawaitable
 from time import monotonic
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from aproc._config import values
+from aproc._functions import is_async
 from aproc.child.worker import stacks
+from aproc.child.worker.threads import Threads
 
 if TYPE_CHECKING:
-    from aproc.child.worker.context import Context
     from aproc.child.worker.internals import Internals
 
 T = TypeVar("T")
+Fetch = Callable[[int], Awaitable[Sequence[T] | None]]
 
+_QUIET_FOR = 60.0
+_LAST_CALL = 0.5  # at a drain, for an item that may be on its way
 _IDLE_PAUSE = 0.05  # the longest pause between fetches that come back empty at once
 
 
-def log_failure(ctx: "Context", what: str, error: Exception) -> None:
-    found = stacks.failure_of(error)
-    ours = isinstance(error.__cause__, asyncio.CancelledError)  # a timeout names its line already
-    ctx.log.error("%s failed: %s\n%s", what, found.reason, "" if ours else found.trace)
+class FailureLog:
+    """Logs each sort of failure once a minute, so that an outage does not flood the log."""
+
+    def __init__(self, log: Callable[[], logging.Logger]) -> None:
+        self._log = log
+        self._sorts: dict[object, list[float]] = {}  # until when each is quiet, and how many since
+        self.on_failure: Callable[[Exception], None] = lambda _: None
+
+    def allows(self, sort: object) -> str | None:
+        """None if this one is to go unlogged. Otherwise, words for those that did."""
+        until, count = entry = self._sorts.setdefault(sort, [0, 0])
+        entry[1] += 1
+        if monotonic() < until:
+            return None
+        entry[:] = monotonic() + _QUIET_FOR, 0
+        return f" (and {count:.0f} like it since the last that was logged)" * bool(count)
+
+    def note(self, what: str, error: Exception) -> None:
+        self.on_failure(error)
+        trail = [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__)]
+        if (more := self.allows((type(error), *trail[-1:]))) is not None:
+            found = stacks.failure_of(error)
+            is_ours = isinstance(error.__cause__, asyncio.CancelledError)  # it names its line
+            trace = "" if is_ours else found.trace
+            self._log().error("%s failed: %s%s\n%s", what, found.reason, more, trace)
+
+
+@contextmanager
+def awaitable(
+    internals: "Internals", handle: Callable[[T], object], concurrency: int
+) -> Iterator[Callable[[T], Any]]:
+    """A plain function is run on threads. One that only makes a coroutine soon shows that."""
+    if is_async(handle):
+        yield handle
+        return
+    threads, makes_coroutines = Threads(internals, concurrency), False
+
+    async def run(item: T) -> None:
+        nonlocal makes_coroutines
+        result = handle(item) if makes_coroutines else await threads.call(handle, item)
+        if isawaitable(result):
+            makes_coroutines = True
+            await result
+
+    with closing(threads):
+        yield run
+
+
+class Trickle(Generic[T]):
+    """An async iterable as a `fetch`. A wait for its next item is given up only at a drain."""
+
+    def __init__(self, items: AsyncIterable[T], drain: asyncio.Event) -> None:
+        self.is_over = False
+        self._items = aiter(items)
+        self._drain = drain
+
+    async def fetch(self, _: int) -> list[T]:
+        coming = asyncio.ensure_future(anext(self._items))
+        stop = asyncio.ensure_future(self._drain.wait())
+        try:
+            await asyncio.wait([coming, stop], return_when=asyncio.FIRST_COMPLETED)
+            if not coming.done():
+                await asyncio.wait([coming], timeout=_LAST_CALL)
+        finally:
+            stop.cancel()
+            await cancel_and_wait({coming} if not coming.done() else set())
+        self.is_over = coming.cancelled() or isinstance(coming.exception(), StopAsyncIteration)
+        return [] if self.is_over else [coming.result()]
 
 
 class Consumer(Generic[T]):
@@ -48,8 +119,13 @@ class Consumer(Generic[T]):
         self._on_error = on_error
         self._tasks: set[asyncio.Task[Any]] = set()
         self._freed = asyncio.Event()
+        self._trickle: Trickle[T] | None = None
 
-    async def run(self, fetch: Callable[[int], Awaitable[Sequence[T] | None]]) -> None:
+    async def run(self, source: "Fetch[T] | AsyncIterable[T]") -> None:
+        if isinstance(source, AsyncIterable):
+            self._trickle = Trickle(source, self._internals.drain.event)
+            source = self._trickle.fetch
+        fetch = source
         ready = self._ctx.timers.call_later(1, self._internals.imply_ready)
         try:
             try:
@@ -63,11 +139,11 @@ class Consumer(Generic[T]):
             ready.cancel()
             await cancel_and_wait(self._tasks)
 
-    async def _feed(self, fetch: Callable[[int], Awaitable[Sequence[T] | None]]) -> None:
+    async def _feed(self, fetch: Fetch[T]) -> None:
         ctx, tasks = self._ctx, self._tasks
         create_task = asyncio.get_running_loop().create_task
         pause = 0.0
-        while not ctx.stopping:
+        while not (ctx.stopping or (self._trickle and self._trickle.is_over)):
             began = monotonic()
             if not (room := await self._internals.room_for_jobs(self._concurrency - len(tasks))):
                 continue
@@ -96,6 +172,9 @@ class Consumer(Generic[T]):
                 await self._handle(item)
         except Exception as error:
             await self._report(item, error)
+        except SystemExit as error:  # which asyncio would let end the worker
+            failure = RuntimeError(f"the job raised {error!r}")
+            await self._report(item, failure.with_traceback(error.__traceback__))
         except asyncio.CancelledError as error:
             if task.cancelling():
                 raise
@@ -108,16 +187,16 @@ class Consumer(Generic[T]):
 
     async def _report(self, item: T, error: Exception) -> None:
         if not self._on_error:
-            log_failure(self._ctx, "a job", error)
+            self._internals.failures.note("a job", error)
             return
         try:
             if isawaitable(outcome := self._on_error(item, error)):
                 await outcome
         except Exception as second:
-            log_failure(self._ctx, "on_error", second)
+            self._internals.failures.note("on_error", second)
 
 
-async def cancel_and_wait(tasks: set[asyncio.Task[Any]]) -> None:
+async def cancel_and_wait(tasks: Set[asyncio.Future[Any]]) -> None:
     for task in tasks:
         task.cancel()
     if tasks:

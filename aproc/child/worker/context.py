@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -110,8 +110,8 @@ class Context:
 
     async def consume(
         self,
-        fetch: Callable[[int], Awaitable[Sequence[T] | None]],
-        handle: Callable[[T], Awaitable[object]],
+        fetch: Callable[[int], Awaitable[Sequence[T] | None]] | AsyncIterable[T],
+        handle: Callable[[T], object],
         *,
         concurrency: int = 1,
         timeout: float | str | None = None,
@@ -122,12 +122,23 @@ class Context:
         Args:
             fetch: Returns at most `n` items. It should wait only a second or so, since a drain
                 does not cancel it. If it raises, the open jobs finish and then this raises.
-            handle: Does one item. Its failure harms no other job.
+                Or an async iterable of items, whose end ends this too.
+            handle: Does one item. Its failure harms no other job. A plain one runs on a thread.
             concurrency: How many items are handled at a time.
             timeout: The limit of each job; by default `job_timeout`.
             on_error: Gets the item and the error of a failed job, which is otherwise logged.
         """
-        await consuming.Consumer(self._internals, handle, concurrency, timeout, on_error).run(fetch)
+        internals = self._internals
+        with consuming.awaitable(internals, handle, concurrency) as run:
+            await consuming.Consumer(internals, run, concurrency, timeout, on_error).run(fetch)
+
+    async def wait_jobs(self) -> None:
+        """Wait until no job is open: for a client that calls back, before it is closed."""
+        jobs = self._internals.jobs
+        while True:
+            await asyncio.sleep(0.01)  # first, for a callback that has been scheduled and not begun
+            if not jobs.tasks() - {asyncio.current_task()}:
+                return
 
     async def serve(self, handler: serving.Handler, **options: Any) -> None:
         """Run `handler(reader, writer)` as a job for each connection to `bind`, until drained.

@@ -13,6 +13,7 @@ from aproc._wire.channel import Message
 from aproc._wire.kinds import OnStop
 from aproc._wire.messages import Milestone
 from aproc.child.loading.project import Project
+from aproc.child.worker.consuming import FailureLog
 from aproc.child.worker.context import Context
 from aproc.child.worker.drain import Drain
 from aproc.child.worker.jobs import Jobs
@@ -67,7 +68,8 @@ class Internals:
         self.drain = Drain(self.jobs, self.timers, self._loops, on_stop, settings.grace)
         self.drain.on_claim = lambda: self.reach(Milestone.WORKING)
         self.reprieved = False  # it cannot be replaced for now, so max_jobs is waived
-        self.ctx = Context(self)
+        self.ctx: Context = Context(self)
+        self.failures = FailureLog(lambda: self.ctx.log)
 
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Make the main task."""

@@ -8,6 +8,7 @@ worker that cannot cancel it.
 import asyncio
 import logging
 from asyncio import CancelledError, current_task
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from heapq import heappop, heappush
@@ -20,12 +21,15 @@ from aproc._config import values
 from aproc._text import seconds
 from aproc._wire.board import (
     BLOCKED_AT,
+    BOUNDS,
+    BUCKETS,
     DEADLINE,
     DONE,
     FAILED,
     LAST_DEADLINE,
     LASTING,
     OVERDUE,
+    SECONDS,
     STARTED,
     TIMED_OUT,
     Row,
@@ -35,6 +39,7 @@ from aproc._wire.board import (
 from aproc.child.worker import stacks
 from aproc.timers import TimerWheel
 
+_FIRST_BUCKET = BUCKETS.start
 LONG_JOB = 300.0  # seconds after which a job with no timeout is logged
 _RECANCEL = 1.0  # libraries swallow cancellations, so one is not enough
 
@@ -46,11 +51,21 @@ class Overrun(Exception):
 class Job:
     """One `async with ctx.job():`. Every request, item and connection is one of these."""
 
-    __slots__ = ("_cancelling", "_cancels", "_deadline", "_jobs", "_place", "_task", "_timeout")
+    __slots__ = (
+        "_began",
+        "_cancelling",
+        "_cancels",
+        "_deadline",
+        "_jobs",
+        "_place",
+        "_task",
+        "_timeout",
+    )
 
     _jobs: "Jobs"
     _timeout: float | None
     _task: Any  # an asyncio.Task, from when it is entered
+    _began: float
     _deadline: float
     _cancelling: int  # the task's count of cancellations when the job began
     _cancels: int  # how many of them are ours
@@ -68,15 +83,16 @@ class Job:
         self._task = task
         row = jobs.row
         timeout = self._timeout
+        self._began = now = monotonic()
         if timeout is None:
             jobs.untimed.add(self)
         else:
             self._cancelling = task.cancelling()
             try:
-                deadline = monotonic() + timeout
+                deadline = now + timeout
             except TypeError:
                 self._timeout = values.timeout(timeout)
-                deadline = monotonic() + self._timeout
+                deadline = now + self._timeout
             while jobs.timed.setdefault(deadline, self) is not self:
                 deadline = nextafter(deadline, -inf)  # plain floats make the heap quick
             self._deadline = deadline
@@ -108,9 +124,13 @@ class Job:
                 jobs.advance()
             elif len(jobs.heap) + len(jobs.stack) > 4 * len(jobs.timed) + 64:
                 jobs.stack, jobs.heap = [], sorted(jobs.timed)
+        row, took = jobs.row, monotonic() - self._began
+        if took >= 0.0:
+            row[_FIRST_BUCKET + bisect_left(BOUNDS, took)] += 1.0
+            row[SECONDS] += took
         jobs.allowance -= 1
         if kind is None and jobs.calm and jobs.allowance:
-            jobs.row[DONE] += 1.0
+            row[DONE] += 1.0
         else:
             jobs.close(self, error)
 
@@ -122,6 +142,7 @@ class _Endless(Job):
 
     async def __aenter__(self) -> None:
         await super().__aenter__()
+        self._began = inf  # how long a client stays says nothing of latency
         self._jobs.row[LASTING] += 1
 
     async def __aexit__(self, *outcome: Any) -> None:

@@ -14,7 +14,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from aproc._wire.messages import BACKLOG
-from aproc.child.worker.consuming import cancel_and_wait, log_failure
+from aproc.child.worker.consuming import cancel_and_wait
 from aproc.errors import AprocError
 
 if TYPE_CHECKING:
@@ -191,7 +191,7 @@ async def serve(
         except (ConnectionError, asyncio.IncompleteReadError):
             pass  # the client left; the job counts as failed, but there is nothing to fix
         except Exception as error:
-            log_failure(ctx, "a connection", error)
+            internals.failures.note("a connection", error)
         finally:
             writer.close()
 

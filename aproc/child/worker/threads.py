@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Call:
+class Chore:
     """One piece of work for a thread."""
 
     thread = 0  # the one that has taken it
@@ -40,13 +40,13 @@ class Threads:
     def __init__(self, internals: "Internals", count: int) -> None:
         self.internals = internals
         self.count = count
-        self.running: dict[int, Call] = {}  # by thread
+        self.running: dict[int, Chore] = {}  # by thread
         self.open = 0  # calls that have been submitted, and not yet reported as over
         self.on_vacancy: Callable[[], None] | None = None
-        self._queue: SimpleQueue[Call | None] = SimpleQueue()
+        self._queue: SimpleQueue[Chore | None] = SimpleQueue()
         self._started = 0
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: Chore) -> None:
         """The caller must report its end with `vacate`, on the loop."""
         self.open += 1
         self._queue.put(call)
@@ -74,7 +74,7 @@ class Threads:
                 return
             del call  # or an idle thread would keep all that it holds
 
-    def give_up(self, call: Call, why: str) -> None:
+    def give_up(self, call: Chore, why: str) -> None:
         call.is_dropped = True
         if self.running.get(call.thread) is call:
             call.is_lost = True
@@ -102,7 +102,7 @@ class Threads:
             self._queue.put(None)
 
 
-class _Awaited(Call):
+class _Awaited(Chore):
     """A call of a function, whose outcome a task awaits."""
 
     def __init__(

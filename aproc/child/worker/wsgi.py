@@ -20,7 +20,7 @@ from aproc._wire.board import BLOCKED_AT
 from aproc.child.compat.uvicorn import hang_up, has_left
 from aproc.child.worker import environ as environs
 from aproc.child.worker.jobs import Overrun
-from aproc.child.worker.threads import Call, Threads
+from aproc.child.worker.threads import Chore, Threads
 
 _SMALL = 1 << 20  # bytes of a body that are kept for one request, each way
 _PATIENCE = 30.0  # for a client that holds a thread, and neither sends nor takes anything
@@ -34,7 +34,7 @@ class _Gone(ConnectionResetError):
     """Raised in the app, when it reads from or writes to a client that has left."""
 
 
-class _Exchange(Call):
+class _Request(Chore):
     """One request. `run` and what it calls are the thread's; the loop takes from `outbox`."""
 
     # Defaults, which most requests never change.
@@ -167,12 +167,12 @@ class Bridge:
         self._app = app
         self._settings = settings
         self._constants = environs.constants(settings)
-        self._tasks: dict[_Exchange, asyncio.Task[Any] | None] = {}
+        self._tasks: dict[_Request, asyncio.Task[Any] | None] = {}
 
     async def handle(self, scope: Event, receive: Any, send: Any) -> None:
         threads, environ = self.threads, environs.environ_of(scope, self._constants)
         loop = threads.internals.loop
-        exchange = _Exchange(self._app, environ, loop, receive)
+        exchange = _Request(self._app, environ, loop, receive)
         if "CONTENT_LENGTH" not in environ and "HTTP_TRANSFER_ENCODING" not in environ:
             environ["wsgi.input"] = io.BytesIO()
         elif not await _take_body(exchange, receive):
@@ -232,7 +232,7 @@ class Bridge:
                 task.cancel()
 
 
-async def _take_body(exchange: _Exchange, receive: Any) -> bool:
+async def _take_body(exchange: _Request, receive: Any) -> bool:
     """Set `wsgi.input`, having read all of a small body. False if the client leaves first."""
     parts, size, environ = [], 0, exchange.environ
     while size < _SMALL:
@@ -251,7 +251,7 @@ async def _take_body(exchange: _Exchange, receive: Any) -> bool:
     return True
 
 
-async def _pass_on_body(exchange: _Exchange, receive: Any) -> None:
+async def _pass_on_body(exchange: _Request, receive: Any) -> None:
     event = await receive()
     exchange.has_left |= event["type"] != "http.request"
     # In one step, for the thread may look at any moment.
