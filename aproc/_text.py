@@ -21,4 +21,5 @@ def plural(count: int, noun: str) -> str:
 def redact(message: str) -> str:
     """The text without the passwords of any URLs in it."""
     message = re.sub(r"(://[^\s:/@]{0,256}:)\S{1,1024}@", r"\1***@", message)
+    message = re.sub(r"((?:redis|amqp|nats)[\w+]{0,16}://)[^\s:/@]{1,1024}@", r"\1***@", message)
     return re.sub(r"(password=)[^&\s]+", r"\1***", message)

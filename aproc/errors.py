@@ -31,6 +31,7 @@ class NotRunning(AprocError):
     """No master answers to that name, PID file or directory."""
 
     exit_code = 3
+    others = False  # other instances are running, so this may be a slip of the name or the place
 
 
 class AlreadyRunning(AprocError):

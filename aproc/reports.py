@@ -85,6 +85,12 @@ class GroupStatus:
     """A histogram of how long its jobs took. docs/reference.md has the bounds."""
     job_seconds: float = 0.0
     """The sum of those times."""
+    next_run_local: str | None = None
+    """For a cron group: `next_run` in words, with its zone."""
+    last_run: float | None = None
+    """For a cron group: the Unix time at which its last run ended."""
+    last_success: float | None = None
+    """The same for the last that succeeded."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -159,13 +159,14 @@ class Master:
         self.pid = process.pid
         self.log_path = log_path
         self.address = address
+        self.host = {}  # the variable that gives it a run directory of its own
 
     @property
     def log(self):
         return self.log_path.read_text(errors="replace")
 
     def ask(self, *words, **options):
-        return self.lab.aproc(*words, *self.address, **options)
+        return self.lab.aproc(*words, *self.address, **{"env": self.host} | options)
 
     def status(self):
         result = self.ask("status", "--json")
@@ -272,6 +273,7 @@ class Lab:
                 **{"cwd": self.dir} | options,
             )
         self.masters.append(Master(self, process, log_path, address))
+        self.masters[-1].host = {k: v for k, v in (env or {}).items() if k == "APROC_RUN_DIR"}
         return self.masters[-1]
 
     def start(self, *words, **options):

@@ -24,6 +24,7 @@ class PoolKeywords(TypedDict, total=False):
     preload: bool | Literal["auto"]
     loop: Literal["uvloop", "asyncio"]
     env: Mapping[str, str | float]
+    env_file: Path | Sequence[Path]
     chdir: Path
     user: str | int | None
 

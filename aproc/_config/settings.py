@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
-from aproc._config import values
+from aproc._config import values, variables
 from aproc._config.values import (
     boolean,
     choice,
@@ -28,6 +28,11 @@ FOREIGN = {
     "max_requests": "max_jobs",
     "reload": "watch",
     "stopsignal": "stop_signal",
+    "environment": "env",
+    "autorestart": "restart",
+    "timeout": "job_timeout",
+    "pid": "pidfile",
+    **dict.fromkeys(("host", "port", "uds"), "bind"),
     "directory": "chdir",
 }
 
@@ -51,6 +56,14 @@ def _brief(value: object) -> str:
     import reprlib
 
     return repr(value[:200]) if isinstance(value, str) else reprlib.repr(value)
+
+
+def _as_written(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in value.items()}
+    return (
+        list(map(_as_written, value)) if type(value) is list else getattr(value, "written", value)
+    )
 
 
 def setting(default: Any, parse: values.Parser, metavar: str, help: str) -> Any:
@@ -79,6 +92,9 @@ class Settings:
         """Parse each value. `spell` names a key as the user wrote it, for the error."""
         parsed: dict[str, Any] = {}
         for key, value in given.items():
+            key = (
+                "count" if key == "workers" and "count" in cls.fields.keys() - given.keys() else key
+            )
             if key not in cls.fields:
                 hint = values.nearest(FOREIGN.get(key, key), cls.fields)
                 raise SettingsError(f"unknown setting {spell(key)}{hint}")
@@ -89,7 +105,9 @@ class Settings:
                     parsed[key] = None
             except (ValueError, RecursionError) as error:
                 value = value[0] if isinstance(value, list) and len(value) == 1 else value
-                shown = "the value" if key in ("lock", "env") else redact(_brief(value))
+                shown = (
+                    "the value" if key in ("lock", "env") else redact(_brief(_as_written(value)))
+                )
                 raise SettingsError(f"{spell(key)}: {shown} {error}") from None
         return parsed
 
@@ -106,6 +124,10 @@ def _preload(value: Any) -> bool | str:
         return "auto" if str(value).strip().lower() == "auto" else boolean(value)
     except ValueError:
         raise ValueError('must be "auto", true or false') from None
+
+
+def _job_limit(value: Any) -> int | None:
+    return optional(integer(0))(value) or None  # as in gunicorn, 0 is no limit
 
 
 def _cron(value: Any) -> str:
@@ -183,9 +205,7 @@ class GroupSettings(Settings):
     stall_timeout: float | None = setting(
         30.0, _limit, "TIME", "Replace a worker whose loop is blocked this long, or none."
     )
-    max_jobs: int | None = setting(
-        None, optional(integer(1)), "N", "Recycle a worker after this many jobs."
-    )
+    max_jobs: int | None = setting(None, _job_limit, "N", "Recycle a worker after this many jobs.")
     max_memory: int | None = setting(
         None, optional(values.size), "SIZE", "Recycle a worker whose own memory passes this."
     )
@@ -225,13 +245,22 @@ class GroupSettings(Settings):
         None, _alert, "RULE", "Report a backlog: above=10000,for=1m,call=app:page."
     )
     env: dict[str, str] = setting({}, values.environment, "KEY=VALUE...", "Set a variable.")
+    env_file: list[str] = setting(
+        [], values.several(text, "\0"), "PATH...", "Read variables from a dotenv file."
+    )
     chdir: str = setting("", text, "DIR", "The directory to import from and run in.")
     user: str | None = setting(None, _user, "USER[:GROUP]", "Run as this user.")
     after: list[str] = setting(
         [], values.several(values.name), "GROUP...", "Start once these groups are ready."
     )
 
+    has_a_twin = False  # another group of its file runs the same thing, and is another job
+
     def _reconcile(self, given: set[str]) -> None:
+        files = (os.path.join(self.chdir, path) for path in self.env_file)
+        self.env = variables.from_files(files) | self.env
+        if self.preload == "auto" and any(variables.BY_SLOT in each for each in self.env.values()):
+            self.preload = False  # a library may read it as it is imported
         if bool(self.run) == bool(self.command):
             raise SettingsError("give either run (module:function) or command (a program)")
         self.name = self.name or (
@@ -295,19 +324,21 @@ _NEEDS = {
 }
 _EXCLUDES = {
     "asgi": ["wsgi"],
-    "command": ["asgi", "wsgi", "max_jobs"],
+    "command": ["asgi", "wsgi", "max_jobs", "stall_timeout"],
     "cron": [
-        "asgi",
-        "wsgi",
-        "bind",
-        "backlog_probe",
-        "max_jobs",
-        "max_memory",
-        "max_age",
-        "ready_check",
+        *("asgi", "wsgi", "bind", "backlog_probe", "max_jobs", "max_memory", "max_age"),
+        *("ready", "ready_check", "restart", "max_restarts", "surge"),
     ],
     "singleton": ["scale"],
 }
+
+
+def fits(key: str, group: Mapping[str, Any]) -> bool:
+    """Whether a setting that was given for every group makes sense for this one."""
+    needs = _NEEDS.get(key, ["lock"] * (key == "lock_ttl"))
+    if any(group.get(other) and key in excluded for other, excluded in _EXCLUDES.items()):
+        return False
+    return not needs or any(map(group.get, needs))
 
 
 def _tcp_address(value: Any) -> str:
@@ -328,6 +359,7 @@ class MasterSettings(Settings):
         None, optional(values.command), "PROGRAM", "Must exit 0 before a start or a reload."
     )
     log_file: str | None = setting(None, text, "PATH", "Append all output here; USR1 reopens it.")
+    debug: bool = setting(False, boolean, "", "One worker, with the terminal, for breakpoint().")
     log_level: str = setting(
         "info",
         choice("debug", "info", "warning", "error"),
@@ -340,5 +372,7 @@ class MasterSettings(Settings):
     )
 
     def _reconcile(self, given: set[str]) -> None:
+        if self.debug and (self.daemon or self.log_file):
+            raise SettingsError("debug needs the terminal, so it excludes daemon and log_file")
         if self.pidfile and self.pidfile == self.log_file:
             raise SettingsError("pidfile and log_file must be different files")

@@ -2,15 +2,24 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from aproc._config import values
-from aproc._config.settings import Given, GroupSettings, MasterSettings, Settings, flag
-from aproc._host.claim import job_key
+from aproc._config import procfile, values, variables
+from aproc._config.settings import (
+    FOREIGN,
+    Given,
+    GroupSettings,
+    MasterSettings,
+    Settings,
+    fits,
+    flag,
+)
+from aproc._host.claim import job_key, require_lock_name
 from aproc.errors import SettingsError
 
-FILE_LIMIT = 1 << 20
 _DEEPEST = 32  # tomllib takes time by the square of a key's parts
 _PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
 _DEEP_KEY = rf"(?m)(?:^|[{{,])[ \t\[]*+(?:{_PART}){{{_DEEPEST}}}"
@@ -43,12 +52,29 @@ def overrides(kind: type[Settings], keys: Iterable[str], given: Given, here: str
 def _anchored(parsed: dict[str, Any], directory: str) -> dict[str, Any]:
     for key in parsed.keys() & {"chdir", "pidfile", "log_file"}:
         parsed[key] = os.path.normpath(os.path.join(directory, os.path.expanduser(parsed[key])))
+    if "env_file" in parsed:
+        files = map(os.path.expanduser, parsed["env_file"])
+        parsed["env_file"] = [os.path.normpath(os.path.join(directory, path)) for path in files]
     if "bind" in parsed:
         parsed["bind"] = [values.anchor(address, directory) for address in parsed["bind"]]
     return parsed
 
 
 def load(words: list[str], given: Given, here: str) -> Config:
+    config = _load(words, given, here)
+    guarded = [group for group in config.groups if group.cron or group.singleton]
+    jobs = Counter((job_key(group), group.chdir) for group in guarded)
+    for group in config.groups:
+        require_lock_name(group, None)
+        if jobs[job_key(group), group.chdir] > 1:
+            group.has_a_twin = True
+        if config.master.debug:  # a prompt may be left open for any time
+            vars(group).update(count=min(group.count, 1), surge=0, scale=None, preload=False)
+            vars(group).update(stall_timeout=None, job_timeout=None, start_timeout=86400.0)
+    return config
+
+
+def _load(words: list[str], given: Given, here: str) -> Config:
     master = overrides(MasterSettings, MasterSettings.fields, given, here)
     shared = [key for key in GroupSettings.fields if key not in _PER_GROUP]
     common = overrides(GroupSettings, shared, given, here)
@@ -65,6 +91,8 @@ def load(words: list[str], given: Given, here: str) -> Config:
         "command": given.get("command"),
         "name": given.get("group"),
     }
+    if "lock" not in given and not fits("lock", common):  # APROC_LOCK may be meant for another
+        common.pop("lock", None)
     spelling = {"run": "the target", "command": "--command", "name": "--group"}
     group = GroupSettings(
         **{"chdir": here} | common | GroupSettings.parse(own, spelling.__getitem__)
@@ -76,9 +104,13 @@ def load(words: list[str], given: Given, here: str) -> Config:
 def _find(named: str | None, here: str) -> str:
     if named := named or os.environ.get("APROC_CONFIG"):
         return os.path.normpath(os.path.join(here, os.path.expanduser(named)))
-    for name in ("aproc.toml", "pyproject.toml"):
-        if os.path.exists(path := os.path.join(here, name)):
-            return path
+    names = ("aproc.toml", "pyproject.toml", "Procfile")
+    found = [path for name in names if os.path.exists(path := os.path.join(here, name))]
+    if found[1:] and found[0].endswith("pyproject.toml"):
+        with suppress(SettingsError):
+            return found["tool.aproc" not in variables.read_text(found[0])]
+    if found:
+        return found[0]
     raise SettingsError(f"give a target, like app:worker, or write an aproc.toml in {here}")
 
 
@@ -86,20 +118,13 @@ def _read(path: str) -> tuple[dict[str, Any], str]:
     """aproc's table, and what its keys start with in this file."""
     import tomllib
 
+    text = variables.read_text(path)
+    if procfile.is_procfile(path):
+        return procfile.table_of(text, os.path.dirname(path)), ""
+    if re.search(_DEEP_KEY, text):
+        raise SettingsError(f"it has a key of more than {_DEEPEST} parts")
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(FILE_LIMIT + 1)
-        if len(text) > FILE_LIMIT:
-            raise SettingsError("it is larger than 1 MiB")
-        if re.search(_DEEP_KEY, text):
-            raise SettingsError(f"it has a key of more than {_DEEPEST} parts")
         table = tomllib.loads(text)
-    except OSError as error:
-        raise SettingsError(f"cannot read it: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SettingsError("it is not UTF-8 text; save it as UTF-8") from None
-    except SettingsError:
-        raise
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"it is not valid TOML: {error}") from None
     tools = table.get("tool")
@@ -123,17 +148,24 @@ def _from_file(path: str, master: dict[str, Any], common: dict[str, Any]) -> Con
     directory = os.path.dirname(path)
     try:
         top, prefix = _read(path)
+        if isinstance(top.get("workers"), int):
+            raise SettingsError(
+                f"workers is for groups; write count = N under [{prefix}workers.NAME]"
+            )
         tables = _table(top.pop("workers", {}), f"{prefix}workers", rename=False)
+        shared: dict[str, Any] = {key: top.pop(key) for key in ("env", "env_file") if key in top}
+        shared, known = _parsed(shared, prefix, directory, [], common)
+        top = variables.fill(top, known, prefix)
         for key in top.keys() - MasterSettings.fields.keys():
             if key in GroupSettings.fields:
                 raise SettingsError(f"{key} belongs to a group, under [{prefix}workers.NAME]")
-            hint = values.nearest(key, [*MasterSettings.fields, "workers"])
+            hint = values.nearest(FOREIGN.get(key, key), [*MasterSettings.fields, "workers"])
             raise SettingsError(f"unknown setting {prefix}{key}{hint}")
         master = _anchored(MasterSettings.parse(top, lambda key: prefix + key), directory) | master
         if not tables:
             raise SettingsError(f"it has no group; add [{prefix}workers.NAME] with run = ...")
         groups = [
-            _group(name, table, f"{prefix}workers.{name}", directory, common)
+            _group(name, table, f"{prefix}workers.{name}", directory, shared, common)
             for name, table in tables.items()
         ]
         _check_together(groups)
@@ -143,15 +175,38 @@ def _from_file(path: str, master: dict[str, Any], common: dict[str, Any]) -> Con
     return Config(MasterSettings(**master), groups, directory, os.path.basename(path), label)
 
 
+def _parsed(
+    given: dict[str, Any], where: str, directory: str, files: list[str], common: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """A group's settings with `${NAME}` filled in, and the variables of their dotenv files."""
+
+    def parse(table: dict[str, Any], known: dict[str, str]) -> dict[str, Any]:
+        filled = variables.fill(table, known, where)
+        return _anchored(GroupSettings.parse(filled, lambda key: where + key), directory)
+
+    own = parse({"env_file": given.get("env_file")}, variables.from_files(files))
+    known = variables.from_files([*files, *own.get("env_file", ()), *common.get("env_file", ())])
+    return parse(given, known), known
+
+
 def _group(
-    name: str, table: object, where: str, directory: str, common: dict[str, Any]
+    name: str,
+    table: object,
+    where: str,
+    directory: str,
+    shared: dict[str, Any],
+    common: dict[str, Any],
 ) -> GroupSettings:
     given = _table(table, where) | {"name": name}
     for key in given.keys() & MasterSettings.fields.keys() - GroupSettings.fields.keys():
         raise SettingsError(f"{key} belongs to the master; move it out of [{where}], to the top")
-    own = _anchored(GroupSettings.parse(given, lambda key: f"{where}.{key}"), directory)
-    merged = {"chdir": directory} | own | common
-    merged["env"] = own.get("env", {}) | common.get("env", {})
+    own, _ = _parsed(given, f"{where}.", directory, shared.get("env_file", []), common)
+    merged = {"chdir": directory} | own
+    merged |= {key: value for key, value in common.items() if fits(key, own | common)}
+    merged["env"] = shared.get("env", {}) | own.get("env", {}) | common.get("env", {})
+    merged["env_file"] = [
+        path for each in (shared, own, common) for path in each.get("env_file", ())
+    ]
     if (own.get("singleton") or own.get("cron")) and "count" not in own:
         merged.pop("count", None)  # -n is for the groups that can have several
     try:

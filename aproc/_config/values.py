@@ -14,7 +14,9 @@ from aproc.errors import SettingsError
 Parser = Callable[[Any], Any]
 
 MAX_WORKERS = 1024
-_SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_WORDS = {"second": 1, "sec": 1, "minute": 60, "min": 60, "hour": 3600, "day": 86400}
+_SECONDS |= {word + ending: size for word, size in _WORDS.items() for ending in ("", "s")}
 _NUMBER = r"(\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})\s*([a-z]*)\s*"
 
 
@@ -81,6 +83,18 @@ def integer(low: int, high: int = 2**53) -> Parser:
 
 count = integer(1, MAX_WORKERS)
 count_or_none = integer(0, MAX_WORKERS)
+
+
+def recount(value: Any) -> tuple[int, bool]:
+    """A count, or +N or -N; and whether it is one of those."""
+    word = str(value).strip()
+    if isinstance(value, str) and word[:1] in ("+", "-"):
+        return int(count_or_none(word[1:])) * (-1 if word[0] == "-" else 1), True
+    return count_or_none(value), False
+
+
+def stepped(count: int, change: int) -> int:
+    return min(max(count + change, 0), MAX_WORKERS)
 
 
 def signal_name(value: Any) -> str:
@@ -157,7 +171,9 @@ class Target(NamedTuple):
 def target(value: Any) -> str:
     module, attribute, call = parts = Target.of(text(value).strip())
     if not module or not all(part.isidentifier() for part in attribute.split(".")):
-        raise ValueError("must be module:function with a colon, like app:worker or app.py:worker")
+        guess = re.fullmatch(r"([\w.]+)\.(?!py$)(\w+)", attribute)
+        like = f"{guess[1]}:{guess[2]}" if guess else "app:worker or app.py:worker"
+        raise ValueError(f"must be module:function with a colon, like {like}")
     if call:
         parts.arguments()
     return f"{module}:{attribute}{call}"
@@ -175,12 +191,22 @@ def several(parse: Parser, separator: str = ",") -> Parser:
 
 
 def command(value: Any) -> list[str]:
+    """A string that uses the shell is run by it. A list never is."""
     import shlex
 
+    if isinstance(value, str):
+        value = value.replace("\xa0", " ").strip()  # a no-break space, as copied from a page
     try:
         words = shlex.split(value) if isinstance(value, str) else value
     except ValueError:
         raise ValueError("has a quote that is not closed") from None
+    if isinstance(value, str):
+        parts = re.findall(r"""(?s)\\.|'[^']*'|("(?:[^"\\]|\\.)*")|([^\\'"]+)""", text(value))
+        quoted, bare = ("".join(each) for each in zip(("", ""), *parts, strict=True))
+        if re.search(r"[&|;<>\n]", bare) or re.match(r"\w+=", value):
+            return ["/bin/sh", "-c", value]
+        if re.search("[$`]", quoted + bare):  # one program, which can take the shell's place
+            return ["/bin/sh", "-c", value if words[0] == "exec" else f"exec {value}"]
     if not isinstance(words, list | tuple) or not words or not words[0]:
         raise ValueError("must be a program and its arguments")
     return [word and text(word) if str(word).strip() else str(word) for word in words]
@@ -198,6 +224,9 @@ def address(value: Any) -> str:
     given = str(value).strip() if _number(value) is not None else text(value).strip()
     if given == "systemd" or given.startswith("systemd:"):
         return given
+    given = re.sub(r"^unix://(?=/)", "unix:", re.sub(r"(?<=\d)/tcp$", "", given))
+    if re.fullmatch(r":\d+", given):
+        raise ValueError(f"is ambiguous; write {given[1:]} for loopback, or 0.0.0.0{given} for all")
     if "://" not in given and (given.startswith("unix:") or "/" in given):
         return "unix:" + text(given.removeprefix("unix:"))
     found = re.fullmatch(r"(?:(\[[0-9a-fA-F:.]+(?:%\w+)?\]|[\w.-]*):)?(\d{1,5})", given, re.ASCII)
@@ -228,6 +257,8 @@ def pairs(value: Any) -> dict[str, Any]:
 
 
 def environment(value: Any) -> dict[str, str]:
+    if isinstance(value, str) and re.search(r",\s*[A-Z_][A-Z\d_]*=", value):
+        raise ValueError('is ambiguous; write a table, like { A = "1", B = "2" }')
     result = {}
     for key, item in pairs(value).items():
         if (
@@ -284,7 +315,7 @@ def table(fields: dict[str, Parser], defaults: dict[str, Any]) -> Parser:
 def nearest(word: str, known: Any) -> str:
     from difflib import get_close_matches
 
-    close = get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.5)
+    close = get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.7)
     return f"; did you mean {close[0]!r}?" if close else f"; known: {', '.join(known)}"
 
 

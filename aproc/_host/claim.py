@@ -8,8 +8,8 @@ from aproc._config.settings import GroupSettings
 from aproc._config.values import Target
 from aproc._host import system
 from aproc._host.pidlock import PidLock
-from aproc._host.rundir import run_file
-from aproc.errors import AprocError
+from aproc._host.rundir import digest, run_file
+from aproc.errors import AprocError, SettingsError
 
 
 class Claim:
@@ -90,14 +90,31 @@ def pack_args(args: Sequence[object]) -> str | None:
     return pickle.dumps(tuple(args), 4).decode("latin-1")
 
 
-def job_claim(settings: GroupSettings, args: str | None, **notes: object) -> Claim:
+def require_lock_name(settings: GroupSettings, args: str | None) -> None:
+    """Nothing else says which job it is across hosts: two apps may have one target."""
+    if settings.lock and not settings.lock_name:
+        key = job_key(settings)
+        what = settings.run or os.path.basename((settings.command or [""])[0])
+        former = key if settings.run and not args else f"{what}:{digest(key, args or '')}"
+        raise SettingsError(
+            f"lock needs a lock_name (--name for once); the key that 0.1 used is {former!r}"
+        )
+
+
+def job_claim(
+    settings: GroupSettings, args: str | None, name_alone: bool = False, **notes: object
+) -> Claim:
     """The guard that `once`, a cron group and a singleton all share for one job."""
-    if name := settings.lock_name:
-        return Claim([run_file(name, "job", name, suffix=".pid")], name, **notes)
-    key = job_key(settings)
+    key, name = job_key(settings), settings.lock_name
     label = settings.command[0] if settings.command else key
-    paths = [
-        run_file(os.path.basename(label), "job", directory, key, args or "", suffix=".pid")
-        for directory in directory_names(settings.chdir)
-    ]
-    return Claim(paths, settings.run or label, **notes)
+    places = [(directory, key) for directory in directory_names(settings.chdir)]
+    source, function, call = Target.of(settings.run or "")
+    if source.endswith(".py") or os.sep in source:  # the same file, from whichever directory
+        folder, file = os.path.split(os.path.realpath(os.path.join(settings.chdir, source)))
+        places.append((folder, f"{file.removesuffix('.py')}:{function}{call}"))
+    twin = [settings.name] * settings.has_a_twin
+    paths = [run_file(name, "job", name, suffix=".pid")] if name else []
+    for directory, job in () if name and name_alone else places:
+        title = os.path.basename(label) if settings.command else job
+        paths.append(run_file(title, "job", directory, job, args or "", *twin, suffix=".pid"))
+    return Claim(paths, name or settings.run or label, **notes)

@@ -6,6 +6,7 @@ An entry says only where to look. Whether the instance is running is always the 
 import json
 import os
 from contextlib import suppress
+from time import monotonic
 from typing import NamedTuple
 
 from aproc._host.claim import Claim, directory_names
@@ -39,6 +40,7 @@ class Instance:
         first = PidLock(paths[0])
         self.socket = _companion(first, ".sock")
         self.claim = Claim(paths, self.name, socket=self.socket)
+        self._touch_at = 0.0
         self._entry_path = _companion(first, ".json")
         self._entry = {
             "format": FORMAT,
@@ -65,6 +67,11 @@ class Instance:
                 run_directory()
                 write_file(self._entry_path, json.dumps(self._entry) + "\n")
         self.claim.mend()
+        if monotonic() >= self._touch_at:  # or the system's cleaner takes them for abandoned
+            self._touch_at = monotonic() + 3600
+            with suppress(OSError, AprocError):
+                for entry in os.scandir(run_directory()):
+                    os.utime(entry.path, follow_symlinks=False)
 
     def release(self) -> None:
         with suppress(OSError):
@@ -103,21 +110,36 @@ def running() -> list[Running]:
     return found
 
 
+def _nearest(here: str) -> list[Running]:
+    """Those that were started from this directory, or else from the nearest one above it."""
+    places = [(each, set(map(os.path.realpath, each.started_from))) for each in running()]
+    while True:
+        found = [each for each, started_from in places if here in started_from]
+        if found or (here := os.path.dirname(here)) == os.sep:  # a service often starts from there
+            return found
+
+
+def _not_running(text: str) -> NotRunning:
+    others = "".join(f"\n  {each.name}  {each.directory}" for each in running())
+    error = NotRunning(text + f"; these are, for --name:{others}" * bool(others))
+    error.others = bool(others)
+    return error
+
+
 def locate(name: str | None, path: str | None) -> Running:
     if not path:
         if name:
             found = [each for each in running() if each.name == name]
         else:
-            here = os.path.realpath(current_directory())
-            found = [each for each in running() if here in map(os.path.realpath, each.started_from)]
+            found = _nearest(os.path.realpath(current_directory()))
         if len(found) == 1:
             return found[0]
         if found:
             choices = "".join(f"\n  {each.name}  {each.pidfile.path}" for each in found)
             raise SettingsError(f"choose one of these with --name or --pidfile:{choices}")
         if not name:
-            raise NotRunning("not running: no instance was started from this directory")
+            raise _not_running("not running: no instance was started from this directory")
     pidfile = PidLock(path or named_pidfile(name or ""))
     if holder := pidfile.holder():
         return Running(name or pidfile.path, "", [], pidfile, holder)
-    raise NotRunning(f"{path or name} is not running")
+    raise (NotRunning if path else _not_running)(f"{path or name} is not running")

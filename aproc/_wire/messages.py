@@ -131,6 +131,7 @@ class Fork(NamedTuple):
     errand: Errand | None = None
     cold: bool = False  # start from a fresh interpreter, without the template's libraries
     notify: str | None = None  # for a program: its NOTIFY_SOCKET
+    terminal: bool = False  # it may read the master's
 
     @property
     def for_worker(self) -> list[int]:

@@ -40,6 +40,35 @@ class Scale(NamedTuple):
     group: str | None = None
 
 
+class Step(NamedTuple):
+    """Change a group's count by this much."""
+
+    change: int
+    group: str | None = None
+
+
+class Single(NamedTuple):
+    """Stop, start or reload only these groups. A master that does not know this refuses it."""
+
+    verb: str
+    groups: list[str]
+    force: bool = False
+
+
+class Trigger(NamedTuple):
+    """Run a cron group now."""
+
+    group: str
+
+
+class Logs(NamedTuple):
+    """Give recent output: the last `lines` of what has come since an earlier answer's cursor."""
+
+    group: str | None = None
+    lines: int = 50
+    cursor: float = 0.0
+
+
 class Accepted(NamedTuple):
     """The request has been read. Its outcome follows."""
 
@@ -57,5 +86,5 @@ class Error(NamedTuple):
     code: int = 1
 
 
-REQUESTS = (Status, Health, Dump, Stop, Reload, Restart, Scale)
+REQUESTS = (Status, Health, Dump, Stop, Reload, Restart, Scale, Step, Single, Trigger, Logs)
 REPLIES = (Accepted, Done, Error)

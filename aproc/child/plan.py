@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from aproc._config.settings import GroupSettings
+from aproc._config.variables import BY_SLOT
 from aproc._host import system
 from aproc._host.pidlock import WORKERS, join_family
 from aproc._wire import pinned
@@ -105,7 +106,8 @@ class Plan:
 
     def start(self, fork: Fork, inherited: Inheritance) -> NoReturn:
         """Turn a fresh fork into a worker."""
-        os.setpgid(0, 0)
+        # Job control keeps only those of the terminal's own session from reading it.
+        os.setsid() if fork.terminal else os.setpgid(0, 0)
         system.arm_lifeline(fork.lifeline)
         for fd in inherited.locks + fork.guards:
             join_family(fd, WORKERS)
@@ -114,7 +116,10 @@ class Plan:
             os.dup2(fork.output[-1], 2)
             for fd in fork.output:
                 os.close(fd)
-        os.environ[SLOT_VARIABLE] = str(fork.slot)
+        os.environ[SLOT_VARIABLE] = slot = str(fork.slot)
+        for key, value in self.settings.env.items():
+            if BY_SLOT in value:
+                os.environ[key] = value.replace(BY_SLOT, slot)
         if KINDS[fork.kind].program:
             from aproc.child.runners import program
 

@@ -235,7 +235,8 @@ class TemplateProcess:
                 self._tell(messages.ForkFailed(fork.worker, outcome))
                 continue
             with suppress(OSError):  # the worker does the same; whoever is first wins
-                os.setpgid(outcome, outcome)
+                if not fork.terminal:
+                    os.setpgid(outcome, outcome)
             self._tell(messages.Forked(fork.worker, outcome))
             assert self._inherited
             row = self._inherited.board.row(fork.row)

@@ -44,7 +44,7 @@ def _settings(kind: type[Settings], panel: str, keys: Iterable[str]) -> list[Opt
 
 
 _PANELS = {
-    "Workers": "count command preload loop env chdir user",
+    "Workers": "count command preload loop env env_file chdir user",
     "Serving": "bind reuse_port asgi wsgi threads uvicorn",
     "Starting and reloading": "ready ready_check start_timeout surge on_reload",
     "Draining": "stop_signal grace kill_after",
@@ -54,12 +54,22 @@ _PANELS = {
     "Batches and singletons": "cron timezone singleton lock lock_name lock_ttl",
 }
 _RUN = [
-    Option("config", "FILE", "Default: aproc.toml, or pyproject.toml.", short="-c"),
+    Option("config", "FILE", "Default: aproc.toml, pyproject.toml or Procfile.", short="-c"),
     Option("group", "NAME", "The group's name. Default: the function's.", "Workers"),
     *(o for panel, keys in _PANELS.items() for o in _settings(GroupSettings, panel, keys.split())),
     *_settings(MasterSettings, "Master", MasterSettings.fields),
 ]
-ONCE_SETTINGS = ("lock", "lock_ttl", "grace", "kill_after", "env", "chdir", "user", "loop")
+ONCE_SETTINGS = [
+    "lock",
+    "lock_ttl",
+    "grace",
+    "kill_after",
+    "env",
+    "env_file",
+    "chdir",
+    "user",
+    "loop",
+]
 _ONCE = [
     Option("timeout", "TIME", "Cancel the job after this long, and exit 124."),
     Option("wait", "", "If it is running, wait for it to end and then run."),
@@ -74,6 +84,7 @@ _INSTANCE = [
     Option("pidfile", "PATH", "The instance, by its PID file."),
 ]
 _JSON = Option("json", "", "Print JSON.")
+_GROUPS = ("GROUP", "Only these groups.")
 _TARGET = ("TARGET", "module:function or path.py:function. Leave it out to use a config file.")
 
 COMMANDS = {
@@ -94,16 +105,33 @@ COMMANDS = {
     "list": Command("report", "List this user's instances.", [_JSON]),
     "stop": Command(
         "operate",
-        "Drain the workers, and wait for the master to end.",
+        "Drain the workers and end the master, or stop only these groups.",
         [*_INSTANCE, Option("force", "", "Kill the workers instead.")],
+        _GROUPS,
     ),
-    "reload": Command("operate", "Move to the code and config on disk, or stay.", _INSTANCE),
-    "restart": Command("operate", "Drain, and replace the master too.", _INSTANCE),
+    "start": Command("operate", "Start groups that were stopped.", _INSTANCE, _GROUPS),
+    "reload": Command(
+        "operate", "Move to the code and config on disk, or stay.", _INSTANCE, _GROUPS
+    ),
+    "restart": Command("operate", "Replace the workers, and the master too.", _INSTANCE, _GROUPS),
+    "trigger": Command(
+        "operate", "Run a cron group now, and wait.", _INSTANCE, ("GROUP", "Which.")
+    ),
+    "logs": Command(
+        "logs",
+        "Show recent output.",
+        [
+            *_INSTANCE,
+            Option("follow", "", "Go on showing it as it comes.", short="-f"),
+            Option("lines", "N", "How many to begin with. Default: 50.", short="-n"),
+        ],
+        ("GROUP", "Only this group's."),
+    ),
     "scale": Command(
         "operate",
         "Change the number of workers.",
         [*_INSTANCE, Option("group", "NAME", "Which group, if there are several.", short="-g")],
-        ("N", "The new count."),
+        ("N", "The new count, or +N or -N."),
     ),
     "health": Command(
         "report",

@@ -6,6 +6,7 @@ completion and mistakes.
 """
 
 import os
+import re
 import sys
 from contextlib import suppress
 from importlib import import_module
@@ -31,7 +32,8 @@ def read_plain(arguments: list[str]) -> CommandLine | None:
     rest = iter(arguments[1:])
     for word in rest:
         flag, equals, value = word.partition("=") if word.startswith("--") else (word, "", "")
-        if not word.startswith("-") and command.argument:
+        is_step = arguments[0] == "scale" and word[1:].isdecimal()
+        if (not word.startswith("-") or is_step) and command.argument:
             line.words.append(word)
         elif not (option := flags.get(flag)) or (equals and not option.metavar):
             return None
@@ -49,6 +51,8 @@ def read_plain(arguments: list[str]) -> CommandLine | None:
 def _dispatch(arguments: list[str]) -> int:
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     ours, program = arguments[:cut], arguments[cut + 1 :]
+    if ours[:1] in (["run"], ["check"]):  # as gunicorn and uvicorn spell it
+        ours = [re.sub(r"^(-w|--workers)(=|$)", r"--count\2", word) for word in ours]
     if not (line := read_plain(ours)):
         from aproc.cli.typer_app import read
 

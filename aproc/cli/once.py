@@ -6,7 +6,7 @@ import time
 from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._config.sources import overrides
 from aproc._host import system
-from aproc._host.claim import Claim, job_claim, pack_args
+from aproc._host.claim import Claim, job_claim, pack_args, require_lock_name
 from aproc._host.launcher import own_interpreter
 from aproc._host.rundir import current_directory
 from aproc._master.process.spawn import Boot, spawn_template
@@ -45,11 +45,12 @@ def once_command(words: list[str], given: Given) -> int:
     args, wait = pack_args(words[1:]), bool(given.get("wait"))
     if "pidfile" in given and group.lock:
         raise SettingsError("give either --pidfile or --lock, not both")
+    require_lock_name(group, args)
     claim = None
     if "pidfile" in given:
         claim = Claim([given["pidfile"]], group.run or group.name)
     elif not group.lock:
-        claim = job_claim(group, args)
+        claim = job_claim(group, args, name_alone=True)
     _acquire(claim, wait)
     try:
         try:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from aproc._config.settings import GroupSettings
+from aproc._config import values
 from aproc._host import system
 from aproc._host.instance import Running, running
 from aproc._wire import requests
@@ -47,10 +47,35 @@ def _await_end(instance: Running) -> None:
         time.sleep(0.001)
 
 
+def _single(verb: str, past: str, words: list[str], given: Given) -> int:
+    instance = find(given)
+    with _progress(instance, f"waiting for {', '.join(words)}") as show:
+        ask(instance, requests.Single(verb, words, bool(given.get("force"))), show)
+    print(past, ", ".join(words))
+    return 0
+
+
+def start_command(words: list[str], given: Given) -> int:
+    if not words or ":" in words[0]:
+        raise SettingsError("start is for a stopped group; to start a service, use `aproc run`")
+    return _single("start", "started", words, given)
+
+
+def trigger_command(words: list[str], given: Given) -> int:
+    if len(words) != 1:
+        raise SettingsError("name one cron group, like: aproc trigger nightly")
+    print(words[0], ask(find(given), requests.Trigger(words[0])))
+    return 0
+
+
 def stop_command(words: list[str], given: Given) -> int:
+    if words:
+        return _single("stop", "stopped", words, given)
     try:
         instance = find(given)
     except NotRunning as error:
+        if error.others:
+            raise
         print(error)
         return 0
     try:
@@ -71,6 +96,8 @@ def stop_command(words: list[str], given: Given) -> int:
 
 
 def reload_command(words: list[str], given: Given) -> int:
+    if words:
+        return _single("reload", "reloaded", words, given)
     instance = find(given)
     try:
         with _progress(instance, "reloading") as show:
@@ -87,6 +114,8 @@ def reload_command(words: list[str], given: Given) -> int:
 
 
 def restart_command(words: list[str], given: Given) -> int:
+    if words:
+        return _single("reload", "restarted", words, given)
     instance = find(given)
     with _progress(instance, "restarting") as show:
         try:
@@ -121,9 +150,15 @@ def restart_command(words: list[str], given: Given) -> int:
 def scale_command(words: list[str], given: Given) -> int:
     if len(words) != 1:
         raise SettingsError("give the new number of workers, like: aproc scale 8")
-    count = GroupSettings.parse({"count": words[0]}, lambda _: "the count")["count"]
-    instance = find(given)
+    try:
+        count, is_step = values.recount(words[0])
+    except ValueError as error:
+        raise SettingsError(f"the count: {words[0]!r:.200} {error}") from None
+    instance, group = find(given), given.get("group")
     with _progress(instance, "scaling") as show:
-        name = ask(instance, requests.Scale(count, given.get("group")), show)
+        if is_step:
+            name, count = ask(instance, requests.Step(count, group), show)
+        else:
+            name = ask(instance, requests.Scale(count, group), show)
     print(f"{name} is scaled to {count}")
     return 0

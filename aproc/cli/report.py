@@ -45,7 +45,7 @@ def list_command(words: list[str], given: Given) -> int:
 def health_command(words: list[str], given: Given) -> int:
     health = ask(find(given), requests.Health())
     if not health["ready"] and not given.get("live"):
-        down = f"no worker of {', '.join(health['down'])} is ready"
+        down = f"waiting for {', '.join(health['down'])}; `aproc status` says why"
         raise AprocError(f"not ready: {down if health['down'] else 'it is ' + health['state']}")
     print("ready" if health["ready"] else "alive")
     return 0

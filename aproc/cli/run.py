@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 from aproc._config import sources
@@ -24,7 +25,7 @@ from aproc._master.process.spawn import Boot, Spawned, output_pipes, spawn_templ
 from aproc._wire.signals import MASTER_SIGNALS
 from aproc.cli import daemon
 from aproc.cli.commands import Given
-from aproc.errors import AlreadyRunning, AprocError, StartError
+from aproc.errors import AlreadyRunning, AprocError, SettingsError, StartError
 
 _SYSTEMD = (
     *("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"),
@@ -34,7 +35,7 @@ _SYSTEMD = (
 
 def run_command(words: list[str], given: Given) -> int:
     if token := os.environ.pop(TRIAL, None):
-        check_command(words, given)
+        _check(sources.load(words, given, current_directory()))
         print(token)
         return 0
     here = current_directory()
@@ -62,11 +63,12 @@ def run_command(words: list[str], given: Given) -> int:
             limits = resource.getrlimit(resource.RLIMIT_NOFILE)
             with suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (min(limits[1], 1 << 20), limits[1]))
-            early = _spawn_early(loaded.groups, launcher.interpreter())
+            early = _spawn_early([] if settings.debug else loaded.groups, launcher.interpreter())
 
             import asyncio
 
-            from aproc._master.front.standalone import Launch, Standalone
+            from aproc._master.front.launch import Launch
+            from aproc._master.front.standalone import Standalone
             from aproc._master.front.successor import become_successor
 
             def reread(for_restart: bool) -> tuple[MasterSettings, list[GroupSettings]]:
@@ -89,6 +91,7 @@ def run_command(words: list[str], given: Given) -> int:
                 systemd,
                 handover and handover["sockets"],
                 _read_estate(handover.get("estate")) if handover else None,
+                log_file,
                 lambda: daemon.open_log(log_file) if log_file else None,
                 on_outcome,
             )
@@ -161,14 +164,26 @@ def _spawn_early(groups: list[GroupSettings], python: str) -> list[tuple[Boot, S
 
 def check_command(words: list[str], given: Given) -> int:
     loaded = sources.load(words, given, current_directory())
+    for group in loaded.groups:
+        if (group.asgi or group.wsgi) and not group.bind and "LISTEN_FDS" not in os.environ:
+            raise SettingsError(
+                f"{group.name} has nothing to serve on; give bind a port, or systemd"
+            )
+    _check(loaded)
+    for group in loaded.groups:
+        print(f"{group.name}: {group.run or (group.command or [''])[0]} is fine")
+    return 0
 
+
+def _check(loaded: sources.Config) -> None:
     import asyncio
 
     from aproc._master.core.runtime import Options, Spec
     from aproc._master.core.tree import Tree
-    from aproc._master.front.standalone import load_extras
+    from aproc._master.front.launch import load_extras
     from aproc._master.guards.guard import open_guard
 
+    import_module("aproc._master.front.standalone")  # which a restart is about to need
     load_extras(loaded.master)
 
     async def try_out() -> None:
@@ -188,6 +203,3 @@ def check_command(words: list[str], given: Given) -> int:
     except StartError as error:
         error.exit_code = 2 if error.exit_code == 2 else 1  # as a start would
         raise
-    for group in loaded.groups:
-        print(f"{group.name}: {group.run or (group.command or [''])[0]} is fine")
-    return 0

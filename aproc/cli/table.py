@@ -86,6 +86,10 @@ def _worker_lines(worker: dict[str, Any]) -> Iterator[str]:
         yield paint(_clip(f"{'':13}last: {worker['last_exit']}"), DIM)
 
 
+def _moment(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at))
+
+
 def _percentile(counts: list[int], share: int) -> str:
     """To the nearest bound of the histogram above it."""
     wanted = sum(counts) * share / 100
@@ -98,6 +102,8 @@ def _percentile(counts: list[int], share: int) -> str:
 def _heading(group: dict[str, Any]) -> Iterator[str]:
     ready = sum(worker["state"] == "ready" for worker in group["workers"])
     facts = [f"{ready}/{group['count']} ready"] if group["next_run"] is None else []
+    if group.get("state") in ("stopped", "inherited"):
+        facts[:] = [group["state"], *facts * (group["state"] == "inherited")]
     if group["backlog"] is not None:
         facts.append(f"backlog {group['backlog']:,}")
     facts += f"generation {group['generation']}", f"{brief(group['jobs'])} done"
@@ -113,10 +119,11 @@ def _heading(group: dict[str, Any]) -> Iterator[str]:
     elif group["standby"]:
         notes.append(f"standing by: {group['standby']}")
     if group["next_run"] is not None:
-        notes.append(
-            time.strftime("next run: %Y-%m-%d %H:%M:%S", time.localtime(group["next_run"]))
-        )
-        notes.append(f"last run: {group['last_outcome'] or 'none yet'}")
+        notes.append(f"next run: {group.get('next_run_local') or _moment(group['next_run'])}")
+        ended = f", at {_moment(group['last_run'])}" if group.get("last_run") else ""
+        notes.append(f"last run: {group['last_outcome'] or 'none yet'}{ended}")
+        if group.get("last_success") != group.get("last_run") and group["last_success"]:
+            notes.append(f"last success: {_moment(group['last_success'])}")
     yield from (_clip(f"  {note}") for note in notes)
 
 
@@ -126,6 +133,8 @@ def status_lines(
     yield _clip(
         f"{status['name']}: {status['state']}, PID {status['pid']}, up {span(status['uptime'])}"
     )
+    if status.get("log_file"):
+        yield f"log file: {one_line(status['log_file'])}"
     for group in status["groups"]:
         yield ""
         yield from _heading(group)

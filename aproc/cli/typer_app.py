@@ -10,13 +10,30 @@ import typer
 import aproc
 from aproc._config.settings import FOREIGN
 from aproc._config.values import nearest
+from aproc._wire import requests
+from aproc.cli.client import ask, find
 from aproc.cli.commands import COMMANDS, Option, flag
 from aproc.cli.main import CommandLine
-from aproc.errors import SettingsError
+from aproc.errors import AprocError, SettingsError
 
 
 def _parameter(name: str, kind: Any, info: Any) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, info])
+
+
+def _word(value: str) -> str:
+    return value
+
+
+_word.__name__ = "text"  # which the help shows as its type
+
+
+def _group_names(incomplete: str) -> list[str]:
+    try:
+        groups = ask(find({}), requests.Status())["groups"]
+    except AprocError:
+        return []
+    return [group["name"] for group in groups if group["name"].startswith(incomplete)]
 
 
 def _option(option: Option) -> Parameter:
@@ -27,6 +44,7 @@ def _option(option: Option) -> Parameter:
         metavar=option.metavar.removesuffix("...") or " ",
         rich_help_panel=option.panel,
         show_default=False,
+        autocompletion=_group_names if option.key == "group" else None,
     )
     return _parameter(option.key, kind | None, info)
 
@@ -40,6 +58,8 @@ def _receiver(name: str, lines: list[CommandLine]) -> Callable[..., None]:
     parameters = [_option(option) for option in command.options]
     if command.argument:
         info = typer.Argument(metavar=command.argument[0], help=command.argument[1])
+        info.autocompletion = _group_names if command.argument[0] == "GROUP" else None
+        info.parser = _word
         parameters.insert(0, _parameter("words", list[str] | None, info))
     receive.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     receive.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -54,8 +74,6 @@ def _show_version(wanted: bool) -> None:
 
 def _catch_habits(command: str = "", *words: str) -> None:
     """Mistakes for which there is better advice than the nearest spelling."""
-    if command == "start":
-        raise SettingsError("there is no start; use `aproc run`, with --daemon to leave it running")
     options = COMMANDS[command].options if command in COMMANDS else ()
     known = {name: each.metavar for each in options for name in (each.flag, each.short) if name}
     known |= {"-h": "", "--help": ""}

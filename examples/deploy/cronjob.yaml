@@ -16,7 +16,7 @@ spec:
           containers:
             - name: report
               image: nightly:1.0  # built like the Dockerfile's, from examples/nightly
-              command: [aproc, once, "report:build", --timeout, 2h]
+              command: [aproc, once, "report:build", --name, report, --timeout, 2h]
               env:
                 # Forbid covers only this CronJob. The lease also covers a run started by hand.
                 - name: APROC_LOCK

@@ -60,6 +60,10 @@ class Route:
         self._thread.join()
 
 
+def on(lab, host):
+    return {"cwd": lab.dir / host, "env": {"APROC_RUN_DIR": str(lab.dir / host / "run")}}
+
+
 @pytest.fixture
 def hosts(lab, redis_server):
     routes = {name: Route(lab.dir / f"{name}.sock", redis_server.path) for name in "abc"}
@@ -68,8 +72,8 @@ def hosts(lab, redis_server):
         masters = {}
         for name, route in routes.items():
             lab.app(APP, f"{name}/app.py")
-            options = ("--name", name, "--lock", route.url, "--lock-ttl", 6)
-            masters[name] = lab.start("run", *words, *options, cwd=lab.dir / name)
+            options = ("--name", name, "--lock", route.url, "--lock-name", "job", "--lock-ttl", 6)
+            masters[name] = lab.start("run", *words, *options, **on(lab, name))
         return {name: master.up() for name, master in masters.items()}
 
     yield start, routes
@@ -112,7 +116,7 @@ def test_a_restarted_redis_that_forgot_the_lease_admits_no_second_holder(lab, ho
     holder = latest(lab)
     redis_server.stop()
     redis_server.start()
-    newcomer = lab.aproc("once", "app:worker", "--lock", redis_server.url, cwd=lab.dir / "a")
+    newcomer = lab.aproc("once", "app:worker", "--lock", redis_server.url, "--name", "job")
     assert newcomer.returncode == 75
     restarted = time.monotonic()
     until(lambda: latest(lab).at > restarted + 6)
@@ -135,19 +139,22 @@ def test_once_is_exclusive_across_hosts_even_while_it_blocks(lab, redis_server):
     source = "def job():\n    note('begun')\n    while not flag('go'): time.sleep(0.01)"
     for host in "ab":
         lab.app(source, f"{host}/app.py")
-    words = ("once", "app:job", "--lock", redis_server.url, "--lock-ttl", 3)
-    first = lab.start(*words, cwd=lab.dir / "a")
+    words = ("once", "app:job", "--lock", redis_server.url, "--name", "job", "--lock-ttl", 3)
+    first = lab.start(*words, **on(lab, "a"))
     (begun,) = lab.noted("begun")
     while time.monotonic() < begun.at + 4:
-        refused = lab.aproc(*words, cwd=lab.dir / "b")
+        refused = lab.aproc(*words, **on(lab, "b"))
         assert refused.returncode == 75 and f"PID {first.pid} on " in refused.stderr
-    second = lab.start(*words, "--wait", cwd=lab.dir / "b")
+    second = lab.start(*words, "--wait", **on(lab, "b"))
     lab.flag("go")
     assert (first.wait(), second.wait()) == (0, 0)
     assert not redis_server.client.keys("*:lease")
 
 
-@pytest.mark.parametrize("words", [("once", "app:job"), ("run", "app:worker", "--singleton")])
+@pytest.mark.parametrize(
+    "words",
+    [("once", "app:job", "--name", "j"), ("run", "app:worker", "--singleton", "--lock-name", "j")],
+)
 def test_with_redis_down_nothing_starts_and_the_password_stays_secret(lab, words):
     lab.app(APP)
     result = lab.aproc(*words, "--lock", f"unix://:hunter2@{lab.dir}/none.sock")
@@ -160,7 +167,14 @@ def test_a_password_is_in_no_title_status_or_file(lab, redis_server):
     redis_server.client.acl_setuser(
         "u", enabled=True, passwords=["+hunter2"], keys=["*"], commands=["+@all"]
     )
-    master = lab.run("app:worker", "--singleton", "--lock", f"unix://u:hunter2@{redis_server.path}")
+    master = lab.run(
+        "app:worker",
+        "--singleton",
+        "--lock-name",
+        "j",
+        "--lock",
+        f"unix://u:hunter2@{redis_server.path}",
+    )
     lab.noted("beat")
     files = [path.read_text() for path in lab.run_dir.iterdir() if path.is_file()]
     titles = [process.cmdline() for process in lab.processes() if "redis" not in process.name()]
@@ -169,5 +183,7 @@ def test_a_password_is_in_no_title_status_or_file(lab, redis_server):
 
 @pytest.mark.parametrize(("option", "code"), [("decode_responses=True", 0), ("timeout=3", 2)])
 def test_options_in_the_url(lab, redis_server, option, code):
-    result = lab.aproc("once", "--lock", f"{redis_server.url}?{option}", "--", "sleep", "0.2")
+    result = lab.aproc(
+        "once", "--name", "j", "--lock", f"{redis_server.url}?{option}", "--", "sleep", "0.2"
+    )
     assert result.returncode == code and "Traceback" not in result.stderr

@@ -171,7 +171,10 @@ def test_a_master_that_is_out_of_descriptors_says_so_now_and_then(lab):
 
 @pytest.mark.parametrize(
     ("library", "words"),
-    [("uvicorn", ("--asgi", "-b", 0)), ("redis", ("--singleton", "--lock", "unix:///none"))],
+    [
+        ("uvicorn", ("--asgi", "-b", 0)),
+        ("redis", ("--singleton", "--lock-name", "j", "--lock", "unix:///none")),
+    ],
 )
 def test_a_library_that_is_too_old_is_named_at_the_start(lab, library, words):
     lab.app()

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from aproc._master.core.generation import Generation
@@ -91,6 +93,8 @@ class Cron(Batch):
         self._schedule = Schedule(self.settings.cron or "", self.settings.timezone, time.time())
 
     async def start(self) -> None:
+        if not self.is_wanted:  # the ticks that passed while it was stopped are not made up
+            self._plan()
         self.wanted = Wanted.RUNNING
         self._guard = await open_guard(self.runtime, self.generation.spec)
         self._timer = self.runtime.wheel.call_later(0, self._look)
@@ -106,10 +110,11 @@ class Cron(Batch):
             self._plan()
 
     def legacy(self) -> Legacy:
-        return super().legacy() | {"next_run": self._schedule.next}
+        return super().legacy() | {"next_run": self._schedule.next, "last_outcome": self._last}
 
     def inherit(self, legacy: Legacy) -> None:
         super().inherit(legacy)
+        self._last = legacy["last_outcome"]
         before = legacy["settings"]["cron"], legacy["settings"]["timezone"]
         if legacy["next_run"] and before == (self.settings.cron, self.settings.timezone):
             self._schedule.next = legacy["next_run"]
@@ -132,7 +137,27 @@ class Cron(Batch):
         self.totals.past["skipped"] += 1
         log.warning("skipped a run of %s: %s", self.name, why)
 
-    async def _run(self, tick: float, guard: Guard) -> None:
+    async def trigger(self) -> str:
+        if not self.is_wanted:
+            raise AprocError(f"{self.name} is stopped; use `aproc start` first")
+        if self._running and not self._running.done():
+            raise AlreadyRunning(f"{self.name} is already running")
+        outcomes: list[Run | AprocError] = []
+        work = self._run(None, self._guard, outcomes.append)
+        self._running = self.runtime.launch(work, through_stop=True)
+        await asyncio.shield(self._running)
+        if isinstance(run := next(iter(outcomes), AprocError(f"{self.name} did not start")), Run):
+            if not run.exit.failed:
+                return f"finished in {seconds(run.took)}"
+            code = run.exit.code or 1
+            error = AprocError(f"{self.name} {run.exit.reason}", run.exit.trace)
+            error.exit_code = 124 if run.timed_out else code if code > 0 else 128 - code
+            raise error
+        raise run
+
+    async def _run(
+        self, tick: float | None, guard: Guard, tell: Callable[[Run | AprocError], object] = id
+    ) -> None:
         try:
             if not await guard.acquire(tick):
                 log.info("another host runs %s this time", self.name)
@@ -141,22 +166,33 @@ class Cron(Batch):
             elif self.is_wanted and not self.runtime.stopping:
                 log.info("%s started", self.name)
                 worker, outcome = self.launch(guard)
-                self._record(worker, await outcome)
+                self._record(worker, run := await outcome)
+                tell(run)
         except AlreadyRunning as refusal:
             self._skip(refusal)
+            tell(refusal)
         except AprocError as error:
             self._last = f"did not start: {error}"
             self._skip(error)
+            tell(error)
         finally:
             await guard.release()
+
+    def _next_in_words(self) -> str:
+        zone = self._schedule.zone
+        return f"{datetime.fromtimestamp(self._schedule.next, zone):%Y-%m-%d %H:%M:%S} {zone}"
 
     def _record(self, worker: Worker, run: Run) -> None:
         counter = "timed_out" if run.timed_out else "failed" if run.exit.failed else "jobs"
         self.totals.past[counter] += 1
         self.totals.time_a_run(run.took)
         self._last = run.exit.reason
-        due = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._schedule.next))
-        outlook = f"the next run is at {due}" if self.is_wanted else "no further run"
+        # Times never fall either, so they are kept as the counters are.
+        for key in ("last_run", *["last_success"] * (not run.exit.failed)):
+            self.totals.past[key] = int(time.time())
+        outlook = (
+            f"the next run is at {self._next_in_words()}" if self.is_wanted else "no further run"
+        )
         report_exit(worker, f"it took {seconds(run.took)}; {outlook}")
         if run.exit.failed:
             self.runtime.events.emit("failed", self.name, run.exit.reason, worker.pid, 0)
@@ -174,6 +210,8 @@ class Cron(Batch):
     def _details(self) -> dict[str, Any]:
         return super()._details() | {
             "next_run": self._schedule.next if self.is_wanted else None,
+            "next_run_local": self._next_in_words() if self.is_wanted else None,
             "last_outcome": self._last,
+            **{key: self.totals.past[key] or None for key in ("last_run", "last_success")},
             "skipped": self.totals.past["skipped"],
         }

@@ -120,6 +120,10 @@ class Elders(BaseGroup):
         self.short.set()
         super().stop(wanted, reason, patient)
 
+    def pause(self) -> None:
+        self._legacy["stopped"] = True
+        super().pause()
+
     def kill(self, reason: str) -> None:
         super().kill(reason)
         for member in self._members:

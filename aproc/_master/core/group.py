@@ -45,6 +45,7 @@ class Legacy(TypedDict):
     stopped: bool
     gone: bool  # it has been removed, and its workers are draining
     next_run: float | None
+    last_outcome: str | None
     totals: Counter[str]
     workers: list[dict[str, Any]]
 
@@ -124,6 +125,14 @@ class BaseGroup(ABC):
         if self.wanted is Wanted.GONE:
             self.generation.retire()
 
+    def pause(self) -> None:
+        """Stop it at the user's word, until `start`."""
+        self.stop(Wanted.STOPPED, "stop")
+
+    async def trigger(self) -> str:
+        """Run it now, and say how that went. Raises with the exit code of a run that fails."""
+        raise SettingsError(f"{self.name} has no cron schedule, so it cannot be triggered")
+
     def kill(self, reason: str) -> None:
         self.stop(Wanted.GONE, reason)
 
@@ -135,6 +144,7 @@ class BaseGroup(ABC):
             stopped=self.wanted is Wanted.STOPPED,
             gone=False,
             next_run=None,
+            last_outcome=None,
             totals=Counter(),
             workers=[],
         )
@@ -242,8 +252,9 @@ class BaseGroup(ABC):
 def report_exit(worker: Worker, outlook: str) -> None:
     assert worker.exit
     level = logging.ERROR if worker.exit.failed else logging.INFO
+    about = {"group": worker.settings.name}
     trace = worker.generation.runtime.unseen(worker.exit.trace)
-    log.log(level, "%s %s; %s%s", worker, worker.exit.reason, outlook, trace)
+    log.log(level, "%s %s; %s%s", worker, worker.exit.reason, outlook, trace, extra=about)
 
 
 def _counts(worker: Worker) -> dict[str, int]:

@@ -66,6 +66,7 @@ class Options:
     """How a front wants its children run."""
 
     capture: bool = True  # relay children's output, or let them have our three streams
+    debug: bool = field(default=False, kw_only=True)  # and let workers read the terminal
     log_format: str = "text"
     log_level: str = "info"
     descriptor_limit: int | None = None  # the soft limit that children get

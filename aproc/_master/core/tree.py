@@ -56,7 +56,7 @@ class Tree:
 
     def log_to_stderr(self, settings: MasterSettings, label: str) -> None:
         """Set up logging. Only for a process that is ours alone."""
-        handler = SinkHandler(self.runtime.output.errors)
+        handler = SinkHandler(self.runtime.output)
         handler.setFormatter(Formatter(settings.log_format, label, pid=os.getpid()))
         logging.root.addHandler(handler)
         log.setLevel(settings.log_level.upper())
@@ -294,6 +294,7 @@ class Tree:
         self._leaving.pop(group, None)
         if all(other.name != group.name for other in self.all_groups()):
             self.totals.pop(group.name, None)
+            self.runtime.output.recent.forget(group.name)
 
     def all_groups(self) -> list[BaseGroup]:
         return list(dict.fromkeys([*self.groups.values(), *self._incoming, *self._leaving]))

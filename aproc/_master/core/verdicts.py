@@ -3,7 +3,7 @@
 import signal
 from typing import NamedTuple
 
-from aproc._text import plural
+from aproc._text import plural, redact
 from aproc._wire.messages import Ending
 
 
@@ -52,11 +52,11 @@ def judge(
     if verdict:
         return Exit(code, verdict + (f"; it was at {place}" if place else ""), True, trace, True)
     if reason:
-        return Exit(code, f"failed: {reason}", True, trace)
+        return Exit(code, f"failed: {redact(reason)}", True, trace)
     obeyed = stop_signal and code in (-stop_signal, 128 + stop_signal, None)
     if drained and (code == 0 or obeyed):
         how = f"was cancelled at {place}" if place else "stopped"
-        return Exit(code, f"{how} ({drained})", False)
+        return Exit(code, how if drained == "stop" else f"{how} ({drained})", False)
     if code == 0:
         return Exit(0, "finished", False)
     return Exit(code, describe_code(code) + cutting_off(open_jobs), True)

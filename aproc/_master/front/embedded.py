@@ -30,11 +30,23 @@ class Group:
         if self._group.wanted is Wanted.GONE:
             raise AprocError(f"the group {self.name!r} has stopped")
 
-    async def scale(self, count: int) -> None:
-        """Return once the new workers are ready, or the surplus ones have drained."""
-        count = GroupSettings.parse({"count": count}, str)["count"]
+    async def scale(self, count: int | str) -> None:
+        """Return once the new workers are ready, or the surplus ones have drained.
+
+        `count` may be 0, which keeps the group and its listeners, or text such as "+1" or "-1".
+        """
+        try:
+            wanted, is_step = values.recount(count)
+        except ValueError as error:
+            raise SettingsError(f"count: {count!r:.200} {error}") from None
         self._check_running()
-        await self._tree.scale(self.name, lambda _: count)
+        await self._tree.scale(self.name, lambda now: values.stepped(now * is_step, wanted))
+
+    async def start(self) -> None:
+        """After `stop`: run it again, from the code that is on disk now."""
+        if self._group.wanted is Wanted.GONE:
+            await self._tree.start([self._group.generation.spec])
+            self._group = self._tree.groups[self.name]
 
     async def reload(self) -> None:
         """Move to the code that is on disk now. On StartError the old workers go on."""

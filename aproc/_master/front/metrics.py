@@ -56,6 +56,8 @@ def _gauges(group: GroupStatus) -> Iterator[tuple[str, str, float | None]]:
     yield "cpu_cores", "Recent CPU use, summed.", sum(each.cpu for each in workers) / 100
     yield "loop_lag_seconds", "The worst loop lag.", max((each.lag for each in workers), default=0)
     yield "cron_next_run_timestamp_seconds", "When the next tick is due.", group.next_run
+    yield "cron_last_run_timestamp_seconds", "When the last run ended.", group.last_run
+    yield "cron_last_success_timestamp_seconds", "When a run last succeeded.", group.last_success
 
 
 def _durations(groups: list[GroupStatus]) -> Metric:

@@ -5,76 +5,33 @@ import errno
 import math
 import os
 import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict
-from importlib import import_module
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 from aproc._config import values
 from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._host import system
-from aproc._host.instance import Instance
-from aproc._host.launcher import Launcher
 from aproc._master.core import rules, succession
 from aproc._master.core.group import Legacy
 from aproc._master.core.runtime import Options, Spec, log
 from aproc._master.core.tree import Tree
+from aproc._master.front import desk
 from aproc._master.front.control import Control
+from aproc._master.front.launch import Launch, has_terminal, specs_of
 from aproc._master.front.successor import is_upgraded, try_successor
 from aproc._master.front.systemd import Notifier, activated_sockets
 from aproc._master.io.listeners import port_of
 from aproc._master.io.output import PATIENCE, describe_loss
-from aproc._master.process.spawn import Boot, Spawned
 from aproc._wire import requests
 from aproc._wire.channel import Message
 from aproc._wire.kinds import RELEASE
 from aproc._wire.signals import MASTER_SIGNALS
-from aproc.errors import AprocError
+from aproc.errors import AprocError, SettingsError
 
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-
-
-class Launch(NamedTuple):
-    """What the command has prepared."""
-
-    settings: MasterSettings
-    groups: list[GroupSettings]
-    reread: Callable[[bool], tuple[MasterSettings, list[GroupSettings]]]  # True for a restart
-    launcher: Launcher
-    directory: str
-    instance: Instance
-    early: list[tuple[Boot, Spawned]]
-    descriptor_limit: int
-    systemd: dict[str, str]  # its variables, which children must not see
-    sockets: dict[str, Any] | None  # from the master before a restart
-    estate: list[Legacy] | None  # likewise, unless that stopped its workers first
-    reopen_log: Callable[[], None]
-    on_outcome: Callable[[AprocError | None], None]  # of the start
-
-
-def load_extras(settings: MasterSettings) -> None:
-    """Raises if a setting needs an extra that is not installed."""
-    for extra in ("metrics", "watch"):
-        if getattr(settings, extra):
-            import_module(f"aproc._master.front.{extra}")
-
-
-def _has_terminal() -> bool:
-    try:
-        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
-    except OSError:
-        return False
-    return True
-
-
-def _as_group(release: list[str], groups: list[GroupSettings], directory: str) -> GroupSettings:
-    """The release command runs with what the groups that run the project's code have in common."""
-    first, *others = [group for group in groups if group.run] or groups
-    env = {k: v for k, v in first.env.items() if all(each.env.get(k) == v for each in others)}
-    user = first.user if all(each.user == first.user for each in others) else None
-    return GroupSettings(name="release", command=release, chdir=directory, env=env, user=user)
 
 
 class Standalone:
@@ -86,13 +43,14 @@ class Standalone:
         locks = launch.instance.claim.descriptors
         self._tree = Tree(
             Options(
-                True,
+                not settings.debug,
                 settings.log_format,
                 settings.log_level,
                 launch.descriptor_limit,
                 locks,
                 launch.early,
                 launch.launcher.interpreter,
+                debug=settings.debug,
             )
         )
         self._runtime = self._tree.runtime
@@ -103,7 +61,7 @@ class Standalone:
         self._stopped = asyncio.Event()
         self._changed = asyncio.Event()
         self._interrupts = rules.Interrupts()
-        self._had_terminal = any(map(os.isatty, range(3))) and _has_terminal()
+        self._had_terminal = any(map(os.isatty, range(3))) and has_terminal()
         self._testament = succession.Testament(self._tree)
         self._restart_task: asyncio.Task[None] | None = None
         self._succeeding = launch.estate is not None
@@ -189,17 +147,16 @@ class Standalone:
             from aproc._master.front.watch import watch
 
             places = {launch.directory, *(group.chdir for group in launch.groups)}
-            watcher = asyncio.create_task(watch(places, self._on_save, over := asyncio.Event()))
+            files = {path for group in launch.groups for path in group.env_file}
+            watcher = asyncio.create_task(
+                watch(places, files, self._on_save, over := asyncio.Event())
+            )
             services.push_async_callback(asyncio.wait, [watcher])
             services.callback(over.set)
 
     def _specs(self, settings: MasterSettings, groups: list[GroupSettings]) -> list[Spec]:
-        if self._runtime.listeners.activated and len(groups) == 1 and not groups[0].bind:
-            groups[0].bind = ["systemd"]
-        specs = [Spec.of(group) for group in groups]
-        if settings.release:
-            specs.append(Spec(_as_group(settings.release, groups, self._launch.directory), RELEASE))
-        return specs
+        is_activated = bool(self._runtime.listeners.activated)
+        return specs_of(settings, groups, self._launch.directory, is_activated)
 
     async def _supervise(self) -> None:
         launch, tree = self._launch, self._tree
@@ -305,7 +262,7 @@ class Standalone:
             self._on_stop("received SIGINT; another one forces")
 
     def _on_hangup(self) -> None:
-        if self._had_terminal and not _has_terminal():
+        if self._had_terminal and not has_terminal():
             self._on_stop("its terminal has closed")
         else:
             self._in_background(self._reload())
@@ -367,13 +324,14 @@ class Standalone:
                 return await self._reload()
             case requests.Restart():
                 return await self._restart()
-            case requests.Scale():
-                return await self._scale(request)
+            case requests.Single("reload", names):
+                return await self._reload(names)
             case _:
-                return await self._dump()
+                return await desk.answer(self._tree, request)
 
     def _status(self) -> object:
-        return {"name": self._launch.instance.name, **asdict(self._tree.status())}
+        status, launch = self._tree.status(), self._launch
+        return {"name": launch.instance.name, "log_file": launch.log_file, **asdict(status)}
 
     def _health(self) -> object:
         tree = self._tree
@@ -391,7 +349,7 @@ class Standalone:
             raise AprocError("\n  ".join(["stopped, but work was cut off:", *self._runtime.losses]))
         return self._loss_of_output()
 
-    async def _reload(self) -> object:
+    async def _reload(self, names: Sequence[str] = ()) -> object:
         def read() -> list[Spec]:
             settings, groups = self._launch.reread(False)
             now = vars(self._launch.settings)
@@ -399,9 +357,13 @@ class Standalone:
             self._needs_restart = changed
             for key in changed:
                 log.warning("the change to %s takes effect only with `aproc restart`", key)
-            return self._specs(settings, groups)
+            known = [group.name for group in groups]
+            for name in set(names) - set(known):
+                raise SettingsError(f"there is no group {name!r}{values.nearest(name, known)}")
+            specs = self._specs(settings, groups)
+            return [s for s in specs if s.settings.name in (names or known) or s.kind is RELEASE]
 
-        await self._tree.reload(read)
+        await self._tree.reload(read, only=", ".join(names) or None)
         return {name: group.generation.number for name, group in self._tree.groups.items()}
 
     async def _restart(self, why: str = "received `aproc restart`") -> object:
@@ -439,13 +401,3 @@ class Standalone:
         if self._up and monotonic() >= self._look_for_upgrade_at and is_upgraded():
             self._look_for_upgrade_at = monotonic() + 30
             self._runtime.launch(restart())
-
-    async def _scale(self, request: requests.Scale) -> object:
-        count = GroupSettings.parse({"count": request.count}, str)["count"]
-        group = await self._tree.scale(request.group, lambda _: count)
-        return group.name
-
-    async def _dump(self) -> object:
-        workers = sorted(self._runtime.workers, key=lambda each: (each.settings.name, each.index))
-        stacks = await asyncio.gather(*(worker.stacks() for worker in workers))
-        return [(str(worker), text) for worker, text in zip(workers, stacks, strict=True)]

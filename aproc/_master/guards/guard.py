@@ -4,7 +4,7 @@ import asyncio
 from typing import Protocol
 
 from aproc._extras import check_version, missing_extra
-from aproc._host.claim import Claim, directory_names, job_claim
+from aproc._host.claim import Claim, directory_names, job_claim, require_lock_name
 from aproc._master.core.runtime import Runtime, Spec
 from aproc._master.process.worker import Worker
 
@@ -55,13 +55,47 @@ class HostGuard:
 def guard_key(spec: Spec) -> object:
     """Two versions of a group with the same key can use one guard."""
     settings = spec.settings
-    place = settings.lock_ttl if settings.lock else directory_names(settings.chdir)
+    place = settings.lock_ttl, directory_names(settings.chdir), settings.has_a_twin
     return settings.job, settings.lock, settings.lock_name, place
 
 
+class Both:
+    """A claim and a lease, so that a launcher on this host that has no `lock` is kept out too."""
+
+    def __init__(self, host: Guard, lease: Guard) -> None:
+        self._host = host
+        self._lease = lease
+
+    @property
+    def held(self) -> bool:
+        return self._lease.held
+
+    @property
+    def descriptors(self) -> list[int]:
+        return self._host.descriptors
+
+    async def acquire(self, tick: float | None = None) -> bool:
+        await self._host.acquire()
+        try:
+            return await self._lease.acquire(tick)
+        finally:
+            if not self._lease.held:
+                await self._host.release()
+
+    def protect(self, worker: Worker) -> None:
+        self._lease.protect(worker)
+
+    async def release(self) -> None:
+        await self._host.release()
+        await self._lease.release()
+
+
 async def open_guard(runtime: Runtime, spec: Spec) -> Guard:
-    if not spec.settings.lock:
-        return HostGuard(job_claim(spec.settings, spec.caller.args, supervised=True))
+    settings = spec.settings
+    require_lock_name(settings, spec.caller.args)
+    host = HostGuard(job_claim(settings, spec.caller.args, supervised=True))
+    if not settings.lock:
+        return host
     try:
         redis = await asyncio.to_thread(__import__, "redis.asyncio")  # too slow for the loop
     except ImportError:
@@ -69,4 +103,4 @@ async def open_guard(runtime: Runtime, spec: Spec) -> Guard:
     check_version("redis", redis.__version__)
     from aproc._master.guards.lease import Lease
 
-    return Lease(runtime, spec)
+    return Both(host, Lease(runtime, spec))

@@ -20,8 +20,6 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from aproc._host.claim import job_key
-from aproc._host.rundir import digest
 from aproc._master.core.runtime import Runtime, Spec, log
 from aproc._master.process.worker import Worker
 from aproc._redis import connect, hang_up
@@ -64,16 +62,9 @@ class Lease:
 
     def __init__(self, runtime: Runtime, spec: Spec) -> None:
         settings = spec.settings
-        key = job_key(settings)
-        what = settings.run or os.path.basename((settings.command or [""])[0])
-        # Not the directory, which may differ between hosts. A program's arguments may be secret.
-        name = settings.lock_name or (
-            key
-            if settings.run and not spec.caller.args
-            else f"{what}:{digest(key, spec.caller.args or '')}"
-        )
+        name = settings.lock_name
         self._keys = [f"aproc:{{{name}}}:{part}" for part in ("lease", "tick", "released")]
-        self._what = settings.lock_name or what
+        self._what = name or ""
         self._url = settings.lock or ""
         self._ttl = settings.lock_ttl
         self._runtime = runtime

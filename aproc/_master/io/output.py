@@ -20,6 +20,7 @@ from contextlib import suppress
 from time import monotonic
 
 from aproc._host import system
+from aproc._master.io.recent import Recent
 from aproc._master.process.spawn import output_pipes
 from aproc._text import plural
 
@@ -138,17 +139,23 @@ class Pipe:
     """One pipe from one child."""
 
     def __init__(
-        self, fd: int, sink: Sink, label: str, output: "Output", on_pause: Callable[[], None]
+        self,
+        fd: int,
+        sink: Sink,
+        source: tuple[str, str],
+        output: "Output",
+        on_pause: Callable[[], None],
     ) -> None:
-        """`on_pause` is called when `is_paused` changes."""
+        """`source` is a group and a label. `on_pause` is called when `is_paused` changes."""
         self._on_pause = on_pause
+        self._source = source
         self._excess = 0  # bytes read since the reader fell behind
         self._fd = fd
         self._sink = sink
         self._output = output
         self._partial = bytearray()
         self._read_at = 0.0
-        self._prefix = _prefix(label) if sink.is_terminal else b""
+        self._prefix = _prefix(source[1]) if sink.is_terminal else b""
         os.set_blocking(fd, False)
         self.listen()
 
@@ -206,6 +213,8 @@ class Pipe:
             self._partial.clear()
 
     def _emit(self, lines: bytes) -> None:
+        if not isinstance(self._sink, Muted):
+            self._output.recent.add(*self._source, lines)
         if self._prefix:
             lines = self._prefix + lines[:-1].replace(b"\n", b"\n" + self._prefix) + lines[-1:]
         self._sink.write(lines, self)
@@ -247,6 +256,7 @@ class Output:
         self.loop = asyncio.get_running_loop()
         self.pause_at = _PAUSE_AT
         self.wide: set[Pipe] = set()
+        self.recent = Recent()
         self._sinks = [Sink(fd, self) for fd in (1, 2)[-output_pipes() :]]
         self.pipes = len(self._sinks) if capture else 0
         self.errors = self._sinks[-1]
@@ -258,12 +268,12 @@ class Output:
     def relay(
         self,
         fds: list[int],
-        label: str,
+        source: tuple[str, str],
         muted: Muted | None = None,
         on_pause: Callable[[], None] = lambda: None,
     ) -> list[Pipe]:
         pairs = zip(fds, self._sinks, strict=False)
-        return [Pipe(fd, muted or sink, label, self, on_pause) for fd, sink in pairs]
+        return [Pipe(fd, muted or sink, source, self, on_pause) for fd, sink in pairs]
 
     def make_room(self) -> None:
         self.pause_at = _PAUSE_AT_WHEN_STOPPING
@@ -288,10 +298,12 @@ class Output:
 class SinkHandler(logging.Handler):
     """Puts the master's own records in line with its children's output."""
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, output: Output) -> None:
         super().__init__()
-        self._sink = sink
+        self._output = output
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._sink.waiting < _DROP_AT:
-            self._sink.write(f"{self.format(record)}\n".encode(errors="backslashreplace"), self)
+        line = f"{self.format(record)}\n".encode(errors="backslashreplace")
+        self._output.recent.add(getattr(record, "group", ""), "master", line)
+        if self._output.errors.waiting < _DROP_AT:
+            self._output.errors.write(line, self)

@@ -34,7 +34,9 @@ class Boot(NamedTuple):
     @classmethod
     def of(cls, settings: GroupSettings, python: str) -> "Boot":
         warm = bool(settings.run or settings.backlog_probe)
-        return cls(python, {**os.environ, **settings.env}, warm)
+        # The lock's URL may hold a password, which is not for another user.
+        kept = {k: v for k, v in os.environ.items() if not (settings.user and k == "APROC_LOCK")}
+        return cls(python, kept | settings.env, warm)
 
     @property
     def key(self) -> object:

@@ -56,7 +56,7 @@ class Template:
         finally:
             os.close(memory)
         self.link.listen()
-        self._pipes = runtime.output.relay(output, first.settings.name)
+        self._pipes = runtime.output.relay(output, (first.settings.name, first.settings.name))
         self._watch = ExitWatch(self.pid, self._ended, self._try_reap)
         runtime.templates.add(self)
 

@@ -144,6 +144,7 @@ class Worker:
                 sockets=[each.socket(self.index).fileno() for each in listeners] + line,
                 errand=post.errand,
                 cold=generation.cold and not post.errand,
+                terminal=runtime.options.debug,
                 notify=self._notify.name if self._notify else None,
             )
             self.template.link.send(request)
@@ -269,7 +270,7 @@ class Worker:
 
     def _relay_output(self) -> None:
         self.pipes += self._runtime.output.relay(
-            self._held[1:], self.label, self._muted, self.health.note_blocking
+            self._held[1:], (self.settings.name, self.label), self._muted, self.health.note_blocking
         )
         del self._held[1:]
 

@@ -5,16 +5,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from aproc._functions import is_async, takes
+from aproc._functions import is_async
 from aproc.child.plan import Entry, Plan
 from aproc.child.runners import function as functions
 from aproc.child.worker.internals import Internals
+from aproc.errors import AprocError, SettingsError
 
 
 def load(plan: Plan) -> Entry:
     function, args = functions.find(plan), functions.arguments(plan)
-    wanted = _wants_context(function, len(args))
-    functions.check_shape(plan.settings.job, function, wanted, len(args))
+    wanted = _wants_context(function)
+    try:
+        functions.check_shape(plan.settings.job, function, wanted, len(args))
+    except AprocError as error:
+        raise SettingsError(error.message) from None
 
     def call(internals: Internals) -> Any:
         return function(*[internals.ctx] * wanted, *args)
@@ -30,8 +34,9 @@ def _is_plain_wrapper(function: Callable[..., Any]) -> bool:
     return inspect.isfunction(function) and not function.__code__.co_flags & inspect.CO_COROUTINE
 
 
-def _wants_context(function: Callable[..., Any], count: int) -> bool:
+def _wants_context(function: Callable[..., Any]) -> bool:
     with suppress(ValueError):
-        if next(iter(inspect.signature(function).parameters), "") in ("ctx", "context"):
-            return True
-    return not takes(function, count) and takes(function, count + 1)
+        for first in list(inspect.signature(function).parameters.values())[:1]:
+            annotation = getattr(first.annotation, "__name__", str(first.annotation))
+            return first.name in ("ctx", "context") or annotation.split(".")[-1] == "Context"
+    return False

@@ -6,6 +6,7 @@ import shutil
 import signal
 from typing import NoReturn
 
+from aproc._config.variables import BY_SLOT
 from aproc._host.pidlock import WORKERS, join_family
 from aproc._wire import channel, messages, signals
 from aproc._wire.kinds import KINDS
@@ -28,6 +29,8 @@ def check(plan: Plan) -> None:
 def become(plan: Plan, fork: messages.Fork, keep: list[int]) -> NoReturn:
     settings = plan.settings
     command = list((settings.ready_check if KINDS[fork.kind].helper else settings.command) or ())
+    if not KINDS[fork.kind].foreground and command[:2] != ["/bin/sh", "-c"]:
+        command = [word.replace(BY_SLOT, str(fork.slot)) for word in command]
     if not KINDS[fork.kind].foreground:  # its output is a pipe, which Python would buffer
         os.environ.setdefault("PYTHONUNBUFFERED", "1")
     if fork.notify:

@@ -1,0 +1,34 @@
+"""The requests that concern groups and workers, and leave the master itself as it is."""
+
+import asyncio
+
+from aproc._config import values
+from aproc._config.settings import GroupSettings
+from aproc._master.core import singles
+from aproc._master.core.tree import Tree
+from aproc._wire import requests
+from aproc._wire.channel import Message
+
+
+async def answer(tree: Tree, request: Message) -> object:
+    match request:
+        case requests.Scale(count, name):
+            wanted = GroupSettings.parse({"count": count}, str)["count"]
+            return (await tree.scale(name, lambda _: wanted)).name
+        case requests.Step(change, name):
+            group = await tree.scale(name, lambda now: values.stepped(now, change))
+            return group.name, group.status().count
+        case requests.Single("stop", names, force):
+            await tree.operate(singles.stop_groups(tree, names, force))
+            return None
+        case requests.Single(_, names):
+            await tree.operate(singles.start_groups(tree, names))
+            return None
+        case requests.Trigger(name):
+            return await tree.find(name).trigger()
+        case requests.Logs(name, lines, cursor):
+            name = name if cursor or name is None else tree.find(name).name
+            return tree.runtime.output.recent.since(cursor, name, lines)
+    workers = sorted(tree.runtime.workers, key=lambda each: (each.settings.name, each.index))
+    stacks = await asyncio.gather(*(worker.stacks() for worker in workers))
+    return [(str(worker), text) for worker, text in zip(workers, stacks, strict=True)]

@@ -1,0 +1,68 @@
+"""What `aproc run` gives its master to begin with."""
+
+import os
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from aproc._config.settings import GroupSettings, MasterSettings
+from aproc._host.instance import Instance
+from aproc._host.launcher import Launcher
+from aproc._master.core.group import Legacy
+from aproc._master.core.runtime import Spec
+from aproc._master.process.spawn import Boot, Spawned
+from aproc._wire.kinds import RELEASE
+from aproc.errors import AprocError
+
+
+class Launch(NamedTuple):
+    """What the command has prepared."""
+
+    settings: MasterSettings
+    groups: list[GroupSettings]
+    reread: Callable[[bool], tuple[MasterSettings, list[GroupSettings]]]  # True for a restart
+    launcher: Launcher
+    directory: str
+    instance: Instance
+    early: list[tuple[Boot, Spawned]]
+    descriptor_limit: int
+    systemd: dict[str, str]  # its variables, which children must not see
+    sockets: dict[str, Any] | None  # from the master before a restart
+    estate: list[Legacy] | None  # likewise, unless that stopped its workers first
+    log_file: str | None
+    reopen_log: Callable[[], None]
+    on_outcome: Callable[[AprocError | None], None]  # of the start
+
+
+def load_extras(settings: MasterSettings) -> None:
+    """Raises if a setting needs an extra that is not installed."""
+    for extra in ("metrics", "watch"):
+        if getattr(settings, extra):
+            import_module(f"aproc._master.front.{extra}")
+
+
+def has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def _as_group(release: list[str], groups: list[GroupSettings], directory: str) -> GroupSettings:
+    """The release command runs with what the groups that run the project's code have in common."""
+    first, *others = [group for group in groups if group.run] or groups
+    env = {k: v for k, v in first.env.items() if all(each.env.get(k) == v for each in others)}
+    user = first.user if all(each.user == first.user for each in others) else None
+    return GroupSettings(name="release", command=release, chdir=directory, env=env, user=user)
+
+
+def specs_of(
+    settings: MasterSettings, groups: list[GroupSettings], directory: str, is_activated: bool
+) -> list[Spec]:
+    if is_activated and len(groups) == 1 and not groups[0].bind:
+        groups[0].bind = ["systemd"]
+    specs = [Spec.of(group) for group in groups]
+    if settings.release:
+        specs.append(Spec(_as_group(settings.release, groups, directory), RELEASE))
+    return specs

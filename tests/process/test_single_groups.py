@@ -1,0 +1,155 @@
+"""Stopping, starting, reloading, scaling, triggering and reading one group of a service."""
+
+import os
+import socket
+import subprocess
+
+import pytest
+from lab import APROC, fixed_port, get, talk, until
+
+import aproc
+
+APP = """
+    async def web(ctx):
+        await ctx.serve(lambda reader, writer: writer.write(b"hello"))
+    async def chatty(ctx):
+        print("from", ctx.name, "\\x1b[31m")
+        await idle(ctx)
+    async def flood(ctx):
+        await wait_for_flag("flood")
+        for n in range(200_000):
+            print("line", n)
+        await idle(ctx)
+    def nightly():
+        note("run")
+        while flag("slow"):
+            time.sleep(0.01)
+        return 7 * flag("fail")
+"""
+CONFIG = """
+    [workers]
+    web = { run = "app:web", bind = 0, count = 1 }
+    mail = { run = "app:chatty", count = 2 }
+    flood = { run = "app:flood", count = 1 }
+    nightly = { run = "app:nightly", cron = "@yearly", timezone = "Europe/Paris" }
+"""
+
+
+@pytest.fixture
+def master(lab):
+    lab.app(APP)
+    lab.write("aproc.toml", CONFIG)
+    return lab.run(
+        "--metrics", lab.env.setdefault("METRICS", str(fixed_port())), "--log-file", "out"
+    )
+
+
+def test_a_stopped_group_keeps_its_listener_and_stays_stopped(master):
+    port, mail = master.port("web"), master.pids("mail")
+    assert master.ask("stop", "web", "nightly").stdout == "stopped web, nightly\n"
+    assert master.pids("mail") == mail and "web: stopped" in master.ask("status").stdout
+    with socket.create_connection(("127.0.0.1", port), timeout=40) as waiting:
+        for verb in ("reload", "restart", "reload", "health"):
+            assert master.ask(verb).returncode == 0
+        assert [master.group(name)["state"] for name in ("web", "nightly")] == ["stopped"] * 2
+        assert master.ask("start", "web", "nightly").returncode == 0
+        assert waiting.recv(9) == b"hello" and master.group("nightly")["next_run"]
+
+
+def test_the_master_outlives_the_stop_of_every_group(master):
+    assert master.ask("stop", "web", "mail", "flood", "nightly").returncode == 0
+    assert master.ask("start", "web").returncode == 0 and talk(master.port("web"), b"") == "hello"
+
+
+@pytest.mark.parametrize("verb", ["reload", "restart"])
+def test_one_group_is_replaced_and_no_other(master, verb):
+    web, mail = master.pids("web"), master.pids("mail")
+    assert master.ask(verb, "mail").returncode == 0
+    assert master.pids("web") == web and not set(master.pids("mail")) & set(mail)
+    for word in (verb, "stop", "start", "logs", "trigger"):
+        result = master.ask(word, "mial")
+        assert result.returncode == 2 and "did you mean 'mail'" in result.stderr
+
+
+def test_scale_takes_steps(master):
+    assert master.ask("scale", "+1", "-g", "mail").stdout == "mail is scaled to 3\n"
+    assert master.ask("scale", "-1", "-g", "mail").stdout == "mail is scaled to 2\n"
+    assert master.ask("scale", "-9", "-g", "mail").stdout == "mail is scaled to 0\n"
+
+
+def test_group_names_complete_in_the_shell(lab, master):
+    asked = {"_APROC_COMPLETE": "complete_bash", "COMP_WORDS": "aproc stop m", "COMP_CWORD": "2"}
+    assert lab.aproc(env=asked).stdout.split() == ["mail"]
+
+
+def test_trigger_gives_the_outcome_and_the_times_are_kept(lab, master):
+    assert master.ask("trigger", "nightly").returncode == 0
+    success = master.group("nightly")["last_success"]
+    fail, slow = lab.flag("fail"), lab.flag("slow")
+    first = lab.start("trigger", "nightly")
+    lab.noted("run", 2)
+    assert (
+        master.ask("trigger", "nightly").returncode
+        == lab.aproc("once", "app:nightly").returncode
+        == 75
+    )
+    slow.unlink()
+    assert first.wait() == 7 and fail.exists() and master.ask("trigger", "web").returncode == 2
+    assert master.ask("reload").returncode == master.ask("restart").returncode == 0
+    group = master.group("nightly")
+    assert group["last_run"] >= group["last_success"] == success and "7" in group["last_outcome"]
+    assert "-01-01 00:00:00 Europe/Paris" in master.ask("status").stdout
+    assert (
+        "aproc_cron_last_success_timestamp_seconds{" in get(int(lab.env["METRICS"]), "/metrics")[1]
+    )
+
+
+def test_logs_shows_one_group_whatever_another_floods(lab, master):
+    stuck = lab.start("logs", "-f", stdout=subprocess.PIPE)
+    lab.flag("flood")
+    until(lambda: master.ask("logs", "flood", "-n", 1).stdout == "flood.0    | line 199999\n")
+    lines = sorted(master.ask("logs", "mail").stdout.splitlines())
+    assert [line[:22] for line in lines] == [f"mail.{n}     | from mail" for n in (0, 1)]
+    assert "\x1b" not in lines[0] and len(master.ask("logs", "-n", 10**6).stdout) < 1 << 20
+    assert f"log file: {lab.dir}/out" in master.ask("status").stdout
+    stuck.stop()
+
+
+def test_logs_follows_through_a_restart_until_the_end(lab, master):
+    follower = lab.start("logs", "mail", "-f")
+    until(lambda: follower.log.count("from mail") == 2)
+    assert master.ask("restart").returncode == 0
+    until(lambda: follower.log.count("from mail") == 4)
+    assert master.stop() == follower.wait() == 0
+
+
+def test_a_command_finds_its_instance_from_below_or_lists_what_runs(lab, master):
+    (lab.dir / "deep" / "er").mkdir(parents=True)
+    result = lab.aproc("stop", "--name", "typo")
+    assert result.returncode == 3 and str(lab.dir) in result.stderr
+    assert lab.aproc("stop", cwd=lab.dir / "deep" / "er").returncode == master.wait() == 0
+    assert lab.aproc("stop", "--name", "typo").returncode == 0
+
+
+async def test_an_embedded_group_steps_stops_and_starts(lab):
+    lab.app()
+    async with aproc.Supervisor() as supervisor:
+        group = await supervisor.start("app:idle", count=1, chdir=lab.dir)
+        await group.scale("+1")
+        assert group.status().count == 2
+        await group.stop()
+        await group.start()
+        assert group.status().ready
+
+
+def test_debug_gives_a_prompt(lab):
+    lab.app("async def worker(ctx):\n    answer = 41\n    breakpoint()\n    await idle(ctx)")
+    ours, theirs = os.openpty()
+    command = ["setsid", "--ctty", "--wait", *APROC, "run", "app:worker", "--debug"]
+    with open(ours, "wb", 0) as keyboard, open(theirs, "rb", 0):
+        master = lab.spawn(command, stdin=theirs)
+        until(lambda: "(Pdb)" in master.log)
+        keyboard.write(b"p answer + 1\nc\n")
+        assert len(lab.noted("start")) == 1 and "42" in master.log
+        keyboard.write(b"\x03")
+        assert master.wait() == 0
