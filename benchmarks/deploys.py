@@ -30,7 +30,8 @@ def command(server, app, directory):
         start = peers.aproc_asgi if server == "aproc" else peers.gunicorn
         return start(directory, WORKERS, "shop.main:app")
     if server == "aproc":
-        return [tool("aproc"), "run", "blog.main:worker", "-n", WORKERS]
+        options = ["--wsgi", "-b", 0, "--ready-check", "/announce", "-n", WORKERS]
+        return [tool("aproc"), "run", "blog.main:app", *options]
     hooks = ["-c", APPS / "gunicorn_hooks.py"]
     return [*peers.gunicorn(directory, WORKERS, "blog.main:app", kind="sync"), *hooks]
 

@@ -315,7 +315,7 @@ def table(fields: dict[str, Parser], defaults: dict[str, Any]) -> Parser:
 def nearest(word: str, known: Any) -> str:
     from difflib import get_close_matches
 
-    close = get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.7)
+    close = get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.65)
     return f"; did you mean {close[0]!r}?" if close else f"; known: {', '.join(known)}"
 
 

@@ -105,7 +105,8 @@ def read(arguments: list[str]) -> CommandLine:
         """An asyncio-native process manager. Try: aproc run app:worker -n 8"""
 
     for name, command in COMMANDS.items():
-        app.command(name, help=command.help)(_receiver(name, lines))
+        settings = {"ignore_unknown_options": name == "scale"}  # such as -1
+        app.command(name, help=command.help, context_settings=settings)(_receiver(name, lines))
     try:
         app(arguments, prog_name="aproc")
     except SystemExit:

@@ -13,7 +13,7 @@ import psutil
 from lab import Load, alive, fixed_port, get, kill, until
 
 APP = """
-queue = aproc.redis.Stream(os.environ["REDIS_URL"], "items")
+queue = aproc.redis.Stream(os.environ["REDIS_URL"], "items", retention=0)
 
 async def web(scope, receive, send):
     if scope["type"] == "http":

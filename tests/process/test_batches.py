@@ -317,7 +317,7 @@ def test_a_stop_lets_a_cron_run_that_is_still_importing_go_on(lab):
         ("day='today'", [], "today"),
         ("day, style='csv'", ["x"], "x csv"),
         ("ctx, day='today'", ["x"], "Context x"),
-        ("anything", [], "Context"),
+        ("anything: aproc.Context", [], "Context"),
         ("day", ["--", "--x"], "--x"),
     ],
 )

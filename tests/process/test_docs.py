@@ -50,6 +50,7 @@ def test_a_pages_code_is_valid_and_its_links_lead_somewhere(page, tmp_path):
     text = page.read_text()
     for source in blocks(text, "python"):
         compile(source, page.name, "exec")
+    (tmp_path / ".env").write_text("DATA=/srv")
     for source in blocks(text, "toml"):
         (tmp_path / "aproc.toml").write_text(source)
         assert config.load([], {}, str(tmp_path)).groups

@@ -66,7 +66,7 @@ def test_watch_follows_an_env_file(lab):
     ("line", "said"),
     [
         ('count = "${MISSING}"', "needs the variable MISSING"),
-        ('count = "${SECRET}"', "'${SECRET}' must be"),
+        ('count = "${SECRET}"', "'${SECRET}' is not"),
         ('env_file = "bad.env"', "bad.env: line 3 is not NAME=VALUE"),
         ('env_file = "none.env"', "none.env: cannot read it"),
         ('env = "A=1,B=2"', "write a table"),

@@ -71,7 +71,7 @@ def test_push_queue_delivers_everything_through_a_flaky_gateway(lab, examples, r
     master = lab.start(*instruction(home / "app.py"), cwd=home)
     until(lambda: len(set(re.findall(r"delivered to (\S+):", master.log))) == 500)
     assert master.stop() == 0
-    assert redis_server.client.xlen("push") == 0
+    assert redis_server.client.xpending("push", "senders")["pending"] == 0
 
 
 def test_one_file_runs_the_api_beside_the_consumers(lab, examples, redis_server):
