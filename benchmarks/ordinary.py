@@ -104,7 +104,6 @@ BLOG = """
     app = get_wsgi_application()
 
     from blog import urls  # or else the first request would import the views
-    from service import worker
 """
 BLOG_SETTINGS = """
     import sentry_sdk
