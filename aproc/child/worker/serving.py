@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[object] | None]
 
 _TURNS_TO_A_REQUEST = 4  # of the loop, from an accept until a request that was waiting has begun
+_QUICK, _AHEAD = 0.002, 4  # while requests end this often, so many more connections are taken
 _HANDSHAKE = 1.0  # how long a drain waits for a TLS handshake that may be under way
 
 
@@ -93,6 +94,7 @@ class ChoosyAcceptor(Acceptor):
     """Takes a connection only when a thread is free, so that it goes to a worker that has one.
 
     It also takes one each time a request ends, or busy keep-alive clients would shut others out.
+    And while clients queue for every worker and requests are quick, it takes a few ahead.
     """
 
     def __init__(
@@ -107,6 +109,7 @@ class ChoosyAcceptor(Acceptor):
         self._threads = threads
         self._listening: list[socket.socket] = []
         self._arriving: set[asyncio.Task[None]] = set()
+        self._ended_at = 0.0
         self._is_paused = True
         self._expected = 0  # of those, the ones whose request is probably there already
 
@@ -131,7 +134,10 @@ class ChoosyAcceptor(Acceptor):
     def _fill(self, one_has_ended: bool = False) -> None:
         threads = self._threads
         room = threads.count - threads.open - self._expected
-        for _ in range(max(room, one_has_ended and not self._expected)):
+        if one_has_ended:
+            last, self._ended_at = self._ended_at, monotonic()
+            room = max(room + _AHEAD * (self._ended_at - last < _QUICK), not self._expected)
+        for _ in range(room):
             try:
                 if not sum(map(self._accept, self._listening)):
                     return self._listen()
