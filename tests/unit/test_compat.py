@@ -11,8 +11,8 @@ import textwrap
 import pytest
 from lab import ROOT
 
-from aproc.child.compat import cpython
-from aproc.child.compat.uvicorn import Config, Engine
+from aproc.child.compat import cpython, tasks
+from aproc.child.compat.uvicorn import Config, Engine, hang_up, hang_up_after, has_left
 
 DOCUMENTED = ("os._exit", "sys._current_frames", "sys._getframe", "sys._xoptions")
 
@@ -149,3 +149,62 @@ def test_tracebacks_can_be_given_their_lines():
         except ZeroDivisionError as error:
             print(traceback.extract_tb(error.__traceback__)[-1].line)
     """) == ["supplied"]
+
+
+async def test_a_suspended_task_can_be_seen_into():
+    async def items():
+        await asyncio.Future()
+        yield
+
+    async def take():
+        async for _ in items():
+            pass
+
+    async def outer():
+        await asyncio.wait_for(take(), 60)
+
+    task = asyncio.create_task(outer())
+    await asyncio.sleep(0.01)
+    frames = {frame.f_code.co_name: frame for frame, _ in tasks.chain(task)}
+    assert list(frames) == ["outer", "wait_for", "take", "items"]
+    assert tasks.suspension(frames["take"].f_code, frames["take"].f_lasti)[2] == "next"
+    assert len(tasks.deputies(task)) == (sys.version_info < (3, 12))
+    assert not tasks.is_about_to_run(task)
+    task.cancel()
+    await asyncio.wait([task])
+
+
+async def test_a_tasks_cancellation_and_its_result_can_be_held_back():
+    heard, allowed = [], []
+    task = asyncio.create_task(asyncio.sleep(60))
+    task.add_done_callback(heard.append)
+    release = tasks.withhold_result(task)
+    tasks.intercept_cancel(task, lambda: bool(allowed))
+    assert task.cancel() and not task.cancelling()
+    allowed.append(True)
+    task.cancel()
+    await asyncio.wait([task])
+    assert not heard
+    release()
+    await asyncio.sleep(0)
+    assert heard == [task]
+
+
+async def test_a_requests_connection_can_be_watched_and_dropped():
+    seen = asyncio.Queue()
+
+    async def app(scope, receive, send):
+        hang_up_after(receive)
+        seen.put_nowait((has_left(receive), receive.__self__.keep_alive))
+        hang_up(receive)
+        await asyncio.sleep(0.01)
+        seen.put_nowait(has_left(receive))
+
+    config = Config(app, lifespan="off", log_config=None)
+    config.load()
+    factory = Engine(config, app).protocol_factory()
+    ours, theirs = socket.socketpair()
+    with ours:
+        await asyncio.get_running_loop().connect_accepted_socket(factory, theirs)
+        ours.sendall(b"GET / HTTP/1.1\r\nHost: h\r\n\r\n")
+        assert [await seen.get(), await seen.get()] == [(False, False), True]
