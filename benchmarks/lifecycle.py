@@ -125,7 +125,7 @@ def chart(results, title):
 
 
 def run():
-    shapes = {("heavy", 8): 1, ("heavy", 1): 1, ("heavy", 64): 3, ("light", 8): 1}
+    shapes = {("heavy", 8): 1, ("heavy", 64): 1}
     results = {(app, count): measure(app, count, rounds) for (app, count), rounds in shapes.items()}
     yield verdicts(results["heavy", 8], results["heavy", 64])
     for (app, count), found in results.items():

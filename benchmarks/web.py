@@ -89,7 +89,7 @@ def throughputs():
         ("bare ASGI, close", "service:app", CLOSE),
         ("FastAPI, keep-alive", "api:app", ()),
     ]:
-        pairs = [pair for _ in range(5) for pair in side_by_side(app, headers)]
+        pairs = [pair for _ in range(10) for pair in side_by_side(app, headers)]
         rows.append([title, *map(median, zip(*pairs, strict=True))])
         if "bare" not in title:
             ratio = median(a / b for a, b in pairs)
