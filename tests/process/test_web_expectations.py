@@ -24,6 +24,10 @@ EVENTS = """
         finally:
             note("closed")
 
+    async def save():
+        await wait_for_flag("go")
+        note("saved")
+
     async def hang(request):
         note("hang")
         await asyncio.Future()
@@ -38,6 +42,7 @@ EVENTS = """
         Route("/sse", lambda request: EventSourceResponse(ticks())),
         Route("/plain", lambda request: StreamingResponse(ticks(), media_type="text/event-stream")),
         Route("/hang", hang),
+        Route("/after", lambda request: StreamingResponse(iter("a"), media_type="text/event-stream", background=save)),
         Route("/500", lambda request: JSONResponse(0, 500)),
         Route("/", lambda request: JSONResponse([request.url.scheme, request.client and request.client.host])),
     ])
@@ -60,6 +65,15 @@ def test_an_event_stream_ends_at_a_drain(lab, path):
     response.read()
     connection.close()
     assert lab.notes("cleaned") and "Traceback" not in master.log
+
+
+def test_work_that_follows_an_event_stream_is_left_to_finish(lab):
+    master = lab.run(*ASGI, "-b", 0)
+    assert get(master.port(), "/after") == (200, "a")
+    stop = lab.start("stop")
+    until(lambda: master.status()["state"] == "stopping")
+    lab.flag("go")
+    assert stop.wait() == 0 and lab.notes("saved")
 
 
 def test_the_lifespan_ends_even_after_grace(lab):

@@ -12,7 +12,14 @@ import pytest
 from lab import ROOT
 
 from aproc.child.compat import cpython, tasks
-from aproc.child.compat.uvicorn import Config, Engine, hang_up, hang_up_after, has_left
+from aproc.child.compat.uvicorn import (
+    Config,
+    Engine,
+    hang_up,
+    hang_up_after,
+    has_left,
+    unsent_bytes,
+)
 
 DOCUMENTED = ("os._exit", "sys._current_frames", "sys._getframe", "sys._xoptions")
 
@@ -195,7 +202,7 @@ async def test_a_requests_connection_can_be_watched_and_dropped():
 
     async def app(scope, receive, send):
         hang_up_after(receive)
-        seen.put_nowait((has_left(receive), receive.__self__.keep_alive))
+        seen.put_nowait((has_left(receive), receive.__self__.keep_alive, unsent_bytes(receive)))
         hang_up(receive)
         await asyncio.sleep(0.01)
         seen.put_nowait(has_left(receive))
@@ -207,4 +214,4 @@ async def test_a_requests_connection_can_be_watched_and_dropped():
     with ours:
         await asyncio.get_running_loop().connect_accepted_socket(factory, theirs)
         ours.sendall(b"GET / HTTP/1.1\r\nHost: h\r\n\r\n")
-        assert [await seen.get(), await seen.get()] == [(False, False), True]
+        assert [await seen.get(), await seen.get()] == [(False, False, 0), True]

@@ -80,3 +80,8 @@ def hang_up_after(receive: Any) -> None:
 def hang_up(receive: Any) -> None:
     if cycle := getattr(receive, "__self__", None):
         cycle.transport.abort()
+
+
+def unsent_bytes(receive: Any) -> int:
+    cycle = getattr(receive, "__self__", None)
+    return int(cycle.transport.get_write_buffer_size()) if cycle else 0

@@ -67,6 +67,10 @@ class Drain:
             self._jobs.publish_last_deadline()
             self._loop.call_soon_threadsafe(self._announce, interrupt)
 
+    @property
+    def is_hurried(self) -> bool:
+        return self._hurry_at < inf
+
     def hurry(self) -> None:
         """The drain is held to `grace`. Half way there, any loop's head is better than the cut."""
         self._hurry_at = min(self._hurry_at, monotonic() + self._grace / 2)

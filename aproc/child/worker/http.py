@@ -54,6 +54,8 @@ class _Requests:
                 # In a drain each response closes its connection, so clients leave by themselves.
                 if self._drain.begun:
                     event = {**event, "headers": [*headers, _CLOSE]}
+            elif self._streams and not event.get("more_body"):  # what follows is ordinary work
+                self._streams.pop(job.task, None)
             return send(event)
 
         try:

@@ -69,7 +69,7 @@ class Acceptor:
         queued = []
         for sock in self._ctx.sockets:
             with sock, suppress(OSError):
-                for _ in range(BACKLOG):
+                for _ in range(BACKLOG * self._takes_the_queue()):
                     queued.append(sock.accept()[0])
         for connection in queued:
             connection.setblocking(False)
@@ -78,6 +78,9 @@ class Acceptor:
             await asyncio.wait(adoptions, timeout=_HANDSHAKE)
         await asyncio.sleep(self._accepted_at + _HANDSHAKE - monotonic())
         await _turn_loop()
+
+    def _takes_the_queue(self) -> bool:
+        return True
 
     async def _adopt(self, connection: socket.socket) -> None:
         with suppress(OSError):
@@ -106,6 +109,7 @@ class ChoosyAcceptor(Acceptor):
     ) -> None:
         super().__init__(internals, factory, **options)
         self._loop = internals.loop
+        self._internals = internals
         self._threads = threads
         self._listening: list[socket.socket] = []
         self._arriving: set[asyncio.Task[None]] = set()
@@ -165,7 +169,13 @@ class ChoosyAcceptor(Acceptor):
             if self._is_paused:
                 self._fill()
 
+    def _takes_the_queue(self) -> bool:
+        """In a deploy it is better left to the workers that have threads for it."""
+        return self._internals.settings.reuse_port or self._internals.drain.is_hurried
+
     async def stop(self) -> None:
+        self.close()
+        await asyncio.sleep(0.01)  # for the master's word on what sort of drain this is
         await super().stop()
         if self._arriving:
             await asyncio.wait(self._arriving, timeout=_HANDSHAKE)

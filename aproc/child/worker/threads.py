@@ -93,7 +93,7 @@ class Threads:
             raise
         finally:
             self.vacate()
-        if error:
+        if error is not None:
             raise error
         return result  # type: ignore[no-any-return]
 

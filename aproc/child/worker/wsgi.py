@@ -17,7 +17,7 @@ from typing import Any
 from aproc._config.settings import GroupSettings
 from aproc._text import seconds
 from aproc._wire.board import BLOCKED_AT
-from aproc.child.compat.uvicorn import hang_up, has_left
+from aproc.child.compat.uvicorn import hang_up, has_left, unsent_bytes
 from aproc.child.worker import environ as environs
 from aproc.child.worker.jobs import Overrun
 from aproc.child.worker.threads import Chore, Threads
@@ -138,7 +138,8 @@ class _Request(Chore):
         self.turn = turn = self.turn or threading.Event()
         self.active_at = inf
         while not is_over() and not self.has_left:
-            if not turn.wait(_PATIENCE):
+            unsent = unsent_bytes(self.receive)
+            if not turn.wait(_PATIENCE) and unsent == unsent_bytes(self.receive):
                 self.has_left = True
                 self._loop.call_soon_threadsafe(hang_up, self.receive)
             turn.clear()
@@ -206,7 +207,7 @@ class Bridge:
         finally:
             del self._tasks[exchange]
             threads.vacate()
-        if error := exchange.error:
+        if (error := exchange.error) is not None:
             exchange.error = None
             raise error
 
