@@ -153,3 +153,12 @@ def test_debug_gives_a_prompt(lab):
         assert len(lab.noted("start")) == 1 and "42" in master.log
         keyboard.write(b"\x03")
         assert master.wait() == 0
+
+
+def test_force_ends_a_stop_that_is_waiting(lab):
+    lab.app("async def worker(ctx): await idle(ctx); note('draining'); await asyncio.Future()")
+    master = lab.run("app:worker", "-n", 1, "--grace", "10m")
+    patient = lab.start("stop", "worker")
+    lab.noted("draining")
+    master.ask("stop", "worker", "--force")
+    assert patient.wait() == 1 and master.group()["state"] == "stopped"

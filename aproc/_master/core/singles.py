@@ -19,13 +19,15 @@ def _in_order(tree: Tree, names: list[str]) -> list[list[BaseGroup]]:
 async def stop_groups(tree: Tree, names: list[str], force: bool = False) -> None:
     """They keep their code and their listeners. Raises if work had to be cut off."""
     losses = []
+    for group in map(tree.find, names * force):  # at once, since another stop may hold the lock
+        group.pause()
+        for worker in list(group.workers):
+            worker.kill("the stop was forced by `aproc stop --force`")
     async with tree.runtime.lock.writer:
         for wave in reversed(_in_order(tree, names)):
             workers = [worker for group in wave for worker in group.workers]
             for group in wave:
                 group.pause()
-            for worker in workers * force:
-                worker.kill("the stop was forced by `aproc stop --force`")
             await together(group.close() for group in wave)
             losses += [f"{w} {w.exit.reason}" for w in workers if w.exit and w.exit.forced]
     if losses:
