@@ -205,7 +205,8 @@ def command(value: Any) -> list[str]:
         quoted, bare = ("".join(each) for each in zip(("", ""), *parts, strict=True))
         if re.search(r"[&|;<>\n]", bare) or re.match(r"\w+=", value):
             return ["/bin/sh", "-c", value]
-        if re.search("[$`]", quoted + bare):  # one program, which can take the shell's place
+        # One program, which can take the shell's place.
+        if re.search("[$`]", quoted + bare) or re.search(r"[*?]|(^|\s)[~#]", bare):
             return ["/bin/sh", "-c", value if words[0] == "exec" else f"exec {value}"]
     if not isinstance(words, list | tuple) or not words or not words[0]:
         raise ValueError("must be a program and its arguments")

@@ -3,13 +3,15 @@
 import io
 import os
 import re
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from aproc.errors import SettingsError
 
 FILE_LIMIT = 1 << 20
-BY_SLOT = "${APROC_WORKER_INDEX}"  # left in place, for each worker to fill in
+_SLOT = "APROC_WORKER_INDEX"
+BY_SLOT = f"${{{_SLOT}}}"  # left in place, for each worker to fill in
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(\w+)(?::-([^}]{0,4096}))?\}|\$\{")
 
@@ -36,24 +38,24 @@ def read_text(path: str) -> str:
 
 
 def from_files(paths: Iterable[str]) -> dict[str, str]:
-    """A later file wins."""
+    """A later file wins, and may refer to an earlier one."""
     found: dict[str, str] = {}
     for path in paths:
-        from dotenv import dotenv_values
         from dotenv.parser import parse_stream
+        from dotenv.variables import parse_variables
 
         try:
-            text = read_text(path)
-            for entry in parse_stream(io.StringIO(text)):
+            for entry in parse_stream(io.StringIO(read_text(path))):
                 if entry.error or (entry.key and entry.value is None):
                     before, _ = re.split(r"(?=\S)|$", entry.original.string, maxsplit=1)
                     line = entry.original.line + before.count("\n")
                     raise SettingsError(f"line {line} is not NAME=VALUE")
+                if entry.key:
+                    known = ChainMap({_SLOT: BY_SLOT}, found, os.environ)
+                    parts = parse_variables(entry.value or "")
+                    found[entry.key] = "".join(part.resolve(known) for part in parts)
         except SettingsError as error:
             raise SettingsError(f"{path}: {error}") from None
-        found |= {
-            key: value or "" for key, value in dotenv_values(stream=io.StringIO(text)).items()
-        }
     return found
 
 
@@ -64,7 +66,7 @@ def fill(table: Mapping[str, Any], files: Mapping[str, str], where: str) -> dict
     def one(value: Any, key: str) -> Any:
         def replace(found: re.Match[str]) -> str:
             name, default = found.groups()
-            if found[0] == "$${" or (found[0] == BY_SLOT and key in ("env", "command")):
+            if found[0] == "$${" or (name == _SLOT and key in ("env", "command")):
                 return found[0].removeprefix("$") if found[0] == "$${" else BY_SLOT
             if not name:
                 raise SettingsError(

@@ -158,3 +158,10 @@ def test_the_run_directory_is_kept_from_ageing(lab):
     os.utime(old := lab.write("run/old.log", ""), (0, 0))
     lab.run("app:idle", "-n", 1)
     until(lambda: old.stat().st_mtime)
+
+
+def test_a_dotenv_file_may_refer_to_an_earlier_one_and_to_the_slot(lab):
+    lab.write("a.env", "HOST=db")
+    lab.write("b.env", "URL=${HOST}/${APROC_WORKER_INDEX}")
+    words = ("--env-file", "a.env", "--env-file", "b.env", "--command", "printenv URL # which")
+    assert sorted(lab.aproc("run", "-n", 2, *words).stdout.split()) == ["db/0", "db/1"]
