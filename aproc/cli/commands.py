@@ -115,7 +115,7 @@ COMMANDS = {
     ),
     "restart": Command("operate", "Replace the workers, and the master too.", _INSTANCE, _GROUPS),
     "trigger": Command(
-        "operate", "Run a cron group now, and wait.", _INSTANCE, ("GROUP", "Which.")
+        "operate", "Run a cron group now, and wait.", _INSTANCE, ("GROUP", "Its name.")
     ),
     "logs": Command(
         "logs",

@@ -21,13 +21,6 @@ def _parameter(name: str, kind: Any, info: Any) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, info])
 
 
-def _word(value: str) -> str:
-    return value
-
-
-_word.__name__ = "text"  # which the help shows as its type
-
-
 def _group_names(incomplete: str) -> list[str]:
     try:
         groups = ask(find({}), requests.Status())["groups"]
@@ -57,9 +50,9 @@ def _receiver(name: str, lines: list[CommandLine]) -> Callable[..., None]:
     command = COMMANDS[name]
     parameters = [_option(option) for option in command.options]
     if command.argument:
-        info = typer.Argument(metavar=command.argument[0], help=command.argument[1])
+        # Hidden, since its row would show a Python type. The command's help explains it.
+        info = typer.Argument(metavar=command.argument[0], hidden=True)
         info.autocompletion = _group_names if command.argument[0] == "GROUP" else None
-        info.parser = _word
         parameters.insert(0, _parameter("words", list[str] | None, info))
     receive.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     receive.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -106,7 +99,10 @@ def read(arguments: list[str]) -> CommandLine:
 
     for name, command in COMMANDS.items():
         settings = {"ignore_unknown_options": name == "scale"}  # such as -1
-        app.command(name, help=command.help, context_settings=settings)(_receiver(name, lines))
+        words = "\n\n{}: {}".format(*command.argument) if command.argument else ""
+        app.command(name, help=command.help + words, context_settings=settings)(
+            _receiver(name, lines)
+        )
     try:
         app(arguments, prog_name="aproc")
     except SystemExit:
