@@ -87,7 +87,7 @@ def test_the_lifespan_ends_even_after_grace(lab):
 
 def test_a_proxy_on_a_unix_socket_is_trusted_as_on_loopback(lab):
     lab.run(*ASGI, "-b", "unix:app.sock")
-    headers = "X-Forwarded-Proto: https\r\nX-Forwarded-For: 10.0.0.1, 192.0.2.7"
+    headers = "Host: h\r\nX-Forwarded-Proto: https\r\nX-Forwarded-For: 10.0.0.1, 192.0.2.7"
     assert '["https","192.0.2.7"]' in talk(
         lab.dir / "app.sock", f"GET / HTTP/1.0\r\n{headers}\r\n\r\n".encode()
     )
