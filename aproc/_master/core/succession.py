@@ -62,6 +62,9 @@ class Testament:
         with suppress(AprocError):  # then it is dead, and they are orphans
             await template.ask(workers[0].generation, messages.Bequeath())
         for worker in workers:
+            for pipe in worker.pipes:  # or a line that we read at the last moment would be lost
+                pipe.close()
+            worker.health.note_blocking()
             worker.send(messages.Bequeath())
             if worker.life.drained:
                 worker.row[board.DISMISSED] = board.TOP
