@@ -10,8 +10,8 @@ from typing import Any
 from aproc.errors import SettingsError
 
 FILE_LIMIT = 1 << 20
-_SLOT = "APROC_WORKER_INDEX"
-BY_SLOT = f"${{{_SLOT}}}"  # left in place, for each worker to fill in
+SLOT_VARIABLE = "APROC_WORKER_INDEX"
+BY_SLOT = f"${{{SLOT_VARIABLE}}}"  # left in place, for each worker to fill in
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(\w+)(?::-([^}]{0,4096}))?\}|\$\{")
 
@@ -51,7 +51,7 @@ def from_files(paths: Iterable[str]) -> dict[str, str]:
                     line = entry.original.line + before.count("\n")
                     raise SettingsError(f"line {line} is not NAME=VALUE")
                 if entry.key:
-                    known = ChainMap({_SLOT: BY_SLOT}, found, os.environ)
+                    known = ChainMap({SLOT_VARIABLE: BY_SLOT}, found, os.environ)
                     parts = parse_variables(entry.value or "")
                     found[entry.key] = "".join(part.resolve(known) for part in parts)
         except SettingsError as error:
@@ -66,7 +66,7 @@ def fill(table: Mapping[str, Any], files: Mapping[str, str], where: str) -> dict
     def one(value: Any, key: str) -> Any:
         def replace(found: re.Match[str]) -> str:
             name, default = found.groups()
-            if found[0] == "$${" or (name == _SLOT and key in ("env", "command")):
+            if found[0] == "$${" or (name == SLOT_VARIABLE and key in ("env", "command")):
                 return found[0].removeprefix("$") if found[0] == "$${" else BY_SLOT
             if not name:
                 raise SettingsError(

@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from aproc._config.settings import GroupSettings
-from aproc._config.variables import BY_SLOT
+from aproc._config.variables import BY_SLOT, SLOT_VARIABLE
 from aproc._host import system
 from aproc._host.pidlock import WORKERS, join_family
 from aproc._wire import pinned
 from aproc._wire.board import Board
 from aproc._wire.kinds import KINDS, PROBE, Kind
 from aproc._wire.messages import Define, Fork
-from aproc.child.loading.conditions import SLOT_VARIABLE, Surroundings
+from aproc.child.loading.conditions import Surroundings
 from aproc.child.loading.project import Project
 
 if TYPE_CHECKING:

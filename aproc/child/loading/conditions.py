@@ -4,10 +4,9 @@ import os
 import sys
 from typing import NamedTuple, Self
 
+from aproc._config.variables import SLOT_VARIABLE
 from aproc._wire.messages import Conditions
 from aproc.child.compat import cpython
-
-SLOT_VARIABLE = "APROC_WORKER_INDEX"
 
 # What programs replace before they import a library that is to use the replacement: gevent,
 # truststore, pysqlite3, a logger class of their own, and their like.
