@@ -64,6 +64,30 @@ def test_sigterm_to_each_new_worker_takes_only_that_worker(lab):
     until(lambda: set(master.pids()) == {bystander, victim})
 
 
+@pytest.mark.parametrize(
+    "place",
+    [
+        "type('Litter', (), {'__del__': lambda _: halt()})()",
+        "try: halt()\n            except BaseException: raise ImportError('half loaded')",
+    ],
+    ids=["a finalizer", "a module that turns it into an error"],
+)
+def test_a_sigterm_ends_an_import_wherever_it_lands(lab, place):
+    lab.app(f"""
+        def halt():
+            signal.raise_signal(signal.SIGTERM)
+        if flag("halt"):
+            os.unlink("halt")
+            {place}
+            time.sleep(600)
+    """)
+    master = lab.run("app:idle", "-n", 1, "--grace", 600)
+    lab.flag("halt")
+    kill(master.pids()[0])
+    until(lambda: "stopped (it received SIGTERM)" in master.log)
+    assert "Traceback" not in master.log
+
+
 def test_sigterm_at_any_moment_of_the_start_leaves_nothing(lab):
     lab.app("time.sleep(0.2)")
     chance = random.Random(1)

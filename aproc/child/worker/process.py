@@ -23,15 +23,12 @@ from aproc.child.compat import cpython
 from aproc.child.loading import entering, personal
 from aproc.child.plan import Birth, Entry, Plan
 from aproc.child.worker import exits, forks, gauges, stacks
+from aproc.child.worker.halting import Halted, insist
 from aproc.child.worker.internals import Identity, Internals
 from aproc.child.worker.logger import make_logger
 from aproc.child.worker.threads import WatchfulExecutor
 
 _PATROL = 10.0
-
-
-class Halted(BaseException):
-    """Raised from a signal handler, in code that has no loop to be cancelled on."""
 
 
 def _loop_maker(settings: GroupSettings) -> Callable[[], asyncio.AbstractEventLoop]:
@@ -81,7 +78,10 @@ class WorkerProcess:
         self._handle_signals()
         code, reason, trace, uncaught = 0, "", "", None
         try:
-            result = self._call(self._load())
+            try:
+                result = self._call(self._load())
+            finally:
+                self._loopless = False
             if self._kind.batch and type(result) is int:
                 code = result if 0 <= result < 256 else 1
         except SystemExit as request:
@@ -95,13 +95,9 @@ class WorkerProcess:
             else:
                 reason, trace, code = stacks.failure_of(error)
                 uncaught = error
-        finally:
-            self._loopless = False
         self._row[board.BEAT] = 0
-        if (
-            self._drain.begun and self._drain.main and not code
-        ):  # other loops may still be in a turn
-            with suppress(BaseException):
+        if self._drain.begun and self._drain.main and not code:
+            with suppress(BaseException):  # other loops may still be in a turn
                 self._loop.run_until_complete(self._drain.quiet())
         self._tell(messages.Ending(code, reason, trace, self._drain.cancelled_at))
         if uncaught is not None:
@@ -114,9 +110,7 @@ class WorkerProcess:
         self._loopless = imports = not plan.entries and not self._birth.fork.errand
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if imports:
-            with entering.importing(plan, self._birth, self._start_afresh):
-                entry = plan.load(self._kind)
-            self._loopless = False
+            entry = self._import()
             self._apps_handler = self._handler_of_the_app()
             self._handle_signals()  # again, since the app may have set its own
         else:
@@ -125,6 +119,17 @@ class WorkerProcess:
         if not self._settings.bind:
             self._tell(messages.Running())
         return entry
+
+    def _import(self) -> Entry:
+        try:
+            with entering.importing(self._plan, self._birth, self._start_afresh):
+                return self._plan.load(self._kind)
+        except Exception:
+            if self._halted_by and self._kind.on_stop is not OnStop.LET_FINISH:
+                raise Halted from None  # a native module or a class turns a halt into any error
+            raise
+        finally:
+            self._loopless = False
 
     def _start_afresh(self, reason: str) -> None:
         self._tell(messages.Unfit(reason))
@@ -277,10 +282,11 @@ class WorkerProcess:
     def _interrupt(self, frame: FrameType | None) -> None:
         """Unwind code that would not see a cancellation, so that its `finally` runs."""
         if self._loopless:
-            raise KeyboardInterrupt if self._halted_by == signal.SIGINT else Halted
+            halt = KeyboardInterrupt() if self._halted_by == signal.SIGINT else Halted()
+            insist(halt, lambda _: self._loopless)
         if self._is_blocking(frame):
             self._drain.cancel_main()
-            raise asyncio.CancelledError
+            insist(asyncio.CancelledError(), self._is_blocking)
 
     def _on_stacks(self, number: int, frame: FrameType | None) -> None:
         with suppress(Exception):
