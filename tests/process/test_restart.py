@@ -81,6 +81,21 @@ def test_a_start_that_fails_leaves_the_old_workers_serving(lab, master, then):
     assert then in ("stop", "kill") or serving(port) not in old
 
 
+@pytest.mark.parametrize(
+    "flaw",
+    ["ctx.ready(); await asyncio.sleep(0); 1 / ctx.index", "await asyncio.sleep(2); 1 / 0"],
+    ids=["one of them dies once it is ready", "a connect fails late"],
+)
+def test_new_workers_are_held_to_the_test_of_a_reload(lab, flaw):
+    lab.app("worker = idle")
+    master = lab.run("app:worker", "-n", 2, "--max-backoff", 0)
+    old = master.pids()
+    lab.app(f"async def worker(ctx):\n    {flaw}\n    await idle(ctx)")
+    result = master.ask("restart")
+    assert result.returncode == 1 and "ZeroDivisionError" in result.stderr
+    assert master.pids() == old
+
+
 def test_a_scaled_count_and_the_counters_are_kept(lab, master):
     assert master.ask("scale", 3).returncode == 0 and serving(master.port())
     until(lambda: master.group()["jobs"] == 1)

@@ -42,6 +42,7 @@ class Legacy(TypedDict):
     settings: dict[str, Any]
     generation: int
     count: int
+    bar: int  # the Milestone that its workers reached
     stopped: bool
     gone: bool  # it has been removed, and its workers are draining
     next_run: float | None
@@ -97,6 +98,10 @@ class BaseGroup(ABC):
     async def start(self) -> None:
         """Return once it is up, or raise StartError."""
 
+    async def prove(self) -> None:
+        """After `start`, in place of workers that still serve: pass a reload's test, or raise."""
+        return None
+
     async def roll(self, generation: Generation) -> None:
         """Move to a generation, or raise StartError. `commit` or `roll_back` must follow."""
         return None
@@ -141,6 +146,7 @@ class BaseGroup(ABC):
             settings=vars(self.settings),
             generation=self.generation.number,
             count=1,
+            bar=0,
             stopped=self.wanted is Wanted.STOPPED,
             gone=False,
             next_run=None,

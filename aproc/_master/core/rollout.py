@@ -6,6 +6,7 @@ workers ever have the same index, and a successor that fails gives the slot back
 
 import asyncio
 import random
+from collections.abc import Iterable
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -51,9 +52,14 @@ async def move(group: "Service", slots: list[Slot], generation: Generation, reas
             if worker.exit and worker.exit.failed:
                 raise _unproven(worker)
         new += [slot.worker for slot in batch if slot.worker]
+    await see_off(worker.gone for worker in leaving)
+
+
+async def see_off(departures: Iterable[asyncio.Event]) -> None:
+    """Most old workers go at once, and then whoever asked for the deploy finds only new ones."""
     patience = monotonic() + 1
-    for worker in leaving:  # most go at once, and then the caller finds only new ones
-        await wait_briefly(worker.gone, until=patience)
+    for departure in departures:
+        await wait_briefly(departure, until=patience)
 
 
 def _probation(generation: Generation, place: int) -> float:
@@ -119,6 +125,16 @@ async def _stop_first(
         for slot in slots:
             slot.held = slot not in group.slots
             slot.ensure()
+
+
+async def await_probation(slots: list[Slot], generation: Generation) -> None:
+    """For slots that have just been filled. Raises StartError unless each first worker lasts."""
+    for worker in [slot.worker for slot in slots if slot.worker]:
+        await wait_briefly(worker.gone, until=worker.life.born + _probation(generation, 0))
+    for slot in slots:
+        if (last := slot.last_exit) and last.failed:
+            name = f"{generation.settings.name}.{slot.index}"
+            raise StartError(f"the new {name} {last.reason}", last.trace)
 
 
 async def _prove(worker: Worker, probation: float) -> None:

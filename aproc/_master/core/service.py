@@ -48,6 +48,9 @@ class Service(BaseGroup):
         if slots and not any(slot.served for slot in slots):
             raise self._never_ready(slots[0])
 
+    async def prove(self) -> None:
+        await rollout.await_probation(self.slots, self.generation)
+
     def _never_ready(self, slot: Slot) -> StartError:
         if not (last := slot.last_exit):
             return StartError(f"{self.name} was stopped before it was ready")
@@ -189,10 +192,13 @@ class Service(BaseGroup):
         return rules.next_count(self.count, self.settings.count, generation.settings)
 
     def legacy(self) -> Legacy:
-        return super().legacy() | {"count": self.count}
+        bar = max([self._bar, *(worker.life.reached for worker in self.workers)])
+        return super().legacy() | {"count": self.count, "bar": bar}
 
     def inherit(self, legacy: Legacy) -> None:
         super().inherit(legacy)
+        is_alike = bool(legacy["settings"]["command"]) == bool(self.settings.command)
+        self._bar = Milestone(legacy["bar"] * is_alike)
         self.count = rules.next_count(legacy["count"], legacy["settings"]["count"], self.settings)
 
     async def roll(self, generation: Generation) -> None:

@@ -7,14 +7,14 @@ import asyncio
 import random
 from contextlib import suppress
 from itertools import count, product
-from time import monotonic
 
 from aproc._config.settings import GroupSettings
 from aproc._master.core import rules
 from aproc._master.core.elders import ElderLink, Elders
 from aproc._master.core.group import BaseGroup, Legacy, Wanted
+from aproc._master.core.rollout import see_off
 from aproc._master.core.runtime import Spec, log
-from aproc._master.core.tasks import together, wait_briefly
+from aproc._master.core.tasks import together
 from aproc._master.core.tree import Tree, need
 from aproc._master.io.listeners import port_of
 from aproc._master.process.template import Template
@@ -127,10 +127,7 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
         await together(map(replace, sorted(specs, key=need)))
         for name in tree.groups.keys() - settled.keys():
             tree.remove(tree.groups[name], "restart", patient=True)
-        patience = monotonic() + 1
-        for group in before:  # most go at once, and then the caller finds only new workers
-            if group.wanted is Wanted.GONE:
-                await wait_briefly(group.finished, until=patience)
+        await see_off(group.finished for group in before if group.wanted is Wanted.GONE)
     return failures
 
 

@@ -199,6 +199,8 @@ class Tree:
                     old.stop(Wanted.STOPPED, "reload", patient=True)
                     await old.close()
                 await group.start()
+                if old and old.is_wanted and old.ready and not old.finished.is_set():
+                    await group.prove()
                 if type(group) is not Batch:
                     log.info("%s", _summary(group))
             up[name].set()
