@@ -213,3 +213,13 @@ def test_an_inherited_worker_that_finishes_is_not_run_again(lab):
     assert "inherited" in master.ask("scale", 2).stderr
     lab.flag("go")
     assert master.wait() == 0 and len(lab.notes("run")) == 1
+
+
+def test_a_forced_stop_of_an_inherited_group_kills_it_and_says_so(lab):
+    lab.app("async def deaf(ctx): ctx.ready(); ctx.stopping; await asyncio.sleep(600)")
+    master = lab.run("app:deaf", "-n", 1, "--on-reload", "keep", "--grace", 600)
+    (pid,) = master.pids()
+    assert master.ask("restart").returncode == 0
+    result = master.ask("stop", "deaf", "--force")
+    assert result.returncode == 1 and f"(PID {pid})" in result.stderr and not alive(pid)
+    assert master.ask("stop", "deaf").returncode == 0

@@ -86,8 +86,8 @@ class Elders(BaseGroup):
         log.log(logging.ERROR if failed else logging.INFO, "%s", text)
         if self.settings.cron:
             self.totals.past["failed" if failed else "jobs"] += 1
-        if failed and self.runtime.stopping:
-            self.runtime.losses.append(text)
+        if failed:
+            self._note_loss(text)
         return failed
 
     def _take_stock(self) -> None:
@@ -125,7 +125,6 @@ class Elders(BaseGroup):
         super().pause()
 
     def kill(self, reason: str) -> None:
-        super().kill(reason)
         for member in self._members:
             self._dismiss(member, False, 0, 0)
 

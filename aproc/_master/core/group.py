@@ -84,6 +84,7 @@ class BaseGroup(ABC):
         self.wanted = Wanted.RUNNING
         self.workers: dict[Worker, None] = {}  # every live one, oldest first; no helper
         self.failure: AprocError | None = None
+        self.losses: list[str] = []  # the workers that have ended badly since it was stopped
         self.finished = asyncio.Event()  # it is gone, has given up, or has nothing left to do
 
     @property
@@ -132,6 +133,8 @@ class BaseGroup(ABC):
 
     def pause(self) -> None:
         """Stop it at the user's word, until `start`."""
+        if self.is_wanted:
+            self.losses.clear()
         self.stop(Wanted.STOPPED, "stop")
 
     async def trigger(self) -> str:
@@ -139,7 +142,9 @@ class BaseGroup(ABC):
         raise SettingsError(f"{self.name} has no cron schedule, so it cannot be triggered")
 
     def kill(self, reason: str) -> None:
-        self.stop(Wanted.GONE, reason)
+        """After `stop`: do not wait for the drain."""
+        for worker in list(self.workers):
+            worker.kill(reason)
 
     def legacy(self) -> Legacy:
         return Legacy(
@@ -216,11 +221,17 @@ class BaseGroup(ABC):
             # A successor that was called off before it was ready had nothing to lose.
             matters = not worker.called_off or life.seen.open_jobs
             matters = matters and (life.exit.forced or not worker.kind.batch)  # or it just failed
-            if life.exit.failed and self.runtime.stopping and matters:
-                self.runtime.losses.append(f"{worker} {life.exit.reason}")
+            if life.exit.failed and matters:
+                self._note_loss(f"{worker} {life.exit.reason}")
         if change in _EVENTS:
             detail = life.exit.reason if life.exit else life.drained or ""
             self.runtime.events.emit(_EVENTS[change], self.name, detail, worker.pid, worker.index)
+
+    def _note_loss(self, text: str) -> None:
+        if self.runtime.stopping:
+            self.runtime.losses.append(text)
+        elif self.wanted is Wanted.STOPPED:
+            self.losses.append(text)
 
     @property
     def ready(self) -> bool:

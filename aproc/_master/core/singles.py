@@ -18,18 +18,20 @@ def _in_order(tree: Tree, names: list[str]) -> list[list[BaseGroup]]:
 
 async def stop_groups(tree: Tree, names: list[str], force: bool = False) -> None:
     """They keep their code and their listeners. Raises if work had to be cut off."""
-    losses = []
-    for group in map(tree.find, names * force):  # at once, since another stop may hold the lock
+    running = {group for group in map(tree.find, names) if group.state != "stopped"}
+    for group in running if force else ():  # at once, since another stop may hold the lock
         group.pause()
-        for worker in list(group.workers):
-            worker.kill("the stop was forced by `aproc stop --force`")
+        group.kill("the stop was forced by `aproc stop --force`")
     async with tree.runtime.lock.writer:
         for wave in reversed(_in_order(tree, names)):
-            workers = [worker for group in wave for worker in group.workers]
+            running.update(group for group in wave if group.is_wanted)
             for group in wave:
                 group.pause()
             await together(group.close() for group in wave)
-            losses += [f"{w} {w.exit.reason}" for w in workers if w.exit and w.exit.forced]
+    own_up([loss for group in running for loss in group.losses])
+
+
+def own_up(losses: list[str]) -> None:
     if losses:
         raise AprocError("\n  ".join(["stopped, but work was cut off:", *losses]))
 

@@ -333,6 +333,7 @@ class Tree:
     def kill(self, reason: str) -> None:
         self.begin_stop()
         for group in self.all_groups():
+            group.stop(Wanted.GONE, reason)
             group.kill(reason)
         for worker in list(self.runtime.workers):
             worker.kill(reason)

@@ -17,6 +17,7 @@ from aproc._host import system
 from aproc._master.core import rules, succession
 from aproc._master.core.group import Legacy
 from aproc._master.core.runtime import Options, Spec, log
+from aproc._master.core.singles import own_up
 from aproc._master.core.tree import Tree
 from aproc._master.front import desk
 from aproc._master.front.control import Control
@@ -345,8 +346,7 @@ class Standalone:
             self._force("`aproc stop --force`")
         self._on_stop("received `aproc stop`")
         await self._stopped.wait()
-        if self._runtime.losses:
-            raise AprocError("\n  ".join(["stopped, but work was cut off:", *self._runtime.losses]))
+        own_up(self._runtime.losses)
         return self._loss_of_output()
 
     async def _reload(self, names: Sequence[str] = ()) -> object:
