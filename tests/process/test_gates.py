@@ -64,7 +64,10 @@ def test_a_command_gates_any_group(lab):
 @pytest.mark.parametrize("verb", ["reload", "restart"])
 def test_release_runs_before_any_worker_is_touched(lab, verb):
     lab.app()
-    lab.write("migrate.py", "from app import *; note('release'); sys.exit(3 * flag('fail'))")
+    lab.write(
+        "migrate.py",
+        "from app import *; note('release'); print('no table'); sys.exit(3 * flag('fail'))",
+    )
     release = f'release = ["{sys.executable}", "migrate.py"]'
     lab.write("aproc.toml", f'{release}\n[workers.w]\nrun = "app:idle"\ncount = 1')
     master = lab.run()
@@ -73,7 +76,8 @@ def test_release_runs_before_any_worker_is_touched(lab, verb):
     old = master.pids()
     lab.flag("fail")
     result = master.ask(verb)
-    assert result.returncode == 1 and "release exited with code 3" in result.stderr
+    assert result.returncode == 1 and "release exited with code 3\nno table" in result.stderr
+    assert master.log.count("no table") == 3
     assert master.pids() == old and master.stop() == 0
     assert lab.aproc("run").returncode == 1 and len(lab.notes("start")) == 2
 

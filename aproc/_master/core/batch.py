@@ -68,9 +68,13 @@ class Batch(BaseGroup):
         """Load it and run it once. Raises StartError unless it succeeds."""
         await self.generation.load()
         log.info("running %s", self.name)
+        began = time.monotonic()
         run = await self.launch(None)[1]
         if run.exit.failed:
-            raise StartError(f"{self.name} {run.exit.reason}")
+            lines = self.runtime.output.recent.since(began, self.name, 20)["lines"]
+            last_words = "\n".join(line for _, line in lines)
+            self.runtime.unseen(last_words)  # the log has them; whoever is waiting has not
+            raise StartError(f"{self.name} {run.exit.reason}", last_words)
         log.info("%s finished in %s", self.name, seconds(run.took))
 
     def _details(self) -> dict[str, Any]:
