@@ -255,6 +255,7 @@ class GroupSettings(Settings):
     )
 
     has_a_twin = False  # another group of its file runs the same thing, and is another job
+    is_in_an_app = False  # a group of its file runs Python, so our virtualenv is the project's
 
     def _reconcile(self, given: set[str]) -> None:
         files = (os.path.join(self.chdir, path) for path in self.env_file)

@@ -66,6 +66,7 @@ def load(words: list[str], given: Given, here: str) -> Config:
     jobs = Counter((job_key(group), group.chdir) for group in guarded)
     for group in config.groups:
         require_lock_name(group, None)
+        group.is_in_an_app = any(each.run for each in config.groups)
         if jobs[job_key(group), group.chdir] > 1:
             group.has_a_twin = True
         if config.master.debug:  # a prompt may be left open for any time

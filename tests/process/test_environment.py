@@ -165,3 +165,18 @@ def test_a_dotenv_file_may_refer_to_an_earlier_one_and_to_the_slot(lab):
     lab.write("b.env", "URL=${HOST}/${APROC_WORKER_INDEX}")
     words = ("--env-file", "a.env", "--env-file", "b.env", "--command", "printenv URL # which")
     assert sorted(lab.aproc("run", "-n", 2, *words).stdout.split()) == ["db/0", "db/1"]
+
+
+@pytest.mark.parametrize("beside_python", [True, False])
+def test_programs_find_the_virtualenv_that_was_not_activated(lab, beside_python):
+    lab.app()
+    lab.write("other/python", "#!/bin/sh\necho another python").chmod(0o755)
+    lab.write("aproc.toml", f"""
+        release = "python -c 'import aproc; print(6 * 7, aproc.__name__)'"
+        workers.own = {{ command = "aproc --version" }}
+        {'workers.app = { run = "app:idle", count = 1 }' * beside_python}
+    """)  # fmt: skip
+    master = lab.start("run", env={"PATH": f"{lab.dir}/other:/usr/bin:/bin"})
+    until(lambda: "own.0" in master.log)
+    assert "finished" in master.log.partition("own.0")[2]
+    assert ("42 aproc" if beside_python else "another python") in master.log

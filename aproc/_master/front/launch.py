@@ -54,7 +54,9 @@ def _as_group(release: list[str], groups: list[GroupSettings], directory: str) -
     first, *others = [group for group in groups if group.run] or groups
     env = {k: v for k, v in first.env.items() if all(each.env.get(k) == v for each in others)}
     user = first.user if all(each.user == first.user for each in others) else None
-    return GroupSettings(name="release", command=release, chdir=directory, env=env, user=user)
+    made = GroupSettings(name="release", command=release, chdir=directory, env=env, user=user)
+    made.is_in_an_app = first.is_in_an_app
+    return made
 
 
 def specs_of(

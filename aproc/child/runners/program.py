@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import signal
+import sys
 from typing import NoReturn
 
 from aproc._config.variables import BY_SLOT
@@ -17,9 +18,19 @@ _FIRST_SOCKET = 3  # where systemd's LISTEN_FDS convention puts them
 _OUT_OF_REACH = 64  # above the descriptors that shell scripts redirect
 
 
+def _search_path(plan: Plan) -> str:
+    """A project's programs are in its virtualenv, which a unit file or cron has not activated."""
+    path, settings = os.environ.get("PATH", os.defpath), plan.settings
+    if sys.prefix == sys.base_prefix or plan.kind.foreground or "PATH" in settings.env:
+        return path
+    ours, theirs = os.path.dirname(sys.executable), path.split(os.pathsep)
+    folders = [ours, *theirs] if settings.is_in_an_app else [*theirs, ours]
+    return os.pathsep.join(dict.fromkeys(folders))
+
+
 def check(plan: Plan) -> None:
     program = (plan.settings.command or [""])[0]
-    if not shutil.which(program):
+    if not shutil.which(program, path=_search_path(plan)):
         found = os.path.exists(program) and os.sep in program
         error = AprocError(f"{program!r} is not executable" if found else f"no program {program!r}")
         error.exit_code = 126 if found else 127
@@ -33,6 +44,7 @@ def become(plan: Plan, fork: messages.Fork, keep: list[int]) -> NoReturn:
         command = [word.replace(BY_SLOT, str(fork.slot)) for word in command]
     if not KINDS[fork.kind].foreground:  # its output is a pipe, which Python would buffer
         os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    os.environ["PATH"] = _search_path(plan)
     if fork.notify:
         os.environ["NOTIFY_SOCKET"] = fork.notify
     floor = _OUT_OF_REACH + len(fork.sockets)
