@@ -10,6 +10,7 @@ from aproc._host.instance import Instance
 from aproc._host.launcher import Launcher
 from aproc._master.core.group import Legacy
 from aproc._master.core.runtime import Spec
+from aproc._master.io.listeners import Listeners
 from aproc._master.process.spawn import Boot, Spawned
 from aproc._wire.kinds import RELEASE
 from aproc.errors import AprocError
@@ -32,6 +33,17 @@ class Launch(NamedTuple):
     log_file: str | None
     reopen_log: Callable[[], None]
     on_outcome: Callable[[AprocError | None], None]  # of the start
+
+    def specs(
+        self, settings: MasterSettings, groups: list[GroupSettings], listeners: Listeners
+    ) -> list[Spec]:
+        """What to run for these settings, which may have been read again."""
+        if listeners.activated and len(groups) == 1 and not groups[0].bind:
+            groups[0].bind = ["systemd"]
+        specs = [Spec.of(group) for group in groups]
+        if settings.release:
+            specs.append(Spec(_as_group(settings.release, groups, self.directory), RELEASE))
+        return specs
 
 
 def load_extras(settings: MasterSettings) -> None:
@@ -57,14 +69,3 @@ def _as_group(release: list[str], groups: list[GroupSettings], directory: str) -
     made = GroupSettings(name="release", command=release, chdir=directory, env=env, user=user)
     made.is_in_an_app = first.is_in_an_app
     return made
-
-
-def specs_of(
-    settings: MasterSettings, groups: list[GroupSettings], directory: str, is_activated: bool
-) -> list[Spec]:
-    if is_activated and len(groups) == 1 and not groups[0].bind:
-        groups[0].bind = ["systemd"]
-    specs = [Spec.of(group) for group in groups]
-    if settings.release:
-        specs.append(Spec(_as_group(settings.release, groups, directory), RELEASE))
-    return specs

@@ -12,7 +12,6 @@ from time import monotonic
 from typing import Any
 
 from aproc._config import values
-from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._host import system
 from aproc._master.core import rules, succession
 from aproc._master.core.group import Legacy
@@ -21,8 +20,8 @@ from aproc._master.core.singles import own_up
 from aproc._master.core.tree import Tree
 from aproc._master.front import desk
 from aproc._master.front.control import Control
-from aproc._master.front.launch import Launch, has_terminal, specs_of
-from aproc._master.front.successor import is_upgraded, try_successor
+from aproc._master.front.launch import Launch, has_terminal
+from aproc._master.front.restarts import Restarts
 from aproc._master.front.systemd import Notifier, activated_sockets
 from aproc._master.io.listeners import port_of
 from aproc._master.io.output import PATIENCE, describe_loss
@@ -57,23 +56,17 @@ class Standalone:
         self._runtime = self._tree.runtime
         self._notifier = Notifier(launch.systemd, self._summary)
         self._control = Control(launch.instance.socket, self._answer)
-        self._token = os.urandom(8).hex()  # a restart keeps the PID, and changes this
         self._ending = asyncio.Event()
         self._stopped = asyncio.Event()
         self._changed = asyncio.Event()
         self._interrupts = rules.Interrupts()
         self._had_terminal = any(map(os.isatty, range(3))) and has_terminal()
-        self._testament = succession.Testament(self._tree)
-        self._restart_task: asyncio.Task[None] | None = None
-        self._succeeding = launch.estate is not None
-        self._failures: list[AprocError] = []  # of the groups that a restart could not start
-        self._look_for_upgrade_at = 0.0
+        self._restarts = Restarts(self._tree, launch, self._notifier, self._make_way)
         self._flush_by = math.inf
         self._code = 0
         self._up = False
         self._needs_restart: list[str] = []  # the master's settings that a reload found changed
         self._quiet_until = 0.0
-        self._metrics_port = ""
         self.restarting = False
 
     async def run(self) -> int:
@@ -81,7 +74,6 @@ class Standalone:
         self._tree.log_to_stderr(launch.settings, "master")
         self._tree.on_reload = self._note_reload
         self._tree.on_fault = self._fail
-        runtime.on_trouble = self._restart_if_upgraded
         runtime.loop.set_exception_handler(self._on_loop_error)
         inherited = frozenset(system.children() - {each.pid for _, each in launch.early})
         self._handle_signals()
@@ -123,7 +115,7 @@ class Standalone:
         return describe_loss(lines) if lines else None
 
     def hand_over(self) -> tuple[dict[str, Any], list[Legacy]]:
-        return self._runtime.listeners.hand_over(), self._testament.estate()
+        return self._runtime.listeners.hand_over(), self._restarts.testament.estate()
 
     async def _open(self, services: AsyncExitStack) -> None:
         launch, runtime = self._launch, self._runtime
@@ -142,7 +134,7 @@ class Standalone:
             metrics = Metrics(self._tree, launch.settings.metrics)
             await metrics.open()
             services.callback(metrics.close)
-            self._metrics_port = port_of(metrics.address)
+            self._restarts.metrics_port = port_of(metrics.address)
             log.info("metrics are at http://%s/metrics", metrics.address)
         if launch.settings.watch:
             from aproc._master.front.watch import watch
@@ -155,16 +147,12 @@ class Standalone:
             services.push_async_callback(asyncio.wait, [watcher])
             services.callback(over.set)
 
-    def _specs(self, settings: MasterSettings, groups: list[GroupSettings]) -> list[Spec]:
-        is_activated = bool(self._runtime.listeners.activated)
-        return specs_of(settings, groups, self._launch.directory, is_activated)
-
     async def _supervise(self) -> None:
-        launch, tree = self._launch, self._tree
+        launch, tree, restarts = self._launch, self._tree, self._restarts
         log.info("starting %s as PID %d", launch.instance.name, os.getpid())
         try:
-            specs = self._specs(launch.settings, launch.groups)
-            await (self._succeed(specs) if self._succeeding else tree.start(specs))
+            specs = launch.specs(launch.settings, launch.groups, self._runtime.listeners)
+            await (restarts.succeed if restarts.is_succeeding else tree.start)(specs)
         except AprocError as error:
             if self._runtime.stopping:
                 return
@@ -174,6 +162,7 @@ class Standalone:
             self._report(error)
             log.info("waiting for a file to change")
         self._up = True
+        self._runtime.on_trouble = restarts.restart_if_upgraded
         self._runtime.dismiss_early()
         self._runtime.listeners.close_unused()
         launch.on_outcome(None)
@@ -196,15 +185,9 @@ class Standalone:
                 for wait in waits:
                     wait.cancel()
 
-    async def _succeed(self, specs: list[Spec]) -> None:
-        tree, groups = self._tree, [spec for spec in specs if spec.kind is not RELEASE]
-        self._failures = await succession.succeed(tree, groups)
-        self._succeeding = False
-        if self._failures and not any(group.ready for group in tree.groups.values()):
-            raise self._failures[0]
-        for error in self._failures:
-            trace = self._runtime.unseen(error.trace)
-            log.error("the restart failed, and any old workers go on: %s%s", error.message, trace)
+    def _make_way(self) -> None:
+        self.restarting = True
+        self._ending.set()
 
     def _on_loop_error(self, _: object, context: dict[str, Any]) -> None:
         """The loop's last resort, for an error in a callback or a task that nobody awaits."""
@@ -324,7 +307,8 @@ class Standalone:
             case requests.Reload():
                 return await self._reload()
             case requests.Restart():
-                return await self._restart()
+                await self._restarts.restart("received `aproc restart`")
+                return {"token": self._restarts.token, "losses": []}
             case requests.Single("reload", names):
                 return await self._reload(names)
             case _:
@@ -335,11 +319,16 @@ class Standalone:
         return {"name": launch.instance.name, "log_file": launch.log_file, **asdict(status)}
 
     def _health(self) -> object:
-        tree = self._tree
-        down = [name for name, group in tree.groups.items() if not group.ready]
-        health = {"ready": tree.ready, "state": tree.state, "down": down, "token": self._token}
-        health["needs_restart"] = self._needs_restart
-        return health | {"restarting": self._succeeding, "failures": list(map(str, self._failures))}
+        tree, restarts = self._tree, self._restarts
+        return {
+            "ready": tree.ready,
+            "state": tree.state,
+            "down": [name for name, group in tree.groups.items() if not group.ready],
+            "token": restarts.token,
+            "needs_restart": self._needs_restart,
+            "restarting": restarts.is_succeeding,
+            "failures": list(map(str, restarts.failures)),
+        }
 
     async def _stop(self, force: bool) -> object:
         if force:
@@ -360,44 +349,8 @@ class Standalone:
             known = [group.name for group in groups]
             for name in set(names) - set(known):
                 raise SettingsError(f"there is no group {name!r}{values.nearest(name, known)}")
-            specs = self._specs(settings, groups)
+            specs = self._launch.specs(settings, groups, self._runtime.listeners)
             return [s for s in specs if s.settings.name in (names or known) or s.kind is RELEASE]
 
         await self._tree.reload(read, only=", ".join(names) or None)
         return {name: group.generation.number for name, group in self._tree.groups.items()}
-
-    async def _restart(self, why: str = "received `aproc restart`") -> object:
-        if not self._restart_task or self._restart_task.done():
-            work = self._runtime.loop.create_task(self._prepare_restart(why))
-            self._restart_task = self._runtime.track(work)
-        await self._tree.operate(asyncio.shield(self._restart_task))
-        return {"token": self._token, "losses": []}
-
-    async def _prepare_restart(self, why: str) -> None:
-        tree, listeners = self._tree, self._runtime.listeners
-        settings, groups = self._launch.reread(True)
-        async with self._runtime.lock.reader:
-            await tree.release(self._specs(settings, groups))
-        await try_successor(self._launch.launcher)
-        addresses = [address for group in groups for address in group.bind]
-        if settings.metrics and port_of(settings.metrics) != self._metrics_port:
-            addresses.append(settings.metrics)
-        listeners.try_out(addresses)
-        log.info("restarting: %s", why)
-        self._notifier.reloading()
-        await self._testament.prepare()
-        self.restarting = True
-        self._ending.set()
-
-    def _restart_if_upgraded(self) -> None:
-        """This master can start no template of the new release, and that may be the trouble."""
-
-        async def restart() -> None:
-            try:
-                await self._restart("aproc itself has been upgraded")
-            except AprocError as error:
-                log.error("aproc has been upgraded, but cannot restart: %s", error.message)
-
-        if self._up and monotonic() >= self._look_for_upgrade_at and is_upgraded():
-            self._look_for_upgrade_at = monotonic() + 30
-            self._runtime.launch(restart())
