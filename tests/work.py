@@ -140,3 +140,7 @@ def model_pid():
 def grow():
     globals()["ballast"] = b"x" * (200 << 20)
     return os.getpid()
+
+
+async def greeter(ctx):
+    await idle(ctx, f"{os.environ['GREETING']}-{os.environ['WHOM']}")

@@ -257,11 +257,17 @@ class GroupSettings(Settings):
     has_a_twin = False  # another group of its file runs the same thing, and is another job
     is_in_an_app = False  # a group of its file runs Python, so our virtualenv is the project's
 
-    def _reconcile(self, given: set[str]) -> None:
+    _own_env: dict[str, str]  # as it was given, without what the files add
+
+    def read_env_files(self) -> None:
         files = (os.path.join(self.chdir, path) for path in self.env_file)
-        self.env = variables.from_files(files) | self.env
+        self.env = variables.from_files(files) | self._own_env
         if self.preload == "auto" and any(variables.BY_SLOT in each for each in self.env.values()):
             self.preload = False  # a library may read it as it is imported
+
+    def _reconcile(self, given: set[str]) -> None:
+        self._own_env = self.env
+        self.read_env_files()
         if bool(self.run) == bool(self.command):
             raise SettingsError("give either run (module:function) or command (a program)")
         self.name = self.name or (

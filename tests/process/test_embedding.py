@@ -236,3 +236,12 @@ async def test_a_reload_that_waits_its_turn_does_not_undo_a_stop(lab):
         await group.stop()
         await asyncio.gather(first, second, return_exceptions=True)
         assert second.exception() and not supervisor.status().groups
+
+
+async def test_a_restart_reads_the_env_file_again(lab):
+    path = lab.write(".env", "GREETING=hello\nWHOM=nobody")
+    async with aproc.Supervisor() as supervisor:
+        group = await supervisor.start(work.greeter, count=1, env_file=path, env={"WHOM": "you"})
+        lab.write(".env", "GREETING=goodbye\nWHOM=nobody")
+        await group.restart()
+    assert [mark for mark in work.marks() if "-" in mark] == ["hello-you", "goodbye-you"]

@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from aproc._config import values
@@ -26,6 +27,12 @@ class Group:
         self._group = group
         self.name = group.name
 
+    def _spec(self) -> Spec:
+        spec = self._group.generation.spec
+        settings = GroupSettings.restore(vars(spec.settings))
+        settings.read_env_files()
+        return replace(spec, settings=settings)
+
     def _check_running(self) -> None:
         if self._group.wanted is Wanted.GONE:
             raise AprocError(f"the group {self.name!r} has stopped")
@@ -45,7 +52,7 @@ class Group:
     async def start(self) -> None:
         """After `stop`: run it again, from the code that is on disk now."""
         if self._group.wanted is Wanted.GONE:
-            await self._tree.start([self._group.generation.spec])
+            await self._tree.start([self._spec()])
             self._group = self._tree.groups[self.name]
 
     async def reload(self) -> None:
@@ -53,11 +60,15 @@ class Group:
 
         def read() -> list[Spec]:
             self._check_running()  # again, since it may have waited for its turn
-            return [self._group.generation.spec]
+            return [self._spec()]
 
         self._check_running()
         await self._tree.reload(read, only=self.name)
         self._group = self._tree.groups.get(self.name, self._group)
+
+    async def restart(self) -> None:
+        """The same as `reload`, as it is for one group on the command line."""
+        await self.reload()
 
     async def stop(self) -> None:
         """Drain this group alone."""
