@@ -228,3 +228,18 @@ def test_flask_from_a_factory_and_the_flag_that_it_needs(lab):
     master = lab.run(target, "--wsgi", "-b", 0, env={"WEB_CONCURRENCY": "3"})
     assert get(master.port("create_app")) == (200, "a:ba:b") and len(master.pids()) == 3
     assert max(psutil.Process(pid).num_threads() for pid in master.pids()) == 2
+
+
+def test_django_gets_all_of_a_large_chunked_upload(lab):
+    lab.app("""
+        from django.conf import settings
+        from django.core.wsgi import get_wsgi_application
+        from django.http import HttpResponse
+        from django.urls import path
+        settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"])
+        urlpatterns = [path("", lambda request: HttpResponse(sum(map(len, request))))]
+        app = get_wsgi_application()
+    """)
+    master = lab.run("app:app", "--wsgi", "-b", 0, "-n", 1)
+    parts = [b"x" * 99_999 + b"\n"] * 50
+    assert request(master.port(), "/", iter(parts)) == (200, b"5000000")

@@ -3,14 +3,17 @@
 import io
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import IO, Any
 from urllib.parse import unquote_to_bytes
 from wsgiref.util import FileWrapper
 
 from aproc._config.settings import GroupSettings
 
+SMALL = 1 << 20  # bytes of a body that are kept in memory for one request, each way
+_MOST_SPOOLED = 1 << 30
 _BLOCK = 1 << 18
 
 
@@ -72,7 +75,39 @@ def environ_of(scope: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
     return environ
 
 
-class Upload(io.RawIOBase):
+async def take_body(
+    environ: dict[str, Any], receive: Any, send: Any, more: Callable[[], bytes]
+) -> bool:
+    """Set `wsgi.input`, having read all of a small body. False if the app is not to be called.
+
+    Django reads no body whose length it is not told, so for it a chunked one waits in a file.
+    """
+    is_chunked = "HTTP_TRANSFER_ENCODING" in environ
+    spools = is_chunked and "django.core.handlers.wsgi" in sys.modules
+    body: IO[bytes] = tempfile.SpooledTemporaryFile(SMALL) if spools else io.BytesIO()  # noqa: SIM115
+    while spools or body.tell() < SMALL:
+        event = await receive()
+        if event["type"] != "http.request":
+            return False
+        body.write(event["body"])
+        if body.tell() > _MOST_SPOOLED:
+            headers = [(b"connection", b"close")]
+            await send({"type": "http.response.start", "status": 413, "headers": headers})
+            await send({"type": "http.response.body"})
+            return False
+        if not event["more_body"]:
+            if is_chunked:
+                del environ["HTTP_TRANSFER_ENCODING"]
+                environ["CONTENT_LENGTH"] = str(body.tell())
+            body.seek(0)
+            environ["wsgi.input"] = body
+            return True
+    body.seek(0)
+    environ["wsgi.input"] = io.BufferedReader(_Upload(body.read(), more), 1 << 16)
+    return True
+
+
+class _Upload(io.RawIOBase):
     """A body that is still arriving. `more()` blocks for the next part, or gives none."""
 
     def __init__(self, first: bytes, more: Callable[[], bytes]) -> None:

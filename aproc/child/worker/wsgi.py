@@ -22,7 +22,6 @@ from aproc.child.worker import environ as environs
 from aproc.child.worker.jobs import Overrun
 from aproc.child.worker.threads import Chore, Threads
 
-_SMALL = 1 << 20  # bytes of a body that are kept for one request, each way
 _PATIENCE = 30.0  # for a client that holds a thread, and neither sends nor takes anything
 _PATROL = 0.25
 _OVER, _WANTS_BODY = object(), object()
@@ -111,8 +110,8 @@ class _Request(Chore):
                 head["headers"].append((b"content-length", b"%d" % len(data)))
             self._has_begun = True
             self.outbox.append(head)
-        while self.queued - self.sent > _SMALL:
-            self._await_client(lambda: self.queued - self.sent <= _SMALL)
+        while self.queued - self.sent > environs.SMALL:
+            self._await_client(lambda: self.queued - self.sent <= environs.SMALL)
         if len(data) >= self._room:
             data, is_all = data[: int(self._room)], True
         self._room -= len(data)
@@ -176,7 +175,7 @@ class Bridge:
         exchange = _Request(self._app, environ, loop, receive)
         if "CONTENT_LENGTH" not in environ and "HTTP_TRANSFER_ENCODING" not in environ:
             environ["wsgi.input"] = io.BytesIO()
-        elif not await _take_body(exchange, receive):
+        elif not await environs.take_body(environ, receive, send, exchange.next_part):
             return
         outbox, self._tasks[exchange] = exchange.outbox, asyncio.current_task(loop)
         threads.submit(exchange)
@@ -231,25 +230,6 @@ class Bridge:
             threads.give_up(exchange, why)
             if task := self._tasks.get(exchange):
                 task.cancel()
-
-
-async def _take_body(exchange: _Request, receive: Any) -> bool:
-    """Set `wsgi.input`, having read all of a small body. False if the client leaves first."""
-    parts, size, environ = [], 0, exchange.environ
-    while size < _SMALL:
-        event = await receive()
-        if event["type"] != "http.request":
-            return False
-        parts.append(event["body"])
-        size += len(event["body"])
-        if not event["more_body"]:
-            environ["wsgi.input"] = io.BytesIO(b"".join(parts))
-            if environ.pop("HTTP_TRANSFER_ENCODING", None):  # Django reads no body without it
-                environ["CONTENT_LENGTH"] = str(size)
-            return True
-    upload = environs.Upload(b"".join(parts), exchange.next_part)
-    environ["wsgi.input"] = io.BufferedReader(upload, 1 << 16)
-    return True
 
 
 async def _pass_on_body(exchange: _Request, receive: Any) -> None:
