@@ -23,7 +23,7 @@ class Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         message = record.getMessage()
         if record.exc_info:
-            message += "\n" + self.formatException(record.exc_info)
+            message += "\n" + (record.exc_text or self.formatException(record.exc_info))
         if record.stack_info:
             message += "\n" + record.stack_info
         if self._json:

@@ -195,3 +195,25 @@ def test_status_and_top_fit_80_columns_and_honour_pipes_and_no_color(lab):
     assert "\x1b" not in on_terminal(lab, ["status"], "ready", env={"NO_COLOR": "1"})
     live = on_terminal(lab, ["top", "--interval", "0.1"], "jobs/s", keys=b"q")
     assert live.endswith("\x1b[?1049l")
+
+
+def test_an_error_tracker_gets_each_failure_that_the_log_leaves_out(lab):
+    lab.app("""
+        import logging, sentry_sdk
+        logging.basicConfig()
+        def keep(event, _):
+            note("event", type=event["exception"]["values"][0]["type"])
+        from sentry_sdk.integrations.logging import LoggingIntegration
+        logs = LoggingIntegration(event_level=logging.ERROR)  # which must not make it two events
+        sentry_sdk.init("http://key@127.0.0.1:9/1", before_send=keep, integrations=[logs])
+        async def items():
+            for number in range(5):
+                yield number
+        async def handle(item):
+            raise KeyError(item)
+        async def worker(ctx):
+            await ctx.consume(items(), handle)
+    """)
+    result = lab.aproc("run", "app:worker", "-n", 1)
+    assert [note.type for note in lab.notes("event")] == ["KeyError"] * 5
+    assert result.stderr.count("Traceback") == 1 and "consuming.py" not in result.stderr

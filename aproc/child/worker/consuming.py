@@ -5,6 +5,7 @@ Whatever a fetch returns is handled, even if a drain began while it waited.
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Sequence, Set
 from contextlib import closing, contextmanager
 from inspect import isawaitable
@@ -47,12 +48,19 @@ class FailureLog:
 
     def note(self, what: str, error: Exception) -> None:
         self.on_failure(error)
+        if sentry := sys.modules.get("sentry_sdk"):  # as its own integration of a task queue would
+            sentry.capture_exception(error)
         trail = [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__)]
-        if (more := self.allows((type(error), *trail[-1:]))) is not None:
-            found = stacks.failure_of(error)
-            is_ours = isinstance(error.__cause__, asyncio.CancelledError)  # it names its line
-            trace = "" if is_ours else found.trace
-            self._log().error("%s failed: %s%s\n%s", what, found.reason, more, trace)
+        log = self._log()
+        if (more := self.allows((type(error), *trail[-1:]))) is None:
+            return
+        found = stacks.failure_of(error)
+        words, cause = (what, found.reason, more), (type(error), error, error.__traceback__)
+        record = log.makeRecord(log.name, logging.ERROR, "", 0, "%s failed: %s%s", words, cause)
+        is_ours = isinstance(error.__cause__, asyncio.CancelledError)  # it names its line
+        record.exc_text = found.reason if is_ours else found.trace.rstrip()  # none of our frames
+        if log.isEnabledFor(logging.ERROR):
+            log.handle(record)
 
 
 @contextmanager
