@@ -29,8 +29,8 @@ def table_of(text: str, directory: str) -> dict[str, Any]:
     files = [path for path in [os.path.join(directory, ".env")] if os.path.isfile(path)]
     # As foreman does, each has a PORT: the first has the one that is set, and the next 100 more.
     port = from_files(files).get("PORT") or os.environ.get("PORT") or "5000"
-    if not port.isdecimal():
-        raise SettingsError("the variable PORT is not a number")
+    if not port.isdecimal() or len(port) > 5:
+        raise SettingsError("the variable PORT is not the number of a port")
     names = sorted(commands, key=lambda name: name != "web")
     groups = {
         name: {"command": commands[name], "env": {"PORT": int(port) + 100 * place}}

@@ -55,7 +55,10 @@ class Setting(NamedTuple):
 def _brief(value: object) -> str:
     import reprlib
 
-    return repr(value[:200]) if isinstance(value, str) else reprlib.repr(value)
+    try:
+        return repr(value[:200]) if isinstance(value, str) else reprlib.repr(value)
+    except ValueError:  # a number with too many digits to print
+        return "the value"
 
 
 def _as_written(value: object) -> object:
@@ -97,7 +100,7 @@ class Settings:
             )
             if key not in cls.fields:
                 hint = values.nearest(FOREIGN.get(key, key), cls.fields)
-                raise SettingsError(f"unknown setting {spell(key)}{hint}")
+                raise SettingsError(f"unknown setting {spell(key[:100])}{hint}")
             try:
                 if value is not None:
                     parsed[key] = cls.fields[key].parse(value)

@@ -161,7 +161,7 @@ def _from_file(path: str, master: dict[str, Any], common: dict[str, Any]) -> Con
             if key in GroupSettings.fields:
                 raise SettingsError(f"{key} belongs to a group, under [{prefix}workers.NAME]")
             hint = values.nearest(FOREIGN.get(key, key), [*MasterSettings.fields, "workers"])
-            raise SettingsError(f"unknown setting {prefix}{key}{hint}")
+            raise SettingsError(f"unknown setting {prefix}{key[:100]}{hint}")
         master = _anchored(MasterSettings.parse(top, lambda key: prefix + key), directory) | master
         if not tables:
             raise SettingsError(f"it has no group; add [{prefix}workers.NAME] with run = ...")
@@ -172,6 +172,8 @@ def _from_file(path: str, master: dict[str, Any], common: dict[str, Any]) -> Con
         _check_together(groups)
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from None
+    except RecursionError:
+        raise SettingsError(f"{path}: its tables are nested too deeply") from None
     label = os.path.basename(directory) or "aproc"
     return Config(MasterSettings(**master), groups, directory, os.path.basename(path), label)
 

@@ -163,7 +163,7 @@ class Target(NamedTuple):
             if call.func.id == "f" and all(each.arg for each in call.keywords):
                 keywords = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
                 return list(map(ast.literal_eval, call.args)), keywords
-        except (SyntaxError, ValueError, TypeError, AttributeError, MemoryError):
+        except (SyntaxError, ValueError, TypeError, AttributeError, MemoryError, OverflowError):
             pass
         raise ValueError("can pass its factory only literals, like create_app('prod', debug=True)")
 
@@ -210,7 +210,7 @@ def command(value: Any) -> list[str]:
             return ["/bin/sh", "-c", value if words[0] == "exec" else f"exec {value}"]
     if not isinstance(words, list | tuple) or not words or not words[0]:
         raise ValueError("must be a program and its arguments")
-    return [word and text(word) if str(word).strip() else str(word) for word in words]
+    return [word if isinstance(word, str) and not word.strip() else text(word) for word in words]
 
 
 def check(value: Any) -> str | list[str]:

@@ -46,7 +46,7 @@ def from_files(paths: Iterable[str]) -> dict[str, str]:
 
         try:
             for entry in parse_stream(io.StringIO(read_text(path))):
-                if entry.error or (entry.key and entry.value is None):
+                if entry.error or (entry.key and (entry.value is None or "=" in entry.key)):
                     before, _ = re.split(r"(?=\S)|$", entry.original.string, maxsplit=1)
                     line = entry.original.line + before.count("\n")
                     raise SettingsError(f"line {line} is not NAME=VALUE")

@@ -17,14 +17,16 @@ class Account(NamedTuple):
 
 def look_up(spec: str) -> Account:
     user, _, group = spec.partition(":")
+    if any(each.isdecimal() and int(each[:11]) >= 2**32 - 1 for each in (user, group)):
+        raise ValueError("has a number that is too large")
     try:
-        gid = None if not group else int(group) if group.isdigit() else grp.getgrnam(group).gr_gid
+        gid = None if not group else int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
     except KeyError:
         raise ValueError("names a group that does not exist") from None
     try:
-        entry = pwd.getpwuid(int(user)) if user.isdigit() else pwd.getpwnam(user)
+        entry = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
     except KeyError:
-        if not user.isdigit():
+        if not user.isdecimal():
             raise ValueError("names a user that does not exist") from None
         # Containers often run a bare number that has no entry.
         gid = int(user) if gid is None else gid
