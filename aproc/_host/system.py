@@ -57,6 +57,17 @@ def flush_c_streams() -> None:
     _c_function("fflush")(None)
 
 
+def glibc_malloc() -> Callable[[int], int] | None:
+    """None with another C library, whose heap is laid out otherwise."""
+    import ctypes
+
+    with suppress(AttributeError):
+        _c_function("gnu_get_libc_version")
+        _c_function("malloc").restype = ctypes.c_void_p  # type: ignore[attr-defined]
+        return _c_function("malloc")
+    return None
+
+
 def _libc(function: str, *args: object) -> int:
     import ctypes
 

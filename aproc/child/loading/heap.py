@@ -4,10 +4,12 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
-_RUN = 8192  # this many bytes in a row mean that the allocator has run out of holes
-_MOST = 20_000  # fillers of one size; another allocator may never give such a run
-_BYTES_OVERHEAD = bytes.__basicsize__
+from aproc._host import system
+
+_RUN = 8192  # bytes
+_MOST = 2 << 20  # bytes of one size; another allocator may never give such a run
 
 _fillers: list[list[object]] = []
 
@@ -32,16 +34,22 @@ def freeze() -> None:
     if _fill(16, object):  # or else this is another allocator, as under -X dev
         _fill(32, partial(complex, 1, 1))
         for size in range(48, 513, 16):
-            _fill(size, partial(b"x".__mul__, size - _BYTES_OVERHEAD))
+            _fill(size, partial(b"x".__mul__, size - bytes.__basicsize__))
+    if malloc := system.glibc_malloc():  # native modules use this, and it keeps a word of each
+        for size in (4096, 1024, 256, 128, 64, 32):
+            _fill(size, partial(malloc, size - 8), address=int)
     gc.freeze()
 
 
-def _fill(size: int, allocate: Callable[[], object]) -> bool:
-    made: list[object] = []
-    last = run = 0
-    while run < _RUN and len(made) < _MOST:
-        made.append(filler := allocate())
-        run = run + size if id(filler) == last + size else 0
-        last = id(filler)
-    _fillers.append(made)
-    return run >= _RUN
+def _fill(size: int, allocate: Callable[[], Any], address: Callable[[Any], int] = id) -> bool:
+    """Allocate until a long run of blocks lies side by side, which means that no hole is left."""
+    count = max(_RUN // size, 4)
+    places = range(count)
+    for _ in range(_MOST // size // count):
+        made: list[Any] = [None] * count  # at once: to grow it would break the run
+        for place in places:
+            made[place] = allocate()
+        _fillers.append(made)
+        if address(made[-1]) - address(made[0]) == (count - 1) * size:
+            return True
+    return False
