@@ -3,7 +3,7 @@
 Timers sit in buckets, each keyed by the time at which it is next looked at: a tick for a near
 deadline, a whole second for a far one. A timer's bucket is never later than the tick after its
 deadline, so postponing a timer only rewrites the deadline, and it moves when its bucket comes up.
-Most timers are cancelled before the wheel next wakes, so new ones wait in an inbox until then.
+Most timers are cancelled before the wheel next wakes, so new ones wait in an inbox, unsorted.
 A timer fires only after the clock has been read at or past its deadline, because uvloop's own
 timers can fire early.
 """
@@ -16,7 +16,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from heapq import heapify, heappop, heappush
 from inspect import isawaitable
-from math import inf
+from math import inf, nextafter
 from operator import attrgetter
 from typing import Any
 
@@ -146,10 +146,11 @@ class TimerWheel:
         if self._wake_at <= deadline < inf and len(inbox) < _INBOX:
             inbox.add(timer)
             timer._bucket = inbox
-            timer._floor = self._wake_at
+            timer._floor = deadline
         else:
-            self._sort_inbox()
             self._place(timer, deadline, delay)
+            if len(inbox) >= _INBOX:
+                self._shelve_inbox()
         return timer
 
     def every(self, interval: float, callback: Callable[..., object], *args: Any) -> Periodic:
@@ -191,6 +192,15 @@ class TimerWheel:
             for timer in list(bucket):
                 timer.cancel()
 
+    def _shelve_inbox(self) -> None:
+        """A full one becomes a bucket as it is, to be sorted when its first timer is nearly due."""
+        bucket, self._inbox = self._inbox, set()
+        key = min(map(attrgetter("_floor"), bucket)) - self._tick
+        while key in self._buckets:
+            key = nextafter(key, -inf)
+        self._placed += len(bucket)
+        self._open(key, bucket)
+
     def _sort_inbox(self) -> None:
         now = self._clock()
         while self._inbox:
@@ -209,20 +219,19 @@ class TimerWheel:
             if key != key:
                 timer._floor = inf
                 raise ValueError(f"the delay must be a finite number, not {delay!r}")
-            bucket = self._open(key)
+            bucket = self._open(key, set())
         bucket.add(timer)
         timer._bucket = bucket
         timer.deadline = deadline
         self._placed += 1
 
-    def _open(self, key: float) -> set[Timer]:
+    def _open(self, key: float, bucket: set[Timer]) -> set[Timer]:
         if len(self._keys) > 2 * self._placed + 64:
             self._buckets = {key: bucket for key, bucket in self._buckets.items() if bucket}
             self._keys[:] = self._buckets
             heapify(self._keys)
         if key < self._wake_at:
             self._sleep(key)
-        bucket: set[Timer] = set()
         self._buckets[key] = bucket
         heappush(self._keys, key)
         return bucket

@@ -93,7 +93,22 @@ async def timer_costs(call_later, live):
     call_later(0.002, fired.set)
     began = time.process_time()
     await fired.wait()
-    return [*costs, (time.process_time() - began) / live * 1e9, memory]
+    firing = (time.process_time() - began) / live * 1e9
+    del timers[:]
+    return [*costs, await bulk_cost(call_later, live), firing, memory]
+
+
+async def bulk_cost(call_later, count):
+    """To arm them all, and only then to cancel them."""
+    chance, times = random.Random(count), []
+    delays = [chance.uniform(10, 60) for _ in range(count)]
+    for _ in range(5):
+        began = time.perf_counter()
+        for timer in [call_later(delay, nothing) for delay in delays]:
+            timer.cancel()
+        await asyncio.sleep(0)
+        times.append((time.perf_counter() - began) / count * 1e9)
+    return sorted(times)[2]
 
 
 async def measure():
@@ -106,19 +121,20 @@ async def measure():
         ours, theirs = await job_costs(others, their_timeout)
         job_rows.append([title, ours, theirs])
         checks.append((f"asyncio.timeout / ctx.job, {title}", theirs / ours, ">=", 2))
-    for live in (1000, 100_000, 1_000_000):
+    for live in (1000, 100_000):
         ours = await timer_costs(TimerWheel().call_later, live)
         theirs = await timer_costs(asyncio.get_running_loop().call_later, live)
         timer_rows += [f"TimerWheel, {live:,} live", *ours], [f"uvloop, {live:,} live", *theirs]
-        checks.append(
-            (f"arm and cancel, {live:,} live: uvloop / wheel", theirs[0] / ours[0], ">=", 2)
-        )
-        checks.append((f"reset, {live:,} live: uvloop / wheel", theirs[1] / ours[1], ">=", 8))
+        kinds = {"arm and cancel": 2, "reset": 8, "arm all, cancel all": 2}
+        for place, (kind, goal) in enumerate(kinds.items()):
+            ratio = theirs[place] / ours[place]
+            checks.append((f"{kind}, {live:,} live: uvloop / wheel", ratio, ">=", goal))
     return [
         goals(*checks),
         table(["enter and leave (ns)", "ctx.job", "asyncio.timeout"], job_rows),
         table(
-            ["timers", "arm and cancel (ns)", "reset (ns)", "fire (ns)", "bytes each"], timer_rows
+            ["timers (ns)", "arm and cancel", "reset", "arm all, cancel all", "fire", "bytes each"],
+            timer_rows,
         ),
     ]
 

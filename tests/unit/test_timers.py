@@ -61,8 +61,10 @@ STEPS = st.lists(
 )
 
 
+@pytest.mark.parametrize("inbox", [2, 256])
 @given(STEPS, st.sampled_from([None, 0.1, 0.25, 3.0]), st.sampled_from([0, 0.0005]))
-def test_the_wheel_matches_a_simple_model(steps, resolution, early):
+def test_the_wheel_matches_a_simple_model(monkeypatch, inbox, steps, resolution, early):
+    monkeypatch.setattr("aproc.timers._INBOX", inbox)
     loop = FakeLoop(early)
     wheel = loop.wheel(resolution)
     slack = (resolution or 0.001) + 0.0011
