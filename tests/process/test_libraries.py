@@ -251,6 +251,23 @@ def test_groups_share_a_template_and_a_cron_group_never_costs_one(lab):
     assert master.ask("reload").returncode == 0 and master.templates() == template
 
 
+def test_a_cron_group_takes_whichever_template_fits_it(lab):
+    for name in "ab":
+        lab.library(f"lib_{name}.py")
+        lab.app(f"import lib_{name}", f"{name}.py")
+        lab.app(f"import lib_{name}\ndef job(): pass", f"jobs_{name}.py")
+    lab.write("aproc.toml", """
+        [workers]
+        a = { run = "a:idle", count = 1 }
+        b = { run = "b:idle", count = 1 }
+        like_a = { run = "jobs_a:job", cron = "@yearly" }
+        like_b = { run = "jobs_b:job", cron = "@yearly" }
+    """)  # fmt: skip
+    master = lab.run()
+    assert [group["preload"] for group in master.status()["groups"]] == ["libraries"] * 4
+    until(lambda: len(master.templates()) == 2)
+
+
 def test_each_cron_run_and_each_pool_worker_draws_its_own_numbers(lab):
     lab.app("""
         import numpy

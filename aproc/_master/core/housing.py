@@ -30,8 +30,13 @@ async def house(generation: "Generation") -> Template:
     if generation.preload == "app":
         return await _preload_app(generation)
     waited = await _await_likely_sharers(generation)
-    if (template := _candidate(generation)) and await _move_in(generation, template, waited):
-        return template
+    candidates = _candidates(generation)
+    for old in candidates:
+        is_anothers = waited or not all(user.spec.kind.batch for user in old.users)
+        # A cron group is not worth a template of its own: if none fits, it runs cold.
+        settles = generation.spec.kind.batch and is_anothers and old is candidates[-1]
+        if old.is_open and await _move_in(generation, old, settles):
+            return old
     for _ in range(_TRIES if generation.preload == "libraries" else 0):
         if template := await _learn(generation):
             return template
@@ -58,17 +63,17 @@ async def _await_likely_sharers(generation: "Generation") -> bool:
     return bool(leaders)
 
 
-def _candidate(generation: "Generation") -> Template | None:
+def _candidates(generation: "Generation") -> list[Template]:
     found = [t for t in generation.runtime.templates if t.key == generation.key and t.is_open]
     alike = [t for t in found if any(user.module == generation.module for user in t.users)]
     anything_will_do = generation.spec.kind.batch or generation.preload == "none"
-    return max(alike or found * anything_will_do, key=lambda each: each.sealed_at, default=None)
+    newest_first = sorted(alike or found * anything_will_do, key=lambda each: -each.sealed_at)
+    return newest_first if generation.spec.kind.batch and not alike else newest_first[:1]
 
 
-async def _move_in(generation: "Generation", template: Template, waited: bool) -> bool:
-    """A cron group is not worth a template of its own: if this one does not fit, it runs cold."""
-    is_anothers = waited or not all(user.spec.kind.batch for user in template.users)
-    errand = Errand.TRY if generation.spec.kind.batch and is_anothers else Errand.CHECK
+async def _move_in(generation: "Generation", template: Template, settles: bool) -> bool:
+    """If it `settles`, it does without the template's libraries where those do not fit."""
+    errand = Errand.TRY if settles else Errand.CHECK
     errand = Errand.PIN if generation.preload == "none" else errand
     template.users.add(generation)
     fits = False
