@@ -4,6 +4,7 @@ import ast
 import asyncio
 import linecache
 from collections import deque
+from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -32,14 +33,17 @@ def _tree(filename: str) -> ast.AST | None:
     source = "".join(linecache.getlines(filename))
     try:
         return compile(source, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)  # type: ignore[no-any-return,unused-ignore]
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError):
         return None
 
 
 @lru_cache(maxsize=1024)
 def _place(code: CodeType, filename: str, offset: int) -> Place:
     tree, spot = _tree(filename), Spot(*inside.suspension(code, offset))
-    return turns.read_frame(tree, code.co_firstlineno, spot) if tree else Place([], Stance.IN_HAND)
+    with suppress(RecursionError):  # generated code may nest more deeply than we can follow
+        if tree:
+            return turns.read_frame(tree, code.co_firstlineno, spot)
+    return Place([], Stance.IN_HAND)
 
 
 def _place_of(frame: FrameType) -> Place:
@@ -120,7 +124,9 @@ def is_callback(code: CodeType) -> bool:
     nodes = list(ast.walk(tree)) if (tree := _tree(code.co_filename)) else []
     uses = {n for n in nodes if code.co_name in (getattr(n, "id", 0), getattr(n, "attr", 0))}
     calls = [node for node in nodes if isinstance(node, ast.Call)]
-    indirect = (call for call in calls if ast.unparse(call.func).endswith(("map", "start_soon")))
+    indirect = (
+        call for call in calls if turns.last_name(call.func).endswith(("map", "start_soon"))
+    )
     called = [*(call.func for call in calls), *(arg for call in indirect for arg in call.args)]
     return bool(uses) and uses.isdisjoint(called)
 

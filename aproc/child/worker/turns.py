@@ -204,6 +204,10 @@ def _dotted(node: ast.AST) -> tuple[str, ...]:
     return (node.id,) if isinstance(node, ast.Name) else ()
 
 
+def last_name(node: ast.AST) -> str:
+    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
+
+
 def _callee(node: ast.AST) -> tuple[str, ...]:
     call = _operand(node)
     if not isinstance(call, ast.Call):
