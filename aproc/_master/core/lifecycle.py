@@ -394,8 +394,6 @@ def _overdue(life: Life, of: Await, now: float) -> Step:
             later = f"and was still running {seconds(terms.kill_after)} later (kill_after)"
             return _condemn(life, f"{life.cut_for}, {later}")
         case Await.WIND_UP:
-            return _condemn(
-                life, "its function had ended, but a task or a thread kept the process alive"
-            )
+            return _condemn(life, "it had ended, but a task, a thread or an exit hook had not")
         case Await.FORK:
             return life, [] if life.forked else [KillTemplate()]
