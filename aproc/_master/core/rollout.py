@@ -29,6 +29,17 @@ def is_stop_first(settings: GroupSettings) -> bool:
     return not settings.cron and (settings.singleton or settings.surge == 0)
 
 
+def start_first_groups(groups: list[GroupSettings]) -> set[str]:
+    """Those that can try the new code before any old worker has to stop. The others wait for them.
+
+    So a bad deploy is usually found before it touches a program, which cannot be taken back.
+    """
+    later = {group.name for group in groups if is_stop_first(group)}
+    while more := {g.name for g in groups if not later.isdisjoint(g.after)} - later:
+        later |= more
+    return {group.name for group in groups} - later
+
+
 async def move(group: "Service", slots: list[Slot], generation: Generation, reason: str) -> None:
     """Put these slots on a generation, a few at a time. Raises StartError at the first failure."""
     slots = [slot for slot in slots if not slot.done]

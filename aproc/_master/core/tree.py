@@ -19,7 +19,7 @@ from aproc._logs import Formatter
 from aproc._master.core.batch import Batch, Cron
 from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Totals, Wanted
-from aproc._master.core.rollout import is_stop_first
+from aproc._master.core.rollout import is_stop_first, start_first_groups
 from aproc._master.core.runtime import Options, Runtime, Spec, log
 from aproc._master.core.service import Service
 from aproc._master.core.tasks import together
@@ -185,12 +185,14 @@ class Tree:
                 group.inherit(old.legacy())
         up = {name: asyncio.Event() for name in groups}
         displaced: list[BaseGroup] = []
+        harmless = start_first_groups([spec.settings for spec in specs])
 
         async def bring_up(name: str) -> None:
-            for other in generations[name].settings.after:
+            group, old = groups[name], self.groups.get(name)
+            settings = generations[name].settings
+            for other in (*settings.after, *(harmless if old and is_stop_first(settings) else ())):
                 if other in up:
                     await up[other].wait()
-            group, old = groups[name], self.groups.get(name)
             if group not in new:
                 await group.roll(generations[name])
             elif group.is_wanted:
