@@ -149,3 +149,27 @@ def test_a_group_with_no_worker_is_there_and_ready(lab):
     assert master.ask("scale", 2).returncode == 0 and len(master.pids()) == 2
     assert master.ask("scale", 0).returncode == 0 and master.group()["workers"] == []
     assert master.ask("health").returncode == master.stop() == 0
+
+
+def test_a_bad_deploy_is_found_before_a_program_is_stopped(lab):
+    lab.app("worker = idle")
+    lab.write("aproc.toml", """
+        [workers]
+        program = { command = "sleep 1000" }
+        python = { run = "app:worker", count = 1 }
+    """)  # fmt: skip
+    master = lab.run()
+    old = master.pids("program")
+    lab.app("async def worker(ctx): raise KeyError('broken')")
+    assert "broken" in master.ask("reload").stderr and master.pids("program") == old
+    lab.app("worker = idle")
+    assert master.ask("reload").returncode == 0 and master.pids("program") != old
+
+
+def test_a_crash_is_named_even_if_its_exit_hook_hangs(lab):
+    lab.app("""
+        sys.excepthook = lambda *_: time.sleep(600)
+        async def worker(ctx): raise OSError("no licence")
+    """)
+    result = lab.aproc("run", "app:worker", "-n", 1, "--kill-after", 0.2, "--restart", "never")
+    assert "failed: OSError: no licence; it then was killed because" in result.stderr

@@ -42,7 +42,7 @@ def judge(
     stop_signal: int | None,
     open_jobs: int,
 ) -> Exit:
-    """The master's own verdict counts first, then the worker's last words, then its exit code.
+    """From the master's own verdict and the worker's last words, or else from its exit code.
 
     `stop_signal` is given for a program, which may obey it by dying of it.
     """
@@ -50,7 +50,9 @@ def judge(
         code = ending.code
     _, reason, trace, place = ending or Ending(0)
     if verdict:
-        return Exit(code, verdict + (f"; it was at {place}" if place else ""), True, trace, True)
+        first = f"failed: {redact(reason)}; it then " if reason else ""
+        last = f"; it was at {place}" if place else ""
+        return Exit(code, first + verdict + last, True, trace, True)
     if reason:
         return Exit(code, f"failed: {redact(reason)}", True, trace)
     obeyed = stop_signal and code in (-stop_signal, 128 + stop_signal, None)
