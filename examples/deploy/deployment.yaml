@@ -19,6 +19,8 @@ spec:
             - name: REDIS_URL
               valueFrom:
                 secretKeyRef: {name: push, key: redis-url}
+            # An OOM kill takes the whole container, so recycle a worker well before the limit.
+            - {name: APROC_MAX_MEMORY, value: 150M}
           ports:
             - {name: http, containerPort: 8000}
             - {name: metrics, containerPort: 9090}

@@ -117,6 +117,7 @@ def test_the_units_pass_systemds_own_check(lab, needs):
         lab.write(unit.name, unit.read_text().replace("/srv/push/venv/bin/aproc", APROC[0]))
     result = lab.execute(["systemd-analyze", "verify", "./push.service", "./push.socket"])
     assert result.returncode == 0 and "push." not in result.stderr, result.stderr
+    assert "\nOOMPolicy=continue\n" in (DEPLOY / "push.service").read_text()
 
 
 @pytest.mark.parametrize("name", ["deployment.yaml", "cronjob.yaml"])
