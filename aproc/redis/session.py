@@ -261,7 +261,7 @@ class Session(Generic[Data]):
         ages = int(_QUIET * 1000), int(queue.dead_after * 1000)
         report = await self._step("tend", channel, judge, *ages, self._retention)
         present, more, length, *buried = report
-        if length > _LARGE and not self._has_warned and not self._ctx.index:
+        if length >= _LARGE and not self._has_warned and not self._ctx.index:
             self._has_warned = True
             text = "the stream %s has %d entries, and nothing trims it; give Stream a retention"
             self._ctx.log.warning(text, queue.name, length)

@@ -180,3 +180,9 @@ def test_programs_find_the_virtualenv_that_was_not_activated(lab, beside_python)
     until(lambda: "own.0" in master.log)
     assert "finished" in master.log.partition("own.0")[2]
     assert ("42 aproc" if beside_python else "another python") in master.log
+
+
+def test_the_lock_is_withheld_from_another_user(lab, root):
+    secret = "redis://:hunter2@127.0.0.1:9"
+    result = lab.aproc("run", "--user", 65534, "--", "env", env={"APROC_LOCK": secret})
+    assert "APROC_WORKER_INDEX=0" in result.stdout and "hunter2" not in result.stdout

@@ -6,6 +6,7 @@ import time
 
 import pytest
 from lab import alive, until
+from websockets.sync.client import connect
 
 LONG_JOB = """
     async def worker(ctx):
@@ -123,3 +124,19 @@ def test_a_consumer_stops_fetching_at_max_jobs(lab):
     lab.noted("job", 10)
     assert master.stop() == 0
     assert len({note.pid for note in lab.notes()}) == len(lab.notes())
+
+
+def test_a_websocket_that_will_not_end_has_only_grace_in_a_reload(lab):
+    lab.app("""
+        async def web(scope, receive, send):
+            assert scope["type"] == "websocket"
+            await receive()
+            await send({"type": "websocket.accept"})
+            await asyncio.Future()
+    """)
+    master = lab.run("app:web", "--asgi", "-b", 0, "-n", 1, "--grace", 0.5)
+    (old,) = master.pids()
+    with connect(f"ws://127.0.0.1:{master.port()}", open_timeout=40):
+        assert master.ask("reload").returncode == 0
+        until(lambda: not alive(old))
+    until(lambda: "(grace), cutting off 1 job" in master.log)

@@ -285,3 +285,20 @@ def test_workers_that_are_recycled_young_still_take_over_a_dead_ones_items(lab, 
     fill(redis_server, "Stream", range(50_000))
     lab.run("app:worker", "-n", 1, "--max-jobs", 100)
     until(lambda: "0" in done(lab))
+
+
+def test_the_log_says_once_that_an_untrimmed_stream_is_large(lab, redis_server):
+    lab.app("""
+        queue = aproc.redis.Stream(os.environ["REDIS_URL"], "history")
+        async def handle(item): note("item")
+        async def worker(ctx): await queue.consume(ctx, handle)
+    """)
+    client = redis_server.client
+    client.eval("for n = 1, 100000 do redis.call('XADD', KEYS[1], '*', 'n', n) end", 1, "history")
+    client.xgroup_create("history", "workers")
+    master = lab.run("app:worker", "-n", 1)
+    until(lambda: "retention" in master.log)
+    client.xadd("history", {"n": 0})
+    lab.noted("item")
+    assert master.stop() == 0 and master.log.count("retention") == 1
+    assert client.xlen("history") == 100_001
