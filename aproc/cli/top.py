@@ -1,6 +1,7 @@
 """`aproc top`: the status table, redrawn, with graphs of job rate and backlog."""
 
 import os
+import re
 import select
 import signal
 import sys
@@ -50,6 +51,12 @@ class Graphs:
                 yield f"  {title:<8}{table.brief(points[-1]):>6} {table.paint(bars, colour)}"
 
 
+def _fit(line: str, width: int) -> str:
+    """Left to the terminal, a long line's last character would pass for another column's."""
+    cells = re.findall(r"(?:\x1b\[[\d;]*m)*[^\x1b]", re.sub(r"(\x1b\[[\d;]*m)+$", "", line))
+    return line if len(cells) <= width else "".join(cells[: width - 1]) + "\x1b[0m>"
+
+
 def top_command(words: list[str], given: Given) -> int:
     try:
         interval = values.positive_duration(given.get("interval", 1))
@@ -72,9 +79,13 @@ def top_command(words: list[str], given: Given) -> int:
             status = ask(instance, requests.Status())
             graphs.record(status)
             lines = list(table.status_lines(status, graphs.lines))
-            room = (os.get_terminal_size().lines or 24) - 1
+            width, height = os.get_terminal_size()
+            room = (height or 24) - 1
             more = f"{len(lines) - room} more lines; " if len(lines) > room else ""
-            lines = [*lines[:room], table.paint(f"{more}q quits", table.DIM)]
+            lines = [
+                *(_fit(line, width or 80) for line in lines[:room]),
+                table.paint(f"{more}q quits", table.DIM),
+            ]
             # Each line is cleared first: clearing after a full one would take its last character.
             print("\x1b[H\x1b[K" + "\n\x1b[K".join(lines) + "\x1b[J", end="", flush=True)
             if select.select(keys, [], [], interval)[0] and os.read(0, 64) in (b"q", b"Q", b""):

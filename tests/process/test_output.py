@@ -13,6 +13,8 @@ import psutil
 import pytest
 from lab import APROC, until
 
+from aproc.cli.top import _fit
+
 FLOOD = """
 async def worker(ctx):
     ctx.ready()
@@ -195,6 +197,7 @@ def test_status_and_top_fit_80_columns_and_honour_pipes_and_no_color(lab):
     assert "\x1b" not in on_terminal(lab, ["status"], "ready", env={"NO_COLOR": "1"})
     live = on_terminal(lab, ["top", "--interval", "0.1"], "jobs/s", keys=b"q")
     assert live.endswith("\x1b[?1049l")
+    assert _fit("\x1b[32mready\x1b[0m 12345", 8) == "\x1b[32mready\x1b[0m 1\x1b[0m>"
 
 
 def test_an_error_tracker_gets_each_failure_that_the_log_leaves_out(lab):
