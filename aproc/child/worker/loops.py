@@ -66,11 +66,11 @@ class Loops:
         self._main_waits = False  # for another loop to stop
         self._over = False
 
-    def find_consumers(self, thorough: bool = False) -> bool:
+    def find_consumers(self) -> bool:
         """Note the tasks that are in a loop now. True if one that lasts is past its setting up."""
         self._counted, found = True, False
         tasks = self._own_tasks()
-        if not thorough and not any(sightings.might_loop(task, self._project) for task in tasks):
+        if not any(sightings.might_loop(task, self._project) for task in tasks):
             return False
         sighted = {task: seen for task in tasks if (seen := self._sight(task, True))}
         handlers = {name for seen in sighted.values() for name in seen.handlers}
@@ -108,7 +108,7 @@ class Loops:
         When `hurried`, a doubt is no longer a reason to wait, and every loop counts.
         """
         if not self._counted:
-            self.find_consumers(thorough=True)
+            self.find_consumers()
         with_jobs, waiting, calm = self._jobs.tasks(), [], True
         self.busy = []
         entries: set[FrameType] = set()
@@ -141,7 +141,7 @@ class Loops:
     def look_on(self) -> list[Task]:
         """For a worker that watches for the drain. Returns its tasks that will never look again."""
         if not self._counted:
-            self.find_consumers(thorough=True)
+            self.find_consumers()
         found = ((task, self._sight(task)) for task in self._own_tasks() - self._jobs.tasks())
         looping = [(task, seen) for task, seen in found if seen and seen.stops]
         self._jobs.row[TURN] = any(seen.stance is Stance.IN_HAND for _, seen in looping)

@@ -14,6 +14,8 @@ from aproc.child.loading.project import Project
 from aproc.child.worker import turns
 from aproc.child.worker.turns import Loop, Place, Spot, Stance
 
+_LOOPS = ("while", "for", "async for")
+
 
 class Sighting(NamedTuple):
     """One task, at one moment."""
@@ -56,13 +58,16 @@ def _is_own(frame: FrameType, project: Project) -> bool:
 
 def might_loop(task: asyncio.Task[Any], project: Project) -> bool:
     """A cheap look, which spares most workers the parsing of their source."""
-    for frame, _ in inside.chain(task):
-        if _is_own(frame, project):
-            lines = linecache.getlines(frame.f_code.co_filename)
-            above = lines[frame.f_code.co_firstlineno : frame.f_lineno]
-            if any(line.lstrip().startswith(("while", "for", "async for")) for line in above):
-                return True
-    return False
+    return any(
+        _is_own(frame, project) and _is_past(frame, _LOOPS) for frame, _ in inside.chain(task)
+    )
+
+
+def _is_past(frame: FrameType, keywords: tuple[str, ...]) -> bool:
+    """Whether one of these begins a line of its function, as far as where it is."""
+    lines = linecache.getlines(frame.f_code.co_filename)
+    above = lines[frame.f_code.co_firstlineno : frame.f_lineno]
+    return any(line.lstrip().startswith(keywords) for line in above)
 
 
 def sight(
@@ -73,12 +78,16 @@ def sight(
     own = [(frame, step) for frame, step in chain if _is_own(frame, project)]
     if not own:
         return None
+    (entry, _), (_, deepest) = own[0], own[-1]
+    root = entry if entry is chain[0][0] else None
+    awaiting = getattr(deepest, "cr_await", None) or getattr(deepest, "ag_await", None)
+    if is_consumer and not any(_is_past(frame, (*_LOOPS, "async")) for frame, _ in own):
+        return Sighting(Stance.RESTING, [], [], awaiting, False, frozenset(), root, entry)
     places = [_place_of(frame) for frame, _ in own]
     feeders = {
         depth: _feeder(step, place, project)
         for depth, ((_, step), place) in enumerate(zip(own, places, strict=True))
     }
-    root = own[0][0] if own[0][0] is chain[0][0] else None
     is_consumer |= bool(root and is_connection(root) and places[0].loops)
     is_consumer |= any(found[1].endless for found in feeders.values() if found)
     stance, found = turns.read_task(places, is_consumer)
@@ -104,13 +113,11 @@ def sight(
         stance = Stance.RESTING
     if any(holds_a_batch(*each) for each in loops):
         stance = Stance.IN_HAND
-    step = own[-1][1]
     iterates = any(loop.kind == "async for" and loop.stance is Stance.WAITING for _, loop in loops)
     blind = iterates and (loops[-1][1].kind == "async for" or loops[-1][1].endless)
-    awaiting = getattr(step, "cr_await", None) or getattr(step, "ag_await", None)
     handlers = frozenset[str]().union(*(place.handlers for place in places))
     blind &= stance is Stance.WAITING
-    return Sighting(stance, stops, loops, awaiting, blind, handlers, root, own[0][0])
+    return Sighting(stance, stops, loops, awaiting, blind, handlers, root, entry)
 
 
 def holds_a_batch(frame: FrameType, loop: Loop) -> bool:
