@@ -1,9 +1,11 @@
 """Loopback servers that take what a library sends. `python stand_ins.py NAME` runs one.
 
 Each writes a line to the file `received` for every message, with the marks that were in it.
+`sentry` and `otlp` read their protocol, and leave notes instead.
 """
 
 import gzip
+import json
 import re
 import socketserver
 import struct
@@ -30,9 +32,12 @@ class Http(BaseHTTPRequestHandler):
         super().setup()
         self.peer = uuid.uuid4().hex
 
+    def take(self, body):
+        record(body)
+
     def answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        record(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
+        self.take(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
         reply = b"{}" if "json" in self.headers.get("Content-Type", "") else b""
         self.send_response_only(200)
         self.send_header("Peer", self.peer)
@@ -41,6 +46,25 @@ class Http(BaseHTTPRequestHandler):
         self.wfile.write(reply)
 
     do_GET = do_POST = do_PUT = answer
+
+
+class Sentry(Http):
+    """Notes the exception of each event, and not what its breadcrumbs or variables repeat."""
+
+    def take(self, body):
+        for part in map(json.loads, body.splitlines()):
+            if "exception" in part:
+                note("error", text=part["exception"]["values"][-1]["value"])
+
+
+class Otlp(Http):
+    """Notes the names of each batch of spans."""
+
+    def take(self, body):
+        from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as service
+
+        for resource in service.ExportTraceServiceRequest.FromString(body).resource_spans:
+            note("spans", names=[span.name for each in resource.scope_spans for span in each.spans])
 
 
 class Udp(socketserver.BaseRequestHandler):
@@ -119,6 +143,8 @@ def serve_grpc():
 
 SERVERS = {
     "http": lambda: serve(socketserver.ThreadingTCPServer, Http),
+    "sentry": lambda: serve(socketserver.ThreadingTCPServer, Sentry),
+    "otlp": lambda: serve(socketserver.ThreadingTCPServer, Otlp),
     "udp": lambda: serve(socketserver.UDPServer, Udp),
     "mongo": lambda: serve(socketserver.ThreadingTCPServer, Mongo),
     "amqp": lambda: serve(socketserver.ThreadingTCPServer, Amqp),
