@@ -26,3 +26,11 @@ DATABASES = {
         },
     }
 }
+
+# Without DEBUG, Django prints no error unless it is told to.
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "handlers": {"stderr": {"class": "logging.StreamHandler"}},
+    "root": {"handlers": ["stderr"]},
+}
