@@ -6,7 +6,7 @@ import shlex
 import sys
 
 import pytest
-from lab import ROOT
+from lab import ROOT, fixed_port, get
 
 import aproc
 from aproc._config import sources as config
@@ -29,10 +29,13 @@ def commands(text):
 
 
 def test_the_readmes_code_runs(lab):
-    for source in blocks(README, "python"):
-        lab.write(source.split()[1], source)
+    for source in blocks(README, "python") + blocks(README, "toml"):
+        lab.write(source.split()[1].rstrip(","), source)
+    outcomes, port = {}, fixed_port()
     try:
-        outcomes = {words[0]: lab.aproc(*words).returncode for words in commands(README)}
+        for words in commands(README):
+            outcomes[words[0]] = lab.aproc(*words, env={"PORT": str(port)}).returncode
+            assert words == ["stop"] or get(port) == (200, "hello")
     finally:
         lab.aproc("stop", "--force")
     assert outcomes == dict.fromkeys(["run", "status", "reload", "scale", "stop"], 0)
