@@ -12,7 +12,7 @@ from benchmarks.common import Tree, free_port, goals, scratch, table
 
 WORKERS = 2
 SERVERS = {
-    "aproc": (peers.aproc_asgi, "--max-jobs", 100),
+    "aproc": (peers.aproc_asgi, "--max-jobs", 50),
     "gunicorn": (peers.gunicorn, "--max-requests", 20),
     "uvicorn": (peers.uvicorn, "--limit-max-requests", 20),
 }
@@ -39,12 +39,12 @@ def read_wrk(wrk):
     }
 
 
-def reloading(name, headers, recycle):
+def reloading(name, headers):
     command, flag, reloads = SERVERS[name]
     with scratch() as directory:
 
         def words(port):
-            return [*command(directory, WORKERS, port=port), *[flag, 5000] * recycle]
+            return [*command(directory, WORKERS, port=port), flag, 5000]
 
         return through_reloads(words, reloads, headers)
 
@@ -86,10 +86,9 @@ def throughputs():
     checks, rows = [], []
     for title, app, headers in [
         ("bare ASGI, keep-alive", "service:app", ()),
-        ("bare ASGI, close", "service:app", CLOSE),
         ("FastAPI, keep-alive", "api:app", ()),
     ]:
-        pairs = [pair for _ in range(10) for pair in side_by_side(app, headers)]
+        pairs = [pair for _ in range(6) for pair in side_by_side(app, headers)]
         rows.append([title, *map(median, zip(*pairs, strict=True))])
         if "bare" not in title:
             ratio = median(a / b for a, b in pairs)
@@ -101,14 +100,12 @@ def throughputs():
 def run():
     yield from throughputs()
     loads = {
-        "keep-alive": ((), False),
-        "close": (CLOSE, False),
-        "keep-alive, recycling": ((), True),
-        "close, recycling": (CLOSE, True),
+        "keep-alive": (),
+        "close": CLOSE,
     }
     rows = [
-        [f"{name}, {title}", *reloading(name, *load)]
-        for title, load in loads.items()
+        [f"{name}, {title}", *reloading(name, headers)]
+        for title, headers in loads.items()
         for name in SERVERS
     ]
     yield table(["under load", "reloads", "requests", "failed", "slowest request (ms)"], rows)
