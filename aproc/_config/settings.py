@@ -262,6 +262,10 @@ class GroupSettings(Settings):
 
     _own_env: dict[str, str]  # as it was given, without what the files add
 
+    def is_like(self, other: "GroupSettings") -> bool:
+        keys = (*self.fields, "has_a_twin")
+        return all(getattr(self, key) == getattr(other, key) for key in keys)
+
     def read_env_files(self) -> None:
         files = (os.path.join(self.chdir, path) for path in self.env_file)
         self.env = variables.from_files(files) | self._own_env

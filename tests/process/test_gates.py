@@ -151,7 +151,8 @@ def test_a_group_with_no_worker_is_there_and_ready(lab):
     assert master.ask("health").returncode == master.stop() == 0
 
 
-def test_a_bad_deploy_is_found_before_a_program_is_stopped(lab):
+@pytest.mark.parametrize("verb", ["reload", "restart"])
+def test_a_bad_deploy_is_found_before_a_program_is_stopped(lab, verb):
     lab.app("worker = idle")
     lab.write("aproc.toml", """
         [workers]
@@ -161,9 +162,9 @@ def test_a_bad_deploy_is_found_before_a_program_is_stopped(lab):
     master = lab.run()
     old = master.pids("program")
     lab.app("async def worker(ctx): raise KeyError('broken')")
-    assert "broken" in master.ask("reload").stderr and master.pids("program") == old
+    assert "broken" in master.ask(verb).stderr and master.pids("program") == old
     lab.app("worker = idle")
-    assert master.ask("reload").returncode == 0 and master.pids("program") != old
+    assert master.ask(verb).returncode == 0 and master.pids("program") != old
 
 
 def test_a_crash_is_named_even_if_its_exit_hook_hangs(lab):
@@ -173,3 +174,14 @@ def test_a_crash_is_named_even_if_its_exit_hook_hangs(lab):
     """)
     result = lab.aproc("run", "app:worker", "-n", 1, "--kill-after", 0.2, "--restart", "never")
     assert "failed: OSError: no licence; it then was killed because" in result.stderr
+
+
+def test_a_kept_program_stays_when_the_file_gains_python(lab):
+    lab.app()
+    lab.write(
+        "aproc.toml", text := 'workers.store = { command = "sleep 1000", on_reload = "keep" }'
+    )
+    master = lab.run()
+    old = master.pids("store")
+    lab.write("aproc.toml", text + '\nworkers.new = { run = "app:idle", count = 1 }')
+    assert master.ask("reload").returncode == 0 and master.pids("store") == old

@@ -220,6 +220,39 @@ def test_a_forced_stop_of_an_inherited_group_kills_it_and_says_so(lab):
     master = lab.run("app:deaf", "-n", 1, "--on-reload", "keep", "--grace", 600)
     (pid,) = master.pids()
     assert master.ask("restart").returncode == 0
+    gentle = lab.start("stop", "deaf")
+    until(lambda: master.group()["state"] == "stopping")
     result = master.ask("stop", "deaf", "--force")
+    assert gentle.wait() == 1
     assert result.returncode == 1 and f"(PID {pid})" in result.stderr and not alive(pid)
     assert master.ask("stop", "deaf").returncode == 0
+
+
+def test_a_restart_that_fails_cuts_no_job_of_the_new_workers_short(lab):
+    lab.app("worker = idle")
+    master = lab.run("app:worker", "-n", 2, "--grace", 0.2, "--max-backoff", 0)
+    lab.app("""
+        async def worker(ctx):
+            ctx.ready()
+            assert not ctx.index
+            async with ctx.job():
+                await wait_for_flag("go")
+                note("finished")
+    """)
+    assert master.ask("restart").returncode == 1
+    until(lambda: "has work in hand" in master.log)
+    lab.flag("go")
+    lab.noted("finished")
+
+
+def test_a_restart_can_bring_in_a_program_that_says_less(lab):
+    lab.write("quiet.py", "import time; time.sleep(1000)")
+    lab.write("loud.py", """
+        import os, socket, time
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b"READY=1", os.environ["NOTIFY_SOCKET"].replace("@", "\\0"))
+        time.sleep(1000)
+    """)  # fmt: skip
+    lab.write("aproc.toml", 'workers.p = { command = "python loud.py", ready = "explicit" }')
+    master = lab.run()
+    lab.write("aproc.toml", 'workers.p = { command = "python quiet.py", start_timeout = 20 }')
+    assert master.ask("restart").returncode == 0

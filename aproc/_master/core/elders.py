@@ -22,7 +22,7 @@ from aproc._master.process.link import Link
 from aproc._wire import messages, signals
 from aproc._wire.channel import Message
 from aproc.errors import SettingsError
-from aproc.reports import WorkerStatus
+from aproc.reports import GroupState, WorkerStatus
 
 
 class ElderLink:
@@ -145,6 +145,10 @@ class Elders(BaseGroup):
         needs_none = self.settings.cron or self._legacy["stopped"] or not self._legacy["count"]
         return self.wanted is not Wanted.GONE and bool(self._serving or self._done or needs_none)
 
+    @property
+    def state(self) -> GroupState:
+        return "inherited" if self.is_wanted else "stopping" if self._members else "stopped"
+
     def _details(self) -> dict[str, Any]:
         rows = [
             WorkerStatus(
@@ -158,5 +162,4 @@ class Elders(BaseGroup):
             )
             for member in self._members
         ]
-        state = "inherited" if self.is_wanted else "stopping"
-        return {"count": self._legacy["count"], "workers": rows, "state": state}
+        return {"count": self._legacy["count"], "workers": rows}

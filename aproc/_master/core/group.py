@@ -100,7 +100,7 @@ class BaseGroup(ABC):
         """Return once it is up, or raise StartError."""
 
     async def prove(self) -> None:
-        """After `start`, in place of workers that still serve: pass a reload's test, or raise."""
+        """After `start`, in place of workers that were serving: pass a reload's test, or raise."""
         return None
 
     async def roll(self, generation: Generation) -> None:

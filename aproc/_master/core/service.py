@@ -197,8 +197,13 @@ class Service(BaseGroup):
 
     def inherit(self, legacy: Legacy) -> None:
         super().inherit(legacy)
-        is_alike = bool(legacy["settings"]["command"]) == bool(self.settings.command)
-        self._bar = Milestone(legacy["bar"] * is_alike)
+        is_alike = all(
+            legacy["settings"][k] == getattr(self.settings, k) for k in ("run", "command")
+        )
+        if is_alike and not rollout.is_stop_first(
+            self.settings
+        ):  # or no old worker is left to keep
+            self._bar = Milestone(legacy["bar"])
         self.count = rules.next_count(legacy["count"], legacy["settings"]["count"], self.settings)
 
     async def roll(self, generation: Generation) -> None:

@@ -12,7 +12,7 @@ from aproc._config.settings import GroupSettings
 from aproc._master.core import rules
 from aproc._master.core.elders import ElderLink, Elders
 from aproc._master.core.group import BaseGroup, Legacy, Wanted
-from aproc._master.core.rollout import see_off
+from aproc._master.core.rollout import is_stop_first, see_off, start_first_groups
 from aproc._master.core.runtime import Spec, log
 from aproc._master.core.tasks import together
 from aproc._master.core.tree import Tree, need
@@ -102,18 +102,22 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
 
     Unlike a reload this is not all or nothing, since no group could be taken back to the old code.
     """
-    failures: list[AprocError] = []
+    failures: dict[str, AprocError] = {}
+    harmless = start_first_groups([spec.settings for spec in specs])
     settled = {spec.settings.name: asyncio.Event() for spec in specs}
 
     async def replace(spec: Spec) -> None:
         name = spec.settings.name
-        for other in spec.settings.after:
+        old = tree.groups.get(name)
+        must_stop = old and old.ready and is_stop_first(spec.settings)
+        trials = harmless if must_stop else set()
+        for other in (*spec.settings.after, *trials):
             await settled[other].wait()
         try:
-            if not tree.is_kept(name, specs):
+            if trials.isdisjoint(failures) and not tree.is_kept(name, specs):
                 await tree.apply([spec])
         except AprocError as error:
-            failures.append(error)
+            failures[name] = error
         if isinstance(elders := tree.groups.get(name), Elders):
             tree.runtime.launch(_stand_by(tree, spec, elders))
         settled[name].set()
@@ -128,7 +132,7 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
         for name in tree.groups.keys() - settled.keys():
             tree.remove(tree.groups[name], "restart", patient=True)
         await see_off(group.finished for group in before if group.wanted is Wanted.GONE)
-    return failures
+    return list(failures.values())
 
 
 def _is_in_the_way(old: GroupSettings, new: GroupSettings) -> bool:

@@ -10,6 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
+from math import inf
 from time import monotonic
 from typing import Any, Literal, TypeVar
 
@@ -154,7 +155,7 @@ class Tree:
         is_needed = any(name in spec.settings.after for spec in specs)
         keep = new.on_reload == "keep" if new.on_reload else bool(new.command and is_needed)
         old = self.groups.get(name)
-        return keep and bool(old and not old.finished.is_set() and vars(old.settings) == vars(new))
+        return keep and bool(old and not old.finished.is_set() and old.settings.is_like(new))
 
     async def release(self, specs: list[Spec]) -> list[Spec]:
         """Run the release command, if one is among these, and return the others."""
@@ -196,12 +197,13 @@ class Tree:
             if group not in new:
                 await group.roll(generations[name])
             elif group.is_wanted:
+                is_a_successor = old and old.is_wanted and old.ready and not old.finished.is_set()
                 if old and any(is_stop_first(each.settings) for each in (old, group)):
                     displaced.append(old)
                     old.stop(Wanted.STOPPED, "reload", patient=True)
                     await old.close()
                 await group.start()
-                if old and old.is_wanted and old.ready and not old.finished.is_set():
+                if is_a_successor:
                     await group.prove()
                 if type(group) is not Batch:
                     log.info("%s", _summary(group))
@@ -234,12 +236,16 @@ class Tree:
     async def _abandon(
         self, generations: dict[str, Generation], kept: set[BaseGroup], new: set[BaseGroup]
     ) -> None:
-        closing = [self.remove(group, "the start failed") for group in new]
+        is_a_deploy = self._phase == "reloading"  # which cuts no job short
+        closing = [self.remove(group, "the start failed", is_a_deploy) for group in new]
+        # But a long job is not waited for, unless the old workers cannot come back beside it.
+        limits = (inf if is_stop_first(g.settings) else g.settings.grace for g in new)
+        patience = max(limits, default=inf) if is_a_deploy else inf
         try:
             if not self.runtime.stopping:
                 await together(group.roll_back() for group in kept)
                 if closing:
-                    await asyncio.wait(closing)
+                    await asyncio.wait(closing, timeout=None if patience == inf else patience)
         finally:
             for generation in generations.values():
                 generation.retire()
