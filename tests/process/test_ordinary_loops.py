@@ -183,12 +183,13 @@ def test_a_clients_visit_sets_no_bar_for_a_successor(lab):
 def test_a_function_that_is_too_deep_to_read_is_waited_for(lab):
     lab.app(f"""
         async def worker(ctx):
-            note("start", total={" + ".join(["ctx.index"] * 600)})
             while not flag("go"):
                 await asyncio.sleep(0.01)
+                total = {" + ".join(["ctx.index"] * 1300)}
+            note("finished")
     """)
     master = lab.run("app:worker", "-n", 1)
     master.signal(signal.SIGTERM)
     until(lambda: master.group()["state"] == "stopping")
     lab.flag("go")
-    assert master.wait() == 0 and "Traceback" not in master.log
+    assert master.wait() == 0 and "Traceback" not in master.log and lab.notes("finished")

@@ -35,17 +35,19 @@ def _tree(filename: str) -> ast.AST | None:
     source = "".join(linecache.getlines(filename))
     try:
         return compile(source, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)  # type: ignore[no-any-return,unused-ignore]
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError):
         return None
 
 
 @lru_cache(maxsize=1024)
 def _place(code: CodeType, filename: str, offset: int) -> Place:
-    tree, spot = _tree(filename), Spot(*inside.suspension(code, offset))
-    with suppress(RecursionError):  # generated code may nest more deeply than we can follow
-        if tree:
-            return turns.read_frame(tree, code.co_firstlineno, spot)
-    return Place([], Stance.IN_HAND)
+    try:
+        tree, spot = _tree(filename), Spot(*inside.suspension(code, offset))
+        return (
+            turns.read_frame(tree, code.co_firstlineno, spot) if tree else Place([], Stance.IN_HAND)
+        )
+    except RecursionError:  # generated code may nest more deeply than we can follow
+        return Place([], Stance.IN_HAND, closing=True)  # which is never taken to be idle
 
 
 def _place_of(frame: FrameType) -> Place:
@@ -128,7 +130,9 @@ def holds_a_batch(frame: FrameType, loop: Loop) -> bool:
 @lru_cache(maxsize=256)
 def is_callback(code: CodeType) -> bool:
     """Whether its module only hands this function on, as to a client, and never calls it."""
-    nodes = list(ast.walk(tree)) if (tree := _tree(code.co_filename)) else []
+    nodes: list[ast.AST] = []
+    with suppress(RecursionError):
+        nodes += ast.walk(tree) if (tree := _tree(code.co_filename)) else ()
     uses = {n for n in nodes if code.co_name in (getattr(n, "id", 0), getattr(n, "attr", 0))}
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     indirect = (
