@@ -237,9 +237,15 @@ def test_django_gets_all_of_a_large_chunked_upload(lab):
         from django.http import HttpResponse
         from django.urls import path
         settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"])
-        urlpatterns = [path("", lambda request: HttpResponse(sum(map(len, request))))]
+        kept = []
+        urlpatterns = [path("", lambda request: kept.append(request) or HttpResponse(sum(map(len, request))))]
         app = get_wsgi_application()
     """)
     master = lab.run("app:app", "--wsgi", "-b", 0, "-n", 1)
+    worker = psutil.Process(master.pids()[0])
     parts = [b"x" * 99_999 + b"\n"] * 50
     assert request(master.port(), "/", iter(parts)) == (200, b"5000000")
+    after = worker.num_fds()
+    for _ in range(3):
+        request(master.port(), "/", iter(parts))
+    until(lambda: worker.num_fds() <= after)

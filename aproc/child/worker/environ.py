@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import IO, Any
 from urllib.parse import unquote_to_bytes
@@ -87,13 +88,9 @@ async def take_body(
     body: IO[bytes] = tempfile.SpooledTemporaryFile(SMALL) if spools else io.BytesIO()  # noqa: SIM115
     while spools or body.tell() < SMALL:
         event = await receive()
-        if event["type"] != "http.request":
-            return False
-        body.write(event["body"])
-        if body.tell() > _MOST_SPOOLED:
-            headers = [(b"connection", b"close")]
-            await send({"type": "http.response.start", "status": 413, "headers": headers})
-            await send({"type": "http.response.body"})
+        if event["type"] != "http.request" or not await _keep(event["body"], body, send):
+            with suppress(OSError):
+                body.close()
             return False
         if not event["more_body"]:
             if is_chunked:
@@ -105,6 +102,18 @@ async def take_body(
     body.seek(0)
     environ["wsgi.input"] = io.BufferedReader(_Upload(body.read(), more), 1 << 16)
     return True
+
+
+async def _keep(part: bytes, body: IO[bytes], send: Any) -> bool:
+    """Or else answer that there is no room for it."""
+    with suppress(OSError):
+        if body.tell() + body.write(part) <= _MOST_SPOOLED:
+            body.flush()
+            return True
+    headers = [(b"connection", b"close")]
+    await send({"type": "http.response.start", "status": 413, "headers": headers})
+    await send({"type": "http.response.body"})
+    return False
 
 
 class _Upload(io.RawIOBase):

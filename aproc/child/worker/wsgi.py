@@ -11,6 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from math import inf
+from tempfile import SpooledTemporaryFile
 from time import monotonic
 from typing import Any
 
@@ -58,6 +59,7 @@ class _Request(Chore):
         self._loop = loop
 
     def run(self) -> None:
+        given = self.environ["wsgi.input"]
         try:
             body = self._app(self.environ, self._start_response)
             try:
@@ -78,6 +80,8 @@ class _Request(Chore):
         except BaseException as error:
             self.error = RuntimeError(f"the app raised {error!r}")
             self.error.__cause__ = error
+        if type(given) is SpooledTemporaryFile:  # which a cycle in the app would keep on disk
+            given.close()
         self.environ = {}
         self.post(_OVER)
 
