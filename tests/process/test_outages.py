@@ -6,8 +6,8 @@ import time
 from collections import Counter
 
 import pytest
-import redis
-from lab import ROOT, eventually, fixed_port, get, kill, until
+from cluster import Cluster
+from lab import ROOT, eventually, fixed_port, get, until
 from redis.asyncio import BlockingConnectionPool, Redis
 
 import aproc
@@ -43,45 +43,22 @@ def bodies(lab, kind="done"):
 
 @pytest.fixture
 def cluster(lab, needs):
-    """A primary, its replica and a Sentinel, on loopback."""
     needs("redis-server")
-    servers = []
-
-    def start(*lines, sentinel=()):
-        port = fixed_port()
-        path = lab.write(f"{port}.conf", "\n".join([f"port {port}", "bind 127.0.0.1", *lines]))
-        process = lab.spawn(["redis-server", path, *sentinel])
-        until(lambda: "eady to accept" in process.log or "+monitor" in process.log)
-        servers.append((process, redis.Redis("127.0.0.1", port)))
-        return port
-
-    first = start('save ""', "repl-diskless-sync-delay 0")
-    start('save ""', f"replicaof 127.0.0.1 {first}")
-    until(lambda: servers[1][1].info()["master_link_status"] == "up")
-    rules = [f"monitor main 127.0.0.1 {first} 1", "down-after-milliseconds main 1500"]
-    port = start(*(f"sentinel {rule}" for rule in rules), sentinel=["--sentinel"])
-    until(
-        lambda: any(
-            each["master-link-status"] == "ok" for each in servers[2][1].sentinel_slaves("main")
-        )
-    )
-    lab.env["REDIS_URL"] = f"redis+sentinel://127.0.0.1:{port}/main"
-    yield servers
-    for process, client in servers:
-        client.close()
-        kill(process.pid)
+    with Cluster(lab, down_after=1.5) as cluster:
+        lab.env["REDIS_URL"] = cluster.url
+        yield cluster
 
 
 @KINDS
 def test_consumers_and_a_lease_follow_sentinel(lab, cluster, kind):
-    (primary, old), (_, new), _ = cluster
+    old, new = cluster.primary.client, cluster.replica.client
     lab.app(APP)
     lock = ("--singleton", "--lock", lab.env["REDIS_URL"], "--lock-name", "one", "--lock-ttl", 60)
     master = lab.run("app:worker", *lock, "--env", f"KIND={kind}")
     (worker,) = master.pids()
     push(old, kind, "before")
     until(lambda: bodies(lab) and old.wait(1, 1000))
-    kill(primary.pid)
+    cluster.crash(cluster.primary)
     until(lambda: "waiting for Redis" in (master.group()["trouble"] or ""))
     assert master.ask("health").returncode == 1
     until(lambda: new.info()["role"] == "master")
