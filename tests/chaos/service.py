@@ -1,0 +1,199 @@
+"""The service that the chaos test runs, and what can be seen of it from outside."""
+
+import socket
+import sys
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+from lab import fixed_port, until
+
+APP = """
+import spool
+
+queue = aproc.redis.Stream(os.environ["REDIS_URL"], "items", retention=0)
+
+async def web(scope, receive, send):
+    if scope["type"] == "http":
+        note("request", path=scope["path"])
+        await asyncio.sleep(0.01)
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": b"ok"})
+
+def site(environ, start_response):
+    note("request", path=environ["PATH_INFO"])
+    time.sleep(0.01)
+    start_response("200 OK", [])
+    return [b"ok"]
+
+async def consume(ctx):
+    async def handle(item):
+        await asyncio.sleep(0.02)
+        note("item", number=int(item.data[b"number"]))
+    await queue.consume(ctx, handle, concurrency=5, timeout=60)
+
+async def deliver(letter):
+    await asyncio.sleep(0.01)
+    await asyncio.sleep(0.01)
+    note("letter", number=letter)
+
+async def plain(ctx):
+    while True:
+        letter = await spool.pop()
+        await deliver(letter)
+
+async def single(ctx):
+    ctx.ready()
+    while not await ctx.wait_stop(0.02):
+        note("single")
+    await asyncio.sleep(0.05)
+    note("single")
+"""
+# A broker with no acknowledgements. One rename hands a letter over and records who has it, so
+# unlike BLPOP it loses nothing by itself, and every loss has a worker to answer for it.
+SPOOL = """
+import asyncio
+
+async def pop():
+    while True:
+        for name in os.listdir("posted"):
+            try:
+                os.rename(f"posted/{name}", f"taken/{name}-{os.getpid()}")
+            except FileNotFoundError:
+                continue
+            return int(name)
+        await asyncio.sleep(0.02)
+"""
+# It has a child that it never ends, and it goes on for a moment after it is asked to stop.
+PROGRAM = """
+import json, os, signal, socket, time
+
+def beat():
+    with open("notes", "a") as notes:
+        notes.write(json.dumps({"kind": "program", "pid": os.getpid()}) + "\\n")
+
+os.posix_spawnp("sleep", ["sleep", "7200"], os.environ)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+    sock.sendto(b"READY=1", os.environ["NOTIFY_SOCKET"].replace("@", "\\0"))
+while signal.SIGTERM not in signal.sigpending():
+    beat()
+    time.sleep(0.02)
+time.sleep(0.05)
+beat()
+"""
+CONFIG = """
+[workers.web]
+run = "app:web"
+asgi = true
+bind = {web}
+count = 2
+max_jobs = 500
+uvicorn = {{ access_log = false, lifespan = "off" }}
+
+[workers.site]
+run = "app:site"
+wsgi = true
+bind = {site}
+count = 2
+threads = 2
+max_jobs = 500
+
+[workers.consume]
+run = "app:consume"
+count = 2
+max_jobs = 300
+
+[workers.plain]
+run = "app:plain"
+count = 2
+max_age = 10
+
+[workers.single]
+run = "app:single"
+singleton = true
+
+[workers.program]
+command = ["{python}", "-IS", "program.py"]
+ready = "explicit"
+ready_check = ["true"]
+"""
+COUNTS = {"web": 2, "site": 2, "consume": 2, "plain": 2, "single": 1, "program": 1}
+
+
+class Service:
+    def __init__(self, lab, cluster):
+        self.lab = lab
+        self.cluster = cluster
+        self.ports = {"web": fixed_port()}
+        with socket.create_server(("127.0.0.1", self.ports["web"])):
+            self.ports["site"] = fixed_port()
+        lab.env["REDIS_URL"] = cluster.url
+        lab.library("spool.py", SPOOL)
+        lab.write("program.py", PROGRAM)
+        lab.write("aproc.toml", CONFIG.format(python=sys.executable, **self.ports))
+        for folder in ("posted", "taken"):
+            (lab.dir / folder).mkdir()
+        self.deploy()
+        self.start()
+
+    def deploy(self, flaw=""):
+        self.lab.app(APP + flaw, "next.py").rename(self.lab.dir / "app.py")
+
+    def start(self):
+        self.counts, self.stopped = dict(COUNTS), set()
+        self.master = self.lab.run("--max-backoff", 0.5)
+
+    def command(self, *words, code=0):
+        result = self.master.ask(*words)
+        assert result.returncode == code, f"aproc {words}: {result.stdout}{result.stderr}"
+
+    def titles(self):
+        """The live processes of the service, whoever their parent is, and what each is."""
+        found = {}
+        for process in self.lab.processes():
+            with suppress(psutil.Error):
+                title = " ".join(process.cmdline()).strip().removeprefix("aproc: ")
+                if title and not title.startswith("redis-server"):
+                    found[process.pid] = "worker program" if "program.py" in title else title
+        return found
+
+    def titled(self, start):
+        return [pid for pid, title in self.titles().items() if title.startswith(start)]
+
+    def disorder(self):
+        """Why the service is not at rest, as it was last told to be, or None if it is."""
+        status = self.master.status()
+        if not status or status["state"] != "running":
+            return f"the master is not running: {status}"
+        if sorted(group["name"] for group in status["groups"]) != sorted(COUNTS):
+            return f"the groups are not those of the file: {status}"
+        for group in status["groups"]:
+            name, states = group["name"], [worker["state"] for worker in group["workers"]]
+            wanted = ("running", ["ready"] * self.counts[name])
+            if (group["state"], states) != (("stopped", []) if name in self.stopped else wanted):
+                return f"{name} should have {self.counts[name]}, unless in {self.stopped}: {group}"
+            if {each["pid"] for each in group["workers"]} != set(self.titled(f"worker {name}")):
+                return f"status and the process table differ: {group}, {self.titles()}"
+        return self._strays()
+
+    def _strays(self):
+        titles = self.titles()
+        kinds = Counter(title.split()[0] for title in titles.values())
+        if not 1 <= kinds.pop("template", 0) <= len(COUNTS):
+            return f"too few or too many templates: {titles}"
+        del kinds["worker"]
+        if kinds != Counter(master=1, sleep=int("program" not in self.stopped)):
+            return f"something is left over: {titles}"
+        # A zombie is in the tree, and has no title.
+        if (tree := {each.pid for each in self.master.tree()}) != titles.keys() - {self.master.pid}:
+            return f"the master's descendants are {tree}, and not {titles}"
+        return None
+
+    def settle(self):
+        seen = []
+        try:
+            until(lambda: seen.append(self.disorder()) or not seen[-1], 90)
+        except AssertionError as error:
+            error.add_note(f"last seen: {seen[-1:]}")
+            raise

@@ -1,0 +1,44 @@
+"""A master that has replaced thousands of workers is no larger for it."""
+
+import os
+
+import psutil
+from lab import kill, until
+
+
+def test_respawns_leave_the_master_as_it_was(lab, pytestconfig):
+    lab.app("""
+        async def worker(ctx):
+            ctx.ready()
+            if os.path.getsize("lives") >= int(open("quota").read()):
+                await idle(ctx)
+                return
+            with open("lives", "a") as lives:
+                lives.write(".")
+            print("a last word")
+            if os.getpid() % 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise KeyError(os.getpid())
+    """)
+    lab.write("lives", ""), lab.write("quota", "0")
+    master = lab.run("app:worker", "-n", 2, "--max-backoff", 0)
+    (template,) = master.templates()
+
+    def footprint_after(respawns):
+        lab.write("quota.new", str(respawns)).rename(lab.dir / "quota")
+        seen = len(lab.notes("start"))
+        for pid in master.pids():
+            kill(pid)
+        until(lambda: len(lab.notes("start")) == seen + 2, 60 + respawns / 10)
+        assert master.group()["restarts"] >= respawns
+        parts = [psutil.Process(pid) for pid in (master.pid, template)]
+        # The least of a few looks, since the master opens a descriptor now and then.
+        return [(part.memory_info().rss, min(part.num_fds() for _ in range(200))) for part in parts]
+
+    total = pytestconfig.getoption("respawns")
+    early, late = footprint_after(300), footprint_after(300 + total)
+    print(f"\nbytes and descriptors of master and template: {early}; {total} respawns on: {late}")
+    for (memory, descriptors), (later_memory, later_descriptors) in zip(early, late, strict=True):
+        assert later_memory - memory < 1 << 20
+        assert later_descriptors <= descriptors
+    assert os.path.getsize(lab.dir / "lives") >= 300 + total
