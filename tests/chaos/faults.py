@@ -24,6 +24,7 @@ WEIGHTS = {
     "reload_broken_code": 2,
     "restart": 2,
     "restart_broken_code": 1,
+    "interrupt_restart": 2,
     "scale": 3,
     "stop_group": 2,
     "reload_group": 1,
@@ -34,7 +35,7 @@ WEIGHTS = {
 
 def deal(chance, bursts):
     """Bursts of up to three faults. Each kind comes once before any is drawn by its weight."""
-    sizes = [chance.choice([1, 1, 2, 3]) for _ in range(bursts)]
+    sizes = [chance.choice([1, 1, 1, 2, 3]) for _ in range(bursts)]
     more = chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=sum(sizes))
     deck = [*chance.sample(list(WEIGHTS), len(WEIGHTS)), *more][: sum(sizes)]
     chance.shuffle(deck)
@@ -69,15 +70,14 @@ class Faults:
         for group in groups:
             self.outages[group].append((began, time.monotonic()))
 
+    def _groups_of(self, pids):
+        titles = [title for pid, title in self.service.titles().items() if pid in pids]
+        return [g for g in COUNTS if any(title.startswith(f"worker {g}") for title in titles)]
+
     def _kill(self, pid, dependants=()):
-        titles, doomed = self.service.titles(), [pid, *dependants]
-        hit = [
-            group
-            for group in COUNTS
-            if any(titles.get(each, "").startswith(f"worker {group}") for each in doomed)
-        ]
+        doomed = [pid, *dependants]
         self.killed.update(doomed)
-        with self._outage(*hit):
+        with self._outage(*self._groups_of(doomed)):
             kill(pid)
             until(lambda: not any(map(alive, doomed)))
 
@@ -154,6 +154,24 @@ class Faults:
         with self._broken_code():
             self.service.command("restart", code=1)
         self.service.command("reload")
+
+    def interrupt_restart(self):
+        """A kill at any point of a restart. That may fail it, and then a reload must mend it."""
+        client = self.service.lab.start("restart")
+        time.sleep(self.chance.uniform(0.3, 4))
+        if self.chance.random() < 0.5:
+            self.kill_worker()
+            code = client.wait(90)
+        else:  # the master may exec at any moment, and then these workers have nobody
+            template = self._pick("template")
+            kill(template, signal.SIGSTOP)  # so that it forks no more of them
+            self.killed.update(workers := self._workers_of(template))
+            with self._outage(*self._groups_of(workers)):
+                self._kill(template)
+                code = client.wait(90)
+        assert code in (0, 1), client.log
+        if code:
+            self.service.command("reload")
 
     def scale(self):
         group, count = self._running("web", "site", "consume", "plain"), self.chance.randint(1, 4)
