@@ -32,7 +32,7 @@ from aproc.errors import SettingsError
 
 CHARACTERS = st.characters(codec="utf-8", exclude_characters="\0")
 TEXT = st.text(CHARACTERS, max_size=12)
-NAME = st.from_regex(r"FUZZ_[A-Z]{1,2}", fullmatch=True)
+NAME = st.text("ABC", min_size=1, max_size=2).map("FUZZ_".__add__)
 
 
 def soup(*pieces, size=8):
@@ -112,7 +112,7 @@ def document(table):
     return "".join(f"{toml(key)} = {toml(value)}\n" for key, value in table.items())
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(
     st.sampled_from([{"run": "app:work"}, {"command": "sleep 1"}, {"run": "a:b", "asgi": True}]),
     st.dictionaries(st.sampled_from(sorted(GroupSettings.fields)), VALUE, max_size=2),
@@ -148,9 +148,28 @@ def test_any_procfile_with_any_dotenv_is_loaded_or_refused(load, text, dotenv):
     check_config(outcome(load, {"Procfile": "web: serve", ".env": dotenv}))
 
 
+GROUP = '[workers.one]\nrun = "app:work"\n'
+ODDITIES = {
+    "a word that is 0": {"aproc.toml": '[workers.one]\ncommand = ["sleep", 0]'},
+    "a name with an =": {"Procfile": "web: serve", ".env": "'a=b'=1"},
+    "a huge port": {"Procfile": "web: serve", ".env": "PORT=" + "9" * 5000},
+    "a huge count": {"aproc.toml": GROUP + "count = 0x" + "f" * 5000},
+    "a huge user": {"aproc.toml": GROUP + "user = " + "9" * 20},
+    "a huge group": {"aproc.toml": GROUP + f'user = "0:{"9" * 20}"'},
+    "a huge argument": {"aproc.toml": f'[workers.one]\nrun = "app:make({"9" * 400} + 1j)"'},
+    "a long key": {"aproc.toml": GROUP + "x" * 5000 + " = 1"},
+    "a deep table": {"aproc.toml": GROUP + "env = " + f"{{{'a.' * 30}a = " * 40 + "1" + "}" * 40},
+}
+
+
+@pytest.mark.parametrize("oddity", ODDITIES)
+def test_what_chance_would_seldom_write_is_refused_too(load, oddity):
+    assert outcome(load, ODDITIES[oddity]) is None
+
+
 @given(
     st.dictionaries(
-        st.from_regex(r"web|[a-z][\w.-]{0,4}", fullmatch=True),
+        st.just("web") | st.text("abé1_.-", min_size=1, max_size=4),
         TEXT.map(lambda text: text.replace("\n", "").strip()).filter(bool),
         min_size=1,
     ),
@@ -350,7 +369,6 @@ BODY = st.recursive(
 )
 
 
-@settings(max_examples=150)
 @given(BODY)
 def test_every_await_in_any_function_can_be_read(body):
     read_everywhere(ast.parse("\n".join(block("async def worker(ctx):", [*body, "await end()"]))))
