@@ -69,8 +69,8 @@ class Host:
         self.heal()
         hub.introduce("hub", number)
 
-    def run(self):
-        env = {"HOST": self.name, "APROC_RUN_DIR": str(self._lab.dir / f"run-{self.name}")}
+    def run(self, **env):
+        env |= {"HOST": self.name, "APROC_RUN_DIR": str(self._lab.dir / f"run-{self.name}")}
         self.master = self._lab.spawn([*self._inside.enter, *APROC, "run"], env=env).up()
 
     def cut(self):

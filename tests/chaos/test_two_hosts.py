@@ -45,6 +45,11 @@ CONFIG = f"""
     lock_name = "tick"
     lock_ttl = {TTL}
 """
+# With this the second host comes to each tick once the first has let go of the lease again.
+SLOW_CLOCK = """
+    import time
+    time.time = lambda real=time.time: real() - 0.7
+"""
 
 
 @pytest.fixture
@@ -59,7 +64,8 @@ def hosts(lab, needs):
     first, second = network.add_host("first"), network.add_host("second")
     first.run()
     lab.noted("single"), lab.noted("run")
-    second.run()
+    slow = lab.write("slow/sitecustomize.py", SLOW_CLOCK).parent
+    second.run(PYTHONPATH=f"{slow}:{lab.env.get('PYTHONPATH', '')}".rstrip(":"))
     until(lambda: stands_by(second) and second.master.group("tick")["skipped"])
     return first, second
 
@@ -84,6 +90,16 @@ def carries_on(lab, host, ticks=2):
         return done["single"] and done["tick"] >= ticks
 
     until(has_done_so, 90)
+
+
+def compete(hosts):
+    """Wait until a few more ticks have been asked for by both hosts."""
+
+    def refusals():
+        return sum(host.master.log.count("another host runs tick") for host in hosts)
+
+    before = refusals()
+    until(lambda: refusals() >= before + 3)
 
 
 def stop(lab, host):
@@ -117,8 +133,7 @@ def test_a_holder_that_is_cut_off_is_dead_before_the_other_host_takes_over(lab, 
     first.heal()
     until(lambda: stands_by(first))
     assert first.master.ask("health").returncode == 0
-    seen = len(lab.notes("tick"))
-    lab.noted("tick", seen + 4)  # for which both hosts compete
+    compete(hosts)
     stop(lab, second)
     carries_on(lab, first)
     stop(lab, first)
@@ -136,8 +151,7 @@ def test_a_standby_that_is_cut_off_starts_nothing_and_can_take_over_afterwards(l
 
     second.heal()
     until(lambda: stands_by(second))
-    seen = len(lab.notes("tick"))
-    lab.noted("tick", seen + 4)
+    compete(hosts)
     stop(lab, first)
     carries_on(lab, second)
     stop(lab, second)
