@@ -33,8 +33,9 @@ async def consume(ctx):
     await queue.consume(ctx, handle, concurrency=5, timeout=60)
 
 async def deliver(letter):
-    await asyncio.sleep(0.01)
-    await asyncio.sleep(0.01)
+    # Now and then for so long that a drain could take it for a wait for the next.
+    await asyncio.sleep(0.03 if letter % 25 else 1.3)
+    await asyncio.sleep(0.03)
     note("letter", number=letter)
 
 async def plain(ctx):

@@ -50,7 +50,7 @@ class Traffic:
     def _post(self):
         self._lab.write(f"posted/{self._letters}", "")
         self._letters += 1
-        time.sleep(0.03)
+        time.sleep(0.15)
 
     def wait_until_taken(self):
         until(lambda: not self._service.cluster.primary.client.xlen("items"), 90)
