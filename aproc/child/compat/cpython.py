@@ -28,8 +28,12 @@ def run_exit_hooks() -> None:
 def disown_finalizers() -> None:
     """Leave the finalizers made so far, such as a TemporaryDirectory's, to the parent process."""
     if weakref := sys.modules.get("weakref"):
-        for finalizer in list(weakref.finalize._registry):
-            finalizer.atexit = False
+        finalize = weakref.finalize
+        first_own, select = next(finalize._index_iter), finalize._select_for_exit
+        # Only at the exit, since to go through them now would copy a page for each.
+        finalize._select_for_exit = lambda: [
+            each for each in select() if finalize._registry[each].index > first_own
+        ]
 
 
 def environment() -> dict[bytes, bytes]:

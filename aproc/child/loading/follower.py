@@ -60,8 +60,11 @@ class Follower:
         warmth.add(lesson)
         self._open.append(lesson)
         with self._taking(lesson):
-            if self._attempt(report.module, lesson):
-                lesson.after = Surroundings.now()
+            if (
+                self._attempt(report.module, lesson)
+                and (now := Surroundings.now()) != lesson.before
+            ):
+                lesson.after = now
 
     def end(self, report: Imported) -> None:
         self._warmth.known.update(report.modules, report.fragile)

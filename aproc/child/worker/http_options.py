@@ -27,7 +27,7 @@ _OURS = {
 
 
 def configure(plan: Plan, **defaults: Any) -> Config:
-    options, known = plan.settings.uvicorn, inspect.signature(Config).parameters
+    options, known = plan.settings.uvicorn, inspect.getargs(Config.__init__.__code__).args[1:]
     for key in options:
         if key in _OURS:
             raise SettingsError(f"uvicorn's {key} has no effect here; use aproc's {_OURS[key]}")
