@@ -12,6 +12,7 @@ from benchmarks.common import DOCS, Tree, goals, scratch, table
 SYSTEMS = {
     "aproc": (peers.aproc, True, True),
     "aproc --asgi": (peers.aproc_asgi, True, True),
+    "aproc.Supervisor": (peers.aproc_embedded, True, True),
     "gunicorn": (peers.gunicorn, True, False),
     "gunicorn --preload": (peers.gunicorn_preload, False, True),
     "uvicorn": (peers.uvicorn, True, False),
@@ -58,9 +59,8 @@ def live_through(tree, count, deploy, settling=0):
 
 def trial(name, app, count):
     command, reloads, _ = SYSTEMS[name]
-    settling = (
-        6 if name == "granian" else 0
-    )  # it takes an earlier death for a crash loop, and exits
+    # granian takes an earlier death for a crash loop, and exits.
+    settling = 6 if name == "granian" else 0
     with scratch() as directory, Tree(command(directory, count), directory, BENCH_APP=app) as tree:
         return live_through(tree, count, (lambda: None) if reloads else None, settling)
 
@@ -125,7 +125,7 @@ def chart(results, title):
 
 
 def run():
-    shapes = {("heavy", 8): 1, ("heavy", 64): 1}
+    shapes = {("heavy", 8): 3, ("heavy", 64): 1}
     results = {(app, count): measure(app, count, rounds) for (app, count), rounds in shapes.items()}
     yield verdicts(results["heavy", 8], results["heavy", 64])
     for (app, count), found in results.items():

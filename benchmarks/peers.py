@@ -12,6 +12,10 @@ def aproc_asgi(directory, count, app="service:app", port=0):
     return [tool("aproc"), "run", app, "-n", count, *options]
 
 
+def aproc_embedded(directory, count):
+    return [PYTHON, APPS / "embedded.py", count]
+
+
 def gunicorn(directory, count, app="service:app", port=0, kind="asgi"):
     options = ["-k", kind, "-b", f"127.0.0.1:{port}", "--no-control-socket"]
     return [tool("gunicorn"), app, "-w", count, *options]
