@@ -5,7 +5,7 @@ import dis
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from types import AsyncGeneratorType, CodeType, FrameType
 from typing import Any
@@ -73,6 +73,23 @@ def is_about_to_run(task: asyncio.Task[Any]) -> bool:
     """What it awaits has come, so to cancel it now would throw that away."""
     waiter = task._fut_waiter  # type: ignore[attr-defined]
     return waiter is None or waiter.done()
+
+
+def when_any_wakes(tasks: Iterable[asyncio.Task[Any]], callback: Callable[[], object]) -> None:
+    """Call back once, as soon as one of these has got what it awaits."""
+    waiters = [task._fut_waiter for task in tasks]  # type: ignore[attr-defined]
+
+    def on_wake(_: object) -> None:
+        if waiters:
+            while waiters:
+                waiters.pop().remove_done_callback(on_wake)
+            callback()
+
+    if None in waiters:
+        callback()
+    else:
+        for waiter in waiters:
+            waiter.add_done_callback(on_wake)
 
 
 def withhold_result(task: asyncio.Task[Any]) -> Callable[[], None]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from aproc._wire.board import STARTED, Row
 from aproc._wire.channel import Message
 from aproc._wire.kinds import OnStop
 from aproc._wire.messages import Milestone
+from aproc.child.compat.tasks import when_any_wakes
 from aproc.child.loading.project import Project
 from aproc.child.worker.consuming import FailureLog
 from aproc.child.worker.context import Context
@@ -85,8 +87,9 @@ class Internals:
             return
         if self._loops.find_consumers():
             self.reach(Milestone.WORKING)
-        elif monotonic() < until:
-            self.loop.call_later(_NEXT_LOOK, self._look_for_loop, until)
+        elif monotonic() < until:  # until a task wakes, there is nothing new to see
+            again = partial(self.loop.call_later, _NEXT_LOOK, self._look_for_loop, until)
+            when_any_wakes(self.tasks(), again)
 
     def reach(self, milestone: Milestone) -> None:
         if milestone > self.reached:
