@@ -11,6 +11,7 @@ import textwrap
 import pytest
 from lab import ROOT
 
+import aproc
 from aproc.child.compat import cpython, tasks
 from aproc.child.compat.uvicorn import (
     Config,
@@ -18,6 +19,7 @@ from aproc.child.compat.uvicorn import (
     hang_up,
     hang_up_after,
     has_left,
+    is_answered,
     unsent_bytes,
 )
 
@@ -105,7 +107,7 @@ async def test_an_engine_serves_a_lifespan_a_request_and_a_websocket(ws):
     assert await engine.start_up()
     await engine.tick()
     async with await asyncio.get_running_loop().create_server(
-        engine.protocol_factory(), "127.0.0.1"
+        engine.protocol_factory(aproc.TimerWheel().call_later), "127.0.0.1"
     ) as server:
         host, port = server.sockets[0].getsockname()
         reader, writer = await asyncio.open_connection(host, port)
@@ -201,6 +203,7 @@ async def test_a_requests_connection_can_be_watched_and_dropped():
     seen = asyncio.Queue()
 
     async def app(scope, receive, send):
+        assert receive.__self__.response_complete is is_answered(receive) is False
         hang_up_after(receive)
         seen.put_nowait((has_left(receive), receive.__self__.keep_alive, unsent_bytes(receive)))
         hang_up(receive)
@@ -209,9 +212,21 @@ async def test_a_requests_connection_can_be_watched_and_dropped():
 
     config = Config(app, lifespan="off", log_config=None)
     config.load()
-    factory = Engine(config, app).protocol_factory()
+    factory = Engine(config, app).protocol_factory(aproc.TimerWheel().call_later)
     ours, theirs = socket.socketpair()
     with ours:
         await asyncio.get_running_loop().connect_accepted_socket(factory, theirs)
         ours.sendall(b"GET / HTTP/1.1\r\nHost: h\r\n\r\n")
         assert [await seen.get(), await seen.get()] == [(False, False, 0), True]
+
+
+async def test_the_first_task_to_wake_is_heard_of_once():
+    event, heard = asyncio.Event(), []
+    waiting = [asyncio.create_task(event.wait()) for _ in range(3)]
+    await asyncio.sleep(0)
+    tasks.when_any_wakes(waiting, lambda: heard.append("woke"))
+    await asyncio.sleep(0)
+    assert not heard
+    event.set()
+    await asyncio.wait(waiting)
+    assert heard == ["woke"]

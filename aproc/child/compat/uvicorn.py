@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from aproc._extras import check_version, missing_extra
@@ -29,11 +30,15 @@ class Engine:
         self._lifespan = config.lifespan_class(config)
         self.requests: set[asyncio.Task[Any]] = self._state.tasks
 
-    def protocol_factory(self) -> Callable[[], asyncio.Protocol]:
+    def protocol_factory(self, call_later: Callable[..., Any]) -> Callable[[], asyncio.Protocol]:
+        """uvicorn arms and cancels a timer for each request, so it is given a quicker way to."""
+        loop = asyncio.get_running_loop()
+        names = (name for name in vars(asyncio.AbstractEventLoop) if not name.startswith("_"))
+        # Copied, since a `__getattr__` would slow down every look-up.
+        methods = {name: getattr(loop, name) for name in names if hasattr(loop, name)}
+        quicker = SimpleNamespace(**methods | {"call_later": call_later})
         make: Any = self._config.http_protocol_class
-        return partial(
-            make, config=self._config, server_state=self._state, app_state=self._lifespan.state
-        )
+        return partial(make, self._config, self._state, self._lifespan.state, quicker)
 
     async def start_up(self) -> bool:
         """Run the start of the lifespan. False if it failed."""
@@ -69,6 +74,10 @@ class Engine:
 def has_left(receive: Any) -> bool:
     """Whether the client of a request has gone. To ask `receive` would take a part of the body."""
     return bool(getattr(getattr(receive, "__self__", None), "disconnected", False))
+
+
+def is_answered(receive: Any) -> bool:
+    return bool(getattr(getattr(receive, "__self__", None), "response_complete", False))
 
 
 def hang_up_after(receive: Any) -> None:

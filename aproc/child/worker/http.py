@@ -7,13 +7,15 @@ from collections.abc import Awaitable
 from time import monotonic
 from typing import Any
 
-from aproc.child.compat.uvicorn import Config, Engine, hang_up_after
+from aproc.child.compat.uvicorn import Config, Engine, hang_up_after, is_answered
 from aproc.child.worker.checkup import check_path
+from aproc.child.worker.drain import Drain
 from aproc.child.worker.internals import Internals
-from aproc.child.worker.jobs import Overrun
+from aproc.child.worker.jobs import Job, Overrun
 from aproc.child.worker.serving import Acceptor, ChoosyAcceptor
 from aproc.child.worker.threads import Threads
 from aproc.errors import StartError
+from aproc.timers import TimerWheel
 
 _CLOSE = (b"connection", b"close")
 
@@ -24,6 +26,33 @@ class _ServerError(Exception):
     """Makes a job fail whose response was 500 or more."""
 
 
+class _Exchange(Job):
+    """One request. For speed it only notes the head of the response, for whoever looks later."""
+
+    __slots__ = ("drain", "head", "receive", "scope", "send")
+
+    drain: Drain
+    head: Event | None
+    receive: Any
+    scope: Event
+    send: Any
+
+    def respond(self, event: Event) -> Any:
+        if self.head is None:
+            # In a drain each response closes its connection, so clients leave by themselves.
+            if self.drain.begun:
+                event = {**event, "headers": [*event.get("headers", ()), _CLOSE]}
+            self.head = event
+        return self.send(event)
+
+    @property
+    def is_an_open_stream(self) -> bool:
+        """What the app does after the end of one is ordinary work."""
+        if not self.head or self.scope["method"] != "GET" or is_answered(self.receive):
+            return False
+        return any(value[:17] == b"text/event-stream" for _, value in self.head.get("headers", ()))
+
+
 class _Requests:
     """The app as uvicorn calls it: each request is a job."""
 
@@ -31,10 +60,9 @@ class _Requests:
         # A middleware is quicker to call by its method.
         self._app = app.__call__ if inspect.ismethod(app.__call__) else app
         self._jobs = internals.jobs
-        self._job = internals.jobs.job if timed else internals.jobs.untimed_job
+        self._timeout = internals.settings.job_timeout if timed else None
         self._drain = internals.drain
-        self._streams: dict[Any, Any] = {}  # the `receive` of each event stream, by its task
-        self._ended: set[Any] = set()
+        self._ended: set[_Exchange] = set()
         self.start_up_errors: list[str] = []
 
     async def handle(self, scope: Event, receive: Any, send: Any) -> None:
@@ -42,48 +70,38 @@ class _Requests:
             _trust_the_proxy(scope)
         if scope["type"] != "http":
             return await self._handle_other(scope, receive, send)
-        status, job = 0, self._job()
-
-        def respond(event: Event) -> Any:
-            nonlocal status
-            if not status:
-                status, headers = event.get("status", 0), event.get("headers", ())
-                for _, value in headers if type(headers) is list else ():
-                    if value[:17] == b"text/event-stream" and scope["method"] == "GET":
-                        self._streams[job.task] = receive
-                # In a drain each response closes its connection, so clients leave by themselves.
-                if self._drain.begun:
-                    event = {**event, "headers": [*headers, _CLOSE]}
-            elif self._streams and not event.get("more_body"):  # what follows is ordinary work
-                self._streams.pop(job.task, None)
-            return send(event)
-
+        job = self._jobs.of_sort(_Exchange, self._timeout)
+        job.scope, job.receive, job.send = scope, receive, send
+        job.drain, job.head = self._drain, None
+        job.enter()
         try:
-            async with job:
-                try:
-                    await self._app(scope, receive, respond)
-                except asyncio.CancelledError:
-                    if job.task not in self._ended:
-                        raise
-                    await send({"type": "http.response.body"})
-                if status >= 500:
-                    raise _ServerError
-        except _ServerError:
-            pass
-        except Overrun:  # which has been logged, with its stack
-            if not status:
-                await send({"type": "http.response.start", "status": 504, "headers": [_CLOSE]})
-                await send({"type": "http.response.body"})
-        finally:
-            if self._streams:
-                self._streams.pop(job.task, None)
+            await self._app(scope, receive, job.respond)
+        except BaseException as error:
+            return await self._fail(job, error)
+        if job.head and job.head.get("status", 0) >= 500:
+            job.leave(_ServerError, _ServerError())
+        else:
+            job.leave()
+
+    async def _fail(self, job: _Exchange, error: BaseException) -> None:
+        if isinstance(error, asyncio.CancelledError) and job in self._ended:
+            job.leave()
+        else:
+            job.leave(type(error), error)
+            if not isinstance(error, Overrun):  # which has been logged, with its stack
+                raise error
+            if job.head:
+                return
+            await job.send({"type": "http.response.start", "status": 504, "headers": [_CLOSE]})
+        await job.send({"type": "http.response.body"})
 
     def end_streams(self) -> None:
         """They would never end. A browser connects again, and says how far it had got."""
-        for task in self._streams.keys() - self._ended:
-            self._ended.add(task)
-            hang_up_after(self._streams[task])
-            task.cancel()
+        for job in self._jobs.open():
+            if type(job) is _Exchange and job not in self._ended and job.is_an_open_stream:
+                self._ended.add(job)
+                hang_up_after(job.receive)
+                job.task.cancel()
 
     async def _handle_other(self, scope: Event, receive: Any, send: Any) -> None:
         async def noting_failure(event: Event) -> None:
@@ -109,9 +127,10 @@ async def serve(internals: Internals, config: Config, threads: Threads | None = 
     """With `threads`, the app keeps its own time, and a connection is taken only for a free one."""
     requests = _Requests(internals, config.loaded_app, timed=not threads)
     engine, drain = Engine(config, requests.handle), internals.drain
-    acceptor = Acceptor(internals, engine.protocol_factory(), ssl=config.ssl)
+    protocol = engine.protocol_factory(TimerWheel().call_later)
+    acceptor = Acceptor(internals, protocol, ssl=config.ssl)
     if threads:
-        acceptor = ChoosyAcceptor(internals, engine.protocol_factory(), threads, ssl=config.ssl)
+        acceptor = ChoosyAcceptor(internals, protocol, threads, ssl=config.ssl)
     if not await _quietly(engine.start_up()):
         raise StartError("the app's lifespan start-up failed", "".join(requests.start_up_errors))
     try:
@@ -119,7 +138,7 @@ async def serve(internals: Internals, config: Config, threads: Threads | None = 
         internals.timers.every(1, engine.tick)
         if isinstance(path := internals.settings.ready_check, str):
             with internals.jobs.off_the_record():
-                await check_path(engine.protocol_factory(), path)
+                await check_path(protocol, path)
         await acceptor.start()
         internals.imply_ready()
         drain.targets = lambda: engine.requests  # so that the lifespan ends even after grace

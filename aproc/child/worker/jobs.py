@@ -15,7 +15,7 @@ from heapq import heappop, heappush
 from math import inf, nextafter
 from time import monotonic
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from aproc._config import values
 from aproc._text import seconds
@@ -39,9 +39,20 @@ from aproc._wire.board import (
 from aproc.child.worker import stacks
 from aproc.timers import TimerWheel
 
+J = TypeVar("J", bound="Job")
+
 _FIRST_BUCKET = BUCKETS.start
 LONG_JOB = 300.0  # seconds after which a job with no timeout is logged
 _RECANCEL = 1.0  # libraries swallow cancellations, so one is not enough
+
+
+class _AtOnce:
+    """An awaitable that is already over."""
+
+    __await__ = ().__iter__
+
+
+_AT_ONCE = _AtOnce()
 
 
 class Overrun(Exception):
@@ -75,7 +86,7 @@ class Job:
     def task(self) -> asyncio.Task[Any]:
         return self._task  # type: ignore[no-any-return]
 
-    async def __aenter__(self) -> None:
+    def enter(self) -> Any:
         if self._task is not None:
             raise RuntimeError("a job can be entered only once; call ctx.job() for each")
         jobs = self._jobs
@@ -107,13 +118,14 @@ class Job:
                 del jobs.timed[deadline]
                 raise ValueError("the timeout is not a number")
         row[STARTED] += 1.0
+        return _AT_ONCE
 
-    async def __aexit__(
+    def leave(
         self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        trace: TracebackType | None = None,
+    ) -> Any:
         jobs = self._jobs
         if self._timeout is None:
             jobs.untimed.remove(self)
@@ -133,6 +145,10 @@ class Job:
             row[DONE] += 1.0
         else:
             jobs.close(self, error)
+        return _AT_ONCE
+
+    # Neither waits, so a server can call them with no coroutine round each.
+    __aenter__, __aexit__ = enter, leave
 
 
 class _Endless(Job):
@@ -141,13 +157,13 @@ class _Endless(Job):
     __slots__ = ()
 
     async def __aenter__(self) -> None:
-        await super().__aenter__()
+        self.enter()
         self._began = inf  # how long a client stays says nothing of latency
         self._jobs.row[LASTING] += 1
 
     async def __aexit__(self, *outcome: Any) -> None:
         self._jobs.row[LASTING] -= 1
-        await super().__aexit__(*outcome)
+        self.leave(*outcome)
 
 
 class Jobs:
@@ -187,16 +203,15 @@ class Jobs:
         job._timeout = self._timeout if timeout is None else timeout
         return job
 
-    def untimed_job(self) -> Job:
-        job = Job()
-        job._jobs, job._task, job._timeout = self, None, None
+    def of_sort(self, sort: type[J], timeout: float | None) -> J:
+        """With exactly this timeout, whatever the default."""
+        job = sort()
+        job._jobs, job._task, job._timeout = self, None, timeout
         return job
 
     def endless(self) -> Job:
-        """A job that is meant to stay open, whatever the default timeout."""
-        job = _Endless()
-        job._jobs, job._task, job._timeout = self, None, None
-        return job
+        """A job that is meant to stay open."""
+        return self.of_sort(_Endless, None)
 
     def connection(self) -> Job:
         """A job that only has a timeout if `job_timeout` gives one, and is otherwise endless."""
@@ -229,8 +244,11 @@ class Jobs:
     def busy(self) -> bool:
         return bool(self.untimed or self.timed or self._overdue)
 
+    def open(self) -> list[Job]:
+        return [*self.untimed, *self.timed.values(), *self._overdue]
+
     def tasks(self) -> set[asyncio.Task[Any]]:
-        return {job._task for job in (*self.untimed, *self.timed.values(), *self._overdue)}
+        return {job._task for job in self.open()}
 
     def publish_last_deadline(self) -> None:
         self.row[LAST_DEADLINE] = max(self.timed, default=0.0)
