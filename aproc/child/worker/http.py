@@ -26,7 +26,7 @@ class _ServerError(Exception):
     """Makes a job fail whose response was 500 or more."""
 
 
-class _Exchange(Job):
+class _HttpJob(Job):
     """One request. For speed it only notes the head of the response, for whoever looks later."""
 
     __slots__ = ("drain", "head", "receive", "scope", "send")
@@ -62,7 +62,7 @@ class _Requests:
         self._jobs = internals.jobs
         self._timeout = internals.settings.job_timeout if timed else None
         self._drain = internals.drain
-        self._ended: set[_Exchange] = set()
+        self._ended: set[_HttpJob] = set()
         self.start_up_errors: list[str] = []
 
     async def handle(self, scope: Event, receive: Any, send: Any) -> None:
@@ -70,7 +70,7 @@ class _Requests:
             _trust_the_proxy(scope)
         if scope["type"] != "http":
             return await self._handle_other(scope, receive, send)
-        job = self._jobs.of_sort(_Exchange, self._timeout)
+        job = self._jobs.of_sort(_HttpJob, self._timeout)
         job.scope, job.receive, job.send = scope, receive, send
         job.drain, job.head = self._drain, None
         job.enter()
@@ -83,7 +83,7 @@ class _Requests:
         else:
             job.leave()
 
-    async def _fail(self, job: _Exchange, error: BaseException) -> None:
+    async def _fail(self, job: _HttpJob, error: BaseException) -> None:
         if isinstance(error, asyncio.CancelledError) and job in self._ended:
             job.leave()
         else:
@@ -98,7 +98,7 @@ class _Requests:
     def end_streams(self) -> None:
         """They would never end. A browser connects again, and says how far it had got."""
         for job in self._jobs.open():
-            if type(job) is _Exchange and job not in self._ended and job.is_an_open_stream:
+            if type(job) is _HttpJob and job not in self._ended and job.is_an_open_stream:
                 self._ended.add(job)
                 hang_up_after(job.receive)
                 job.task.cancel()
