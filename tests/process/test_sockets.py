@@ -125,8 +125,11 @@ async def own_server(ctx):
         for _ in range(3):
             pid = int(talk(lab.dir / "s.sock"))
             until(lambda: pid not in [w["pid"] for w in master.group()["workers"]])
+        (pid,) = master.pids()
         second = lab.aproc("run", target, "-b", "./s.sock", "--name", "second")
         assert second.returncode == 1 and "in use" in second.stderr
+        # Its probe was a job too, and asyncio's own server drops a client that comes as it closes.
+        until(lambda: pid not in [w["pid"] for w in master.group()["workers"]])
         assert talk(lab.dir / "s.sock")
         assert master.stop() == 0
         assert not list(lab.dir.glob("s.sock*"))
