@@ -254,12 +254,17 @@ async def test_a_handler_with_a_loop_of_its_own_is_no_idle_consumer(cooperative)
     assert sorted(broker.done) == [0, 1]
 
 
-async def test_a_client_with_a_backlog_cannot_call_back_for_ever():
+@pytest.mark.parametrize("in_step", [False, True])
+async def test_a_client_with_a_backlog_cannot_call_back_for_ever(in_step):
     broker, begun = Broker(iter(())), []
 
     async def on_message(item):
         begun.append(item)
-        await broker.deliver(item)
+        if not in_step:
+            return await broker.deliver(item)
+        for _ in range(3):  # so that all end in one turn of the loop, and none is running
+            await asyncio.sleep(0)
+        broker.done.append(item)
 
     async def worker(ctx):
         numbers, tasks = itertools.count(), set()

@@ -83,7 +83,7 @@ class Drain:
         elif interrupt and self._on_stop is OnStop.FINISH_TURN and not self.targets:
             self._loop.call_later(_SLOW_STEP, self._look_for_idlers)
 
-    def _look(self) -> None:
+    def _look(self, doubts: int = 2) -> None:
         if not self._watching:
             return
         if self._on_stop is OnStop.INTERRUPT and not self._jobs.used:
@@ -92,6 +92,9 @@ class Drain:
             waiting = self._loops.look(hurried=monotonic() >= self._hurry_at)
         if waiting is None or self._jobs.busy or self._timers.finish():
             self._loop.call_later(_STEP, self._look)
+            return
+        if doubts:  # between two of a client's callbacks there is a turn of the loop with neither
+            self._loop.call_soon(self._look, doubts - 1)
             return
         main = self.main
         if main and not main.done() and not self._loops.was_stopped(main):
