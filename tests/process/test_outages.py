@@ -61,7 +61,9 @@ def test_consumers_and_a_lease_follow_sentinel(lab, cluster, kind):
     cluster.crash(cluster.primary)
     until(lambda: "waiting for Redis" in (master.group()["trouble"] or ""))
     assert master.ask("health").returncode == 1
-    until(lambda: new.info()["role"] == "master")
+    # Sentinel is asked, since it drops the replica's clients as it promotes it.
+    watcher = cluster.sentinel.client
+    until(lambda: watcher.sentinel_master("main")["port"] == cluster.replica.port, 90)
     push(new, kind, "after")
     until(lambda: "after" in bodies(lab) and master.group()["ready"])
     new.pexpire("aproc:{one}:lease", 20_000)

@@ -6,6 +6,7 @@ import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -227,7 +228,9 @@ def test_flask_from_a_factory_and_the_flag_that_it_needs(lab):
     assert "only literals" in lab.aproc("run", "app:create_app(os.sep)", "--wsgi").stderr
     master = lab.run(target, "--wsgi", "-b", 0, env={"WEB_CONCURRENCY": "3"})
     assert get(master.port("create_app")) == (200, "a:ba:b") and len(master.pids()) == 3
-    assert max(psutil.Process(pid).num_threads() for pid in master.pids()) == 2
+    for pid in master.pids():  # an older libuv has the kernel run a thread of its own
+        names = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/comm")]
+        assert 1 <= sum(not name.startswith("iou-") for name in names) <= 2
 
 
 def test_django_gets_all_of_a_large_chunked_upload(lab):
