@@ -5,7 +5,7 @@ import sys
 import pytest
 
 HOST = """
-    import functools, multiprocessing, pickle, resource
+    import functools, multiprocessing, pickle
 
     def decorated(function):
         @functools.wraps(function)
@@ -62,7 +62,8 @@ HOST = """
         text = "x" * 5_000_000
         async with aproc.Pool(1) as pool:
             await asyncio.gather(*(pool.call(count, text, n) for n in range(200)))
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 300_000
+        # Not ru_maxrss, which begins at the size of the process that started this one.
+        assert int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) < 300_000
 
     async def calls_fail_if_the_template_cannot_come_back():
         os.mkdir("home")
