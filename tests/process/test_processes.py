@@ -146,8 +146,12 @@ def test_mass_kills_are_each_logged_once_and_leak_nothing(lab):
         for pid in pids:
             kill(pid)
     until(lambda: len(set(master.pids()) - set(killed)) == 16)
-    logged = re.findall(r"\(PID (\d+)\) was killed by SIGKILL; restarting it", master.log)
-    assert sorted(map(int, logged)) == sorted(killed)
+    # The master does not wait over a second for a template that is kept from the CPU.
+    death = (
+        r"\(PID (\d+)\) (?:was killed by SIGKILL|ended, and its status was lost.*); restarting it"
+    )
+    until(lambda: len(re.findall(death, master.log)) >= len(killed))
+    assert sorted(map(int, re.findall(death, master.log))) == sorted(killed)
     until(lambda: process.num_fds() <= before[0] and template.num_fds() <= before[1])
     assert len(master.tree()) == 17
 
