@@ -64,9 +64,10 @@ def load(words: list[str], given: Given, here: str) -> Config:
     config = _load(words, given, here)
     guarded = [group for group in config.groups if group.cron or group.singleton]
     jobs = Counter((job_key(group), group.chdir) for group in guarded)
+    is_an_app = any(group.run for group in config.groups)
     for group in config.groups:
         require_lock_name(group, None)
-        group.is_in_an_app = any(each.run for each in config.groups)
+        group.is_in_an_app = is_an_app
         if jobs[job_key(group), group.chdir] > 1:
             group.has_a_twin = True
         if config.master.debug:  # a prompt may be left open for any time
