@@ -197,12 +197,9 @@ class Service(BaseGroup):
 
     def inherit(self, legacy: Legacy) -> None:
         super().inherit(legacy)
-        is_alike = all(
-            legacy["settings"][k] == getattr(self.settings, k) for k in ("run", "command")
-        )
-        if is_alike and not rollout.is_stop_first(
-            self.settings
-        ):  # or no old worker is left to keep
+        before, now = legacy["settings"], self.settings
+        is_alike = (before["run"], before["command"]) == (now.run, now.command)
+        if is_alike and not rollout.is_stop_first(now):  # or no old worker is left to keep
             self._bar = Milestone(legacy["bar"])
         self.count = rules.next_count(legacy["count"], legacy["settings"]["count"], self.settings)
 

@@ -10,7 +10,6 @@ import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
-from math import inf
 from time import monotonic
 from typing import Any, Literal, TypeVar
 
@@ -239,13 +238,13 @@ class Tree:
         is_a_deploy = self._phase == "reloading"  # which cuts no job short
         closing = [self.remove(group, "the start failed", is_a_deploy) for group in new]
         # But a long job is not waited for, unless the old workers cannot come back beside it.
-        limits = (inf if is_stop_first(g.settings) else g.settings.grace for g in new)
-        patience = max(limits, default=inf) if is_a_deploy else inf
+        is_bounded = is_a_deploy and not any(is_stop_first(group.settings) for group in new)
+        patience = max((group.settings.grace for group in new), default=0) if is_bounded else None
         try:
             if not self.runtime.stopping:
                 await together(group.roll_back() for group in kept)
                 if closing:
-                    await asyncio.wait(closing, timeout=None if patience == inf else patience)
+                    await asyncio.wait(closing, timeout=patience)
         finally:
             for generation in generations.values():
                 generation.retire()

@@ -51,10 +51,9 @@ class FailureLog:
         if sentry := sys.modules.get("sentry_sdk"):  # as its own integration of a task queue would
             sentry.capture_exception(error)
         trail = [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__)]
-        log = self._log()
         if (more := self.allows((type(error), *trail[-1:]))) is None:
             return
-        found = stacks.failure_of(error)
+        log, found = self._log(), stacks.failure_of(error)
         words, cause = (what, found.reason, more), (type(error), error, error.__traceback__)
         record = log.makeRecord(log.name, logging.ERROR, "", 0, "%s failed: %s%s", words, cause)
         is_ours = isinstance(error.__cause__, asyncio.CancelledError)  # it names its line
