@@ -3,9 +3,13 @@
 import hashlib
 import http.client
 import json
+import re
 import socket
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -60,6 +64,8 @@ APP = """
             note("hang")
             while not flag("go"):  # stuck here
                 time.sleep(0.01)
+        if path == "/large":
+            return [open("blob", "rb").read()]
         if path == "/file":
             return environ["wsgi.file_wrapper"](open("blob", "rb"))
         if path.startswith("/env"):
@@ -179,6 +185,55 @@ def test_a_worker_with_no_free_thread_takes_no_connection(lab, serve):
         others = {get(port)[1] for _ in range(50)}
         lab.flag("go")
         assert hanging.result()[0] == 200 and len(others - {str(busy.pid)}) == len(others) == 1
+
+
+@pytest.mark.parametrize("loop", ["uvloop", "asyncio"])
+@pytest.mark.parametrize("parser", ["httptools", "h11"])
+def test_requests_that_came_before_their_connections_were_taken(lab, serve, loop, parser):
+    (lab.dir / "blob").write_bytes(blob := bytes(range(256)) * 40_000)
+    master, port = serve("--loop", loop, "--uvicorn", f"http={parser}", target="app:raw")
+    assert get(port)[0] == 200
+    worker = psutil.Process(master.pids()[0])
+    descriptors = worker.num_fds()
+    head = "{} HTTP/1.1\r\nHost: h\r\n".format
+    last, post = "Connection: close\r\n\r\n", head("POST /hash") + "Content-Length: 4\r\n"
+    texts = {
+        "small": "GET /env HTTP/1.0\r\n\r\n",
+        "head": head("HEAD /") + last,
+        "large": "GET /large HTTP/1.0\r\n\r\n",
+        "stream": "GET /file HTTP/1.0\r\n\r\n",
+        "whole": post + last + "abcd",
+        "half": post + last + "ab",
+        "pipelined": head("GET /") + "\r\n" + head("GET /500") + last,
+        "nonsense": "\0\r\n\r\n",
+        "reset": head("GET /") + "\r\n",
+        "reset too": head("GET /forever") + last,
+        "reset again": head("GET /") + last,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(begin(port, "GET /hang HTTP/1.0\r\n\r\n"))
+        lab.noted("hang")
+        clients = {name: stack.enter_context(begin(port, text)) for name, text in texts.items()}
+        for name in [name for name in clients if "reset" in name]:
+            clients[name].setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            clients.pop(name).close()
+        lab.flag("go")
+        replies = {}
+        for name, client in clients.items():
+            if name == "half":
+                client.sendall(b"cd")
+            replies[name] = b"".join(iter(partial(client.recv, 1 << 20), b""))
+        own_port = clients["small"].getsockname()[1]
+    bodies = {name: reply.partition(b"\r\n\r\n")[2] for name, reply in replies.items()}
+    wanted = {"REMOTE_ADDR": "127.0.0.1", "REMOTE_PORT": str(own_port), "SERVER_PORT": str(port)}
+    assert wanted.items() <= json.loads(bodies["small"]).items()
+    assert replies["head"].startswith(b"HTTP/1.1 200") and not bodies["head"]
+    assert bodies["large"] == bodies["stream"] == blob
+    assert bodies["whole"] == bodies["half"] == hashlib.sha1(b"abcd").hexdigest().encode()
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies["pipelined"]) == [b"200", b"500"]
+    assert replies["nonsense"].startswith(b"HTTP/1.1 400")
+    until(lambda: worker.num_fds() <= descriptors)
+    assert master.stop() == 0 and "Traceback" not in master.log and "grace" not in master.log
 
 
 def test_threads_run_requests_side_by_side_and_a_stop_waits_for_them(lab, serve):

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 from lab import ROOT
@@ -19,6 +20,7 @@ from aproc.child.compat.uvicorn import (
     hang_up,
     hang_up_after,
     has_left,
+    has_read_its_last,
     is_answered,
     unsent_bytes,
 )
@@ -218,6 +220,52 @@ async def test_a_requests_connection_can_be_watched_and_dropped():
         await asyncio.get_running_loop().connect_accepted_socket(factory, theirs)
         ours.sendall(b"GET / HTTP/1.1\r\nHost: h\r\n\r\n")
         assert [await seen.get(), await seen.get()] == [(False, False, 0), True]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_last"),
+    [
+        (b"GET / HTTP/1.0\r\n\r\n", True),
+        (b"GET / HTTP/1.0\r\n", False),
+        (b"PUT / HTTP/1.0\r\nContent-Length: 1\r\n\r\n", False),
+        (b"GET / HTTP/1.1\r\nHost: h\r\n\r\n", False),
+    ],
+)
+async def test_a_connections_last_request_is_known(text, is_last):
+    protocol, writes = connected(lambda *_: asyncio.sleep(0))
+    protocol.data_received(text)
+    assert has_read_its_last(protocol) is is_last and not writes
+    await asyncio.gather(*protocol.tasks)
+
+
+@pytest.mark.parametrize(
+    ("method", "pause", "lengths"),
+    [("GET", False, [1]), ("GET", True, [0, 1]), ("HEAD", False, [0])],
+)
+async def test_a_head_goes_with_a_prompt_body_and_waits_for_no_other(method, pause, lengths):
+    async def app(scope, receive, send):
+        headers = [(b"content-length", b"1")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if pause:
+            await asyncio.sleep(0)
+        await send({"type": "http.response.body", "body": b"~"})
+        seen.extend(data.count(b"~") for data in writes)
+
+    seen = []
+    protocol, writes = connected(app)
+    protocol.data_received(f"{method} / HTTP/1.1\r\nHost: h\r\n\r\n".encode())
+    await asyncio.gather(*protocol.tasks)
+    assert seen == lengths
+
+
+def connected(app):
+    """A protocol of uvicorn's, and what it writes."""
+    config = Config(app, lifespan="off", log_config=None, interface="asgi3")
+    config.load()
+    protocol, writes = Engine(config, app).protocol_factory(aproc.TimerWheel().call_later)(), []
+    idle = dict.fromkeys(("is_closing", "close", "get_extra_info"), lambda *_: None)
+    protocol.connection_made(SimpleNamespace(write=writes.append, **idle))
+    return protocol, writes
 
 
 async def test_the_first_task_to_wake_is_heard_of_once():

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from aproc._extras import check_version, missing_extra
+from aproc.child.worker.transports import joining
 
 try:
     import uvicorn
@@ -37,7 +38,7 @@ class Engine:
         # Copied, since a `__getattr__` would slow down every look-up.
         methods = {name: getattr(loop, name) for name in names if hasattr(loop, name)}
         quicker = SimpleNamespace(**methods | {"call_later": call_later})
-        make: Any = self._config.http_protocol_class
+        make = joining(self._config.http_protocol_class, loop)
         return partial(make, self._config, self._state, self._lifespan.state, quicker)
 
     async def start_up(self) -> bool:
@@ -71,6 +72,12 @@ class Engine:
         connection.shutdown()
 
 
+def has_read_its_last(protocol: Any) -> bool:
+    """Whether a connection has a whole request, and closes after the response."""
+    cycle = protocol.cycle
+    return bool(cycle and not cycle.more_body and not cycle.keep_alive)
+
+
 def has_left(receive: Any) -> bool:
     """Whether the client of a request has gone. To ask `receive` would take a part of the body."""
     return bool(getattr(getattr(receive, "__self__", None), "disconnected", False))
@@ -84,6 +91,12 @@ def hang_up_after(receive: Any) -> None:
     """Have the connection of a request closed when its response ends."""
     if cycle := getattr(receive, "__self__", None):
         cycle.keep_alive = False
+
+
+def send_unchunked(receive: Any, size: int) -> None:
+    """For each part of a response to HTTP/1.0, which has no chunks, though uvicorn sends them."""
+    if cycle := getattr(receive, "__self__", None):
+        cycle.chunked_encoding, cycle.expected_content_length = False, size
 
 
 def hang_up(receive: Any) -> None:

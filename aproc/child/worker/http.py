@@ -9,10 +9,11 @@ from typing import Any
 
 from aproc.child.compat.uvicorn import Config, Engine, hang_up_after, is_answered
 from aproc.child.worker.checkup import check_path
+from aproc.child.worker.choosy import ChoosyAcceptor
 from aproc.child.worker.drain import Drain
 from aproc.child.worker.internals import Internals
 from aproc.child.worker.jobs import Job, Overrun
-from aproc.child.worker.serving import Acceptor, ChoosyAcceptor
+from aproc.child.worker.serving import Acceptor
 from aproc.child.worker.threads import Threads
 from aproc.errors import StartError
 from aproc.timers import TimerWheel

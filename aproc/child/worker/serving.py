@@ -8,7 +8,6 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from inspect import isawaitable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -19,13 +18,10 @@ from aproc.errors import AprocError
 
 if TYPE_CHECKING:
     from aproc.child.worker.internals import Internals
-    from aproc.child.worker.threads import Threads
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[object] | None]
 
-_TURNS_TO_A_REQUEST = 4  # of the loop, from an accept until a request that was waiting has begun
-_QUICK, _AHEAD = 0.002, 4  # while requests end this often, so many more connections are taken
-_HANDSHAKE = 1.0  # how long a drain waits for a TLS handshake that may be under way
+HANDSHAKE = 1.0  # how long a drain waits for a TLS handshake that may be under way
 
 
 class Acceptor:
@@ -75,8 +71,8 @@ class Acceptor:
             connection.setblocking(False)
         adoptions = [asyncio.ensure_future(self._adopt(connection)) for connection in queued]
         if adoptions:
-            await asyncio.wait(adoptions, timeout=_HANDSHAKE)
-        await asyncio.sleep(self._accepted_at + _HANDSHAKE - monotonic())
+            await asyncio.wait(adoptions, timeout=HANDSHAKE)
+        await asyncio.sleep(self._accepted_at + HANDSHAKE - monotonic())
         await _turn_loop()
 
     def _takes_the_queue(self) -> bool:
@@ -91,98 +87,6 @@ class Acceptor:
         # Not wait_closed(): whether it waits for clients depends on the loop and the version.
         while self._servers:
             self._servers.popitem()[0].close()
-
-
-class ChoosyAcceptor(Acceptor):
-    """Takes a connection only when a thread is free, so that it goes to a worker that has one.
-
-    It also takes one each time a request ends, or busy keep-alive clients would shut others out.
-    And while clients queue for every worker and requests are quick, it takes a few ahead.
-    """
-
-    def __init__(
-        self,
-        internals: "Internals",
-        factory: Callable[[], asyncio.Protocol],
-        threads: "Threads",
-        **options: Any,
-    ) -> None:
-        super().__init__(internals, factory, **options)
-        self._loop = internals.loop
-        self._internals = internals
-        self._threads = threads
-        self._listening: list[socket.socket] = []
-        self._arriving: set[asyncio.Task[None]] = set()
-        self._ended_at = 0.0
-        self._is_paused = True
-        self._expected = 0  # of those, the ones whose request is probably there already
-
-    async def start(self) -> None:
-        self._listening = list(self._ctx.sockets)
-        for sock in self._listening:
-            sock.setblocking(False)
-        self._listen()
-
-    def _listen(self) -> None:
-        if self._is_paused:
-            self._is_paused, self._threads.on_vacancy = False, None
-            for sock in self._listening:
-                self._loop.add_reader(sock.fileno(), self._fill)
-
-    def _pause(self) -> None:
-        if not self._is_paused:
-            self._is_paused, self._threads.on_vacancy = True, partial(self._fill, True)
-            for sock in self._listening:
-                self._loop.remove_reader(sock.fileno())
-
-    def _fill(self, one_has_ended: bool = False) -> None:
-        threads = self._threads
-        room = threads.count - threads.open - self._expected
-        if one_has_ended:
-            last, self._ended_at = self._ended_at, monotonic()
-            room = max(room + _AHEAD * (self._ended_at - last < _QUICK), not self._expected)
-        for _ in range(room):
-            try:
-                if not sum(map(self._accept, self._listening)):
-                    return self._listen()
-            except OSError:  # out of descriptors, which may pass
-                self._loop.call_later(0.1, self._fill)
-                break
-        return self._pause()
-
-    def _accept(self, sock: socket.socket) -> bool:
-        try:
-            connection = sock.accept()[0]
-        except (BlockingIOError, ConnectionError):
-            return False
-        self._expected += 1
-        self._arriving.add(task := self._loop.create_task(self._adopt(connection)))
-        task.add_done_callback(self._arriving.discard)
-        self._loop.call_soon(self._count_down, _TURNS_TO_A_REQUEST)
-        return True
-
-    def _count_down(self, turns: int) -> None:
-        if turns:
-            self._loop.call_soon(self._count_down, turns - 1)
-        else:
-            self._expected -= 1
-            if self._is_paused:
-                self._fill()
-
-    def _takes_the_queue(self) -> bool:
-        """In a deploy it is better left to the workers that have threads for it."""
-        return self._internals.settings.reuse_port or self._internals.drain.is_hurried
-
-    async def stop(self) -> None:
-        self.close()
-        await asyncio.sleep(0.01)  # for the master's word on what sort of drain this is
-        await super().stop()
-        if self._arriving:
-            await asyncio.wait(self._arriving, timeout=_HANDSHAKE)
-
-    def close(self) -> None:
-        self._pause()
-        self._listening, self._threads.on_vacancy = [], None
 
 
 async def _turn_loop() -> None:

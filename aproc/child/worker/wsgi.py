@@ -18,7 +18,7 @@ from typing import Any
 from aproc._config.settings import GroupSettings
 from aproc._text import seconds
 from aproc._wire.board import BLOCKED_AT
-from aproc.child.compat.uvicorn import hang_up, has_left, unsent_bytes
+from aproc.child.compat.uvicorn import hang_up, has_left, send_unchunked, unsent_bytes
 from aproc.child.worker import environ as environs
 from aproc.child.worker.jobs import Overrun
 from aproc.child.worker.threads import Chore, Threads
@@ -40,6 +40,7 @@ class _Request(Chore):
     # Defaults, which most requests never change.
     error: BaseException | None = None
     has_left = False
+    is_unframed = False  # only the end of the connection can show where the response ends
     active_at = 0.0  # when it last read or wrote; infinite while it waits for its client
     sent = queued = 0  # bytes; each is changed by one side only
     incoming: tuple[bytes, bool] | None = None  # a part of the body, and whether it is the last
@@ -110,8 +111,11 @@ class _Request(Chore):
         if not self._has_begun:
             if not (head := self._head):
                 raise RuntimeError("the app never called start_response")
-            if is_all and self._room == inf and self._has_a_body(head["status"]):
-                head["headers"].append((b"content-length", b"%d" % len(data)))
+            if self._room == inf and self._has_a_body(head["status"]):
+                if is_all:
+                    head["headers"].append((b"content-length", b"%d" % len(data)))
+                else:
+                    self.is_unframed = self.environ["SERVER_PROTOCOL"] == "HTTP/1.0"
             self._has_begun = True
             self.outbox.append(head)
         while self.queued - self.sent > environs.SMALL:
@@ -193,6 +197,8 @@ class Bridge:
                 if item is _WANTS_BODY:
                     await _pass_on_body(exchange, receive)
                 elif not exchange.has_left:
+                    if exchange.is_unframed:
+                        send_unchunked(receive, len(item.get("body", b"")))
                     await send(item)
                     if item.get("more_body"):
                         exchange.sent += len(item["body"])
