@@ -4,14 +4,16 @@ import http.client
 import re
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from statistics import median
 
 from benchmarks.common import Tree, free_port, goals, scratch, table, tool
 from benchmarks.web import CLOSE, WORKERS, read_wrk, start_wrk, through_reloads
 
-ROUNDS = 3
+ROUNDS = 7
 GUNICORNS = ("gunicorn sync", "gunicorn gthread")
+SERVERS = ("aproc", *GUNICORNS, "granian")
 
 
 def command(name, port, threads):
@@ -36,7 +38,7 @@ def serving(name, app, threads=1):
 
 
 def rate(port, headers=(), path="/"):
-    return median(read_wrk(start_wrk(port, 1, headers, path))["rate"] for _ in range(ROUNDS))
+    return read_wrk(start_wrk(port, 1, headers, path))["rate"]
 
 
 def upload(port):
@@ -56,34 +58,38 @@ def slowest_percent(port):
     return float(value) * {"us": 0.001, "ms": 1, "s": 1000}[unit]
 
 
-def measure(name):
-    found = {}
-    for app, threads in (("Flask", 1), ("Django", 1), ("Flask", 4)):
-        if name == "gunicorn sync" and threads > 1:
-            continue
-        with serving(name, app, threads) as port:
-            title = app + ", 4 threads" * (threads > 1)
-            found[f"{title}, keep-alive"], found[f"{title}, close"] = rate(port), rate(port, CLOSE)
-            if title == "Flask":
-                found["1 MB responses"] = rate(port, path="/large")
-                found["100 MB upload (ms)"] = median(upload(port) for _ in range(ROUNDS))
-                found["99th percentile (ms)"] = slowest_percent(port)
-    return found
+def compare(measure, ports, rounds=ROUNDS):
+    """The servers take turns, so that a slow moment of the machine favours none."""
+    found = [{name: measure(port) for name, port in ports.items()} for _ in range(rounds)]
+    return {name: median(each[name] for each in found) for name in ports}
+
+
+def measure(app, threads):
+    title = app + ", 4 threads" * (threads > 1)
+    names = [name for name in SERVERS if name != "gunicorn sync" or threads == 1]
+    with ExitStack() as stack:
+        ports = {name: stack.enter_context(serving(name, app, threads)) for name in names}
+        yield f"{title}, keep-alive", compare(rate, ports)
+        yield f"{title}, close", compare(partial(rate, headers=CLOSE), ports)
+        if title == "Flask":
+            yield "1 MB responses", compare(partial(rate, path="/large"), ports, 3)
+            yield "100 MB upload (ms)", compare(upload, ports)
+            yield "99th percentile (ms)", compare(slowest_percent, ports, 1)
 
 
 def run():
-    found = {name: measure(name) for name in ("aproc", *GUNICORNS, "granian")}
-    ours, checks = found["aproc"], []
-    for key, value in ours.items():
-        theirs = [found[name][key] for name in GUNICORNS if key in found[name]]
+    shapes = (("Flask", 1), ("Django", 1), ("Flask", 4))
+    found, checks = dict(row for shape in shapes for row in measure(*shape)), []
+    for key, row in found.items():
+        value, theirs = row["aproc"], [row[name] for name in GUNICORNS if name in row]
         if "(ms)" in key:
             checks.append((f"{key}: gunicorn / aproc", min(theirs) / value, ">=", 1))
             continue
         goal = 2 if "keep-alive" in key else 1.5 if "close" in key else 1
         checks.append((f"{key}: aproc / gunicorn", value / max(theirs), ">=", goal))
         if "keep-alive" in key:
-            checks.append((f"{key}: aproc / granian", value / found["granian"][key], ">=", 0.9))
+            checks.append((f"{key}: aproc / granian", value / row["granian"], ">=", 0.9))
     row = through_reloads(lambda port: command("aproc", port, 1), 100, BENCH_APP="Flask")
     yield goals(*checks, ("requests that failed in 100 reloads", row[2], "<=", 0))
-    rows = [[key, *(each.get(key) for each in found.values())] for key in ours]
-    yield table(["requests a second, or ms", *found], rows)
+    rows = [[key, *map(row.get, SERVERS)] for key, row in found.items()]
+    yield table(["requests a second, or ms", *SERVERS], rows)

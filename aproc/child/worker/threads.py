@@ -7,9 +7,9 @@ logged, another takes its place for now, and the worker asks to be replaced.
 import asyncio
 import contextvars
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -34,6 +34,43 @@ class Chore:
         raise NotImplementedError
 
 
+class Tray:
+    """A queue that wakes one thread at a time, and prefers the one that last had work.
+
+    Threads that take turns, as with a SimpleQueue, wake on busy cores and leave others idle.
+    """
+
+    def __init__(self) -> None:
+        self._chores: deque[Chore | None] = deque()
+        self._sleepers: list[threading.Lock] = []  # the last is woken first
+        self._is_waking = False  # one is on its way, and will wake another if there is more
+        self._lock = threading.Lock()
+
+    def put(self, chore: Chore | None) -> None:
+        with self._lock:
+            self._chores.append(chore)
+            self._wake_one()
+
+    def get(self) -> Chore | None:
+        bell = None
+        while True:
+            with self._lock:
+                self._is_waking &= not bell
+                if self._chores:
+                    chore = self._chores.popleft()
+                    self._wake_one()
+                    return chore
+                place = -1 if bell else len(self._sleepers)
+                self._sleepers.insert(place, bell := threading.Lock())
+                bell.acquire()
+            bell.acquire()
+
+    def _wake_one(self) -> None:
+        if not self._is_waking and self._chores and self._sleepers:
+            self._is_waking = True
+            self._sleepers.pop().release()
+
+
 class Threads:
     """Runs at most `count` calls at a time, in the order in which they came."""
 
@@ -43,7 +80,7 @@ class Threads:
         self.running: dict[int, Chore] = {}  # by thread
         self.open = 0  # calls that have been submitted, and not yet reported as over
         self.on_vacancy: Callable[[], None] | None = None
-        self._queue: SimpleQueue[Chore | None] = SimpleQueue()
+        self._queue = Tray()
         self._started = 0
 
     def submit(self, call: Chore) -> None:
