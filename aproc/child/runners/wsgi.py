@@ -25,8 +25,7 @@ def load(plan: Plan) -> Entry:
     http_options.install(plan, config, bridge.handle)
 
     async def serve(internals: Internals) -> None:
-        bridge.threads = threads = Threads(internals, settings.threads)
-        bridge.patrol()
+        bridge.start(threads := Threads(internals, settings.threads))
         await http.serve(internals, config, threads)
 
     return serve

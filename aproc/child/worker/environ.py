@@ -16,6 +16,10 @@ from aproc._config.settings import GroupSettings
 SMALL = 1 << 20  # bytes of a body that are kept in memory for one request, each way
 _MOST_SPOOLED = 1 << 30
 _BLOCK = 1 << 18
+_ALWAYS = (
+    *("PATH_INFO", "QUERY_STRING", "RAW_URI", "REQUEST_METHOD", "REMOTE_ADDR", "REMOTE_PORT"),
+    *("SERVER_PROTOCOL", "SERVER_NAME", "SERVER_PORT", "wsgi.url_scheme", "wsgi.input"),
+)
 
 
 def _wrap_file(file: Any, block_size: int = 8192) -> FileWrapper:
@@ -26,6 +30,7 @@ def _wrap_file(file: Any, block_size: int = 8192) -> FileWrapper:
 
 def constants(settings: GroupSettings) -> dict[str, Any]:
     return {
+        **dict.fromkeys(_ALWAYS, ""),  # so that a copy seldom has to grow
         "wsgi.version": (1, 0),
         "wsgi.errors": sys.stderr,
         "wsgi.multithread": settings.threads > 1,

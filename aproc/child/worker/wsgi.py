@@ -47,17 +47,15 @@ class _Request(Chore):
     waiter: asyncio.Future[None] | None = None
     turn: threading.Event | None = None  # set by the loop, once the thread may go on
     _head: Event | None = None
-    _has_begun = _is_complete = _is_calling = _is_read = False
+    _has_begun = _is_complete = _is_read = False
     _room = inf  # what is left of a declared length
 
-    def __init__(
-        self, app: Any, environ: dict[str, Any], loop: asyncio.AbstractEventLoop, receive: Any
-    ) -> None:
+    def __init__(self, app: Any, environ: dict[str, Any], bell: "_Bell", receive: Any) -> None:
         self.receive = receive
         self.outbox: deque[Any] = deque()
         self._app = app
         self.environ = environ
-        self._loop = loop
+        self._bell = bell
 
     def run(self) -> None:
         given = self.environ["wsgi.input"]
@@ -148,7 +146,7 @@ class _Request(Chore):
             unsent = unsent_bytes(self.receive)
             if not turn.wait(_PATIENCE) and unsent == unsent_bytes(self.receive):
                 self.has_left = True
-                self._loop.call_soon_threadsafe(hang_up, self.receive)
+                self._bell.loop.call_soon_threadsafe(hang_up, self.receive)
             turn.clear()
         self.active_at = monotonic()
         if self.has_left:
@@ -156,20 +154,35 @@ class _Request(Chore):
 
     def post(self, item: object) -> None:
         self.outbox.append(item)
-        if not self._is_calling:
-            self._is_calling = True
-            self._loop.call_soon_threadsafe(self._wake)
+        self._bell.ring(self)
 
-    def _wake(self) -> None:
-        self._is_calling = False
-        if self.waiter and not self.waiter.done():
-            self.waiter.set_result(None)
+
+class _Bell:
+    """Tells the loop which requests have posted something, with one call for as many as it can."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._requests: deque[_Request] = deque()
+        self._is_ringing = False
+
+    def ring(self, request: _Request) -> None:
+        self._requests.append(request)
+        if not self._is_ringing:
+            self._is_ringing = True
+            self.loop.call_soon_threadsafe(self._answer)
+
+    def _answer(self) -> None:
+        self._is_ringing, requests = False, self._requests
+        for _ in range(len(requests)):
+            if (waiter := requests.popleft().waiter) and not waiter.done():
+                waiter.set_result(None)
 
 
 class Bridge:
     """A WSGI app as an ASGI one."""
 
-    threads: Threads  # set in the worker
+    _threads: Threads
+    _bell: _Bell
 
     def __init__(self, app: Any, settings: GroupSettings) -> None:
         self._app = app
@@ -177,10 +190,15 @@ class Bridge:
         self._constants = environs.constants(settings)
         self._tasks: dict[_Request, asyncio.Task[Any] | None] = {}
 
+    def start(self, threads: Threads) -> None:
+        """In the worker."""
+        self._threads, self._bell = threads, _Bell(threads.internals.loop)
+        self._patrol()
+
     async def handle(self, scope: Event, receive: Any, send: Any) -> None:
-        threads, environ = self.threads, environs.environ_of(scope, self._constants)
+        threads, environ = self._threads, environs.environ_of(scope, self._constants)
         loop = threads.internals.loop
-        exchange = _Request(self._app, environ, loop, receive)
+        exchange = _Request(self._app, environ, self._bell, receive)
         if "CONTENT_LENGTH" not in environ and "HTTP_TRANSFER_ENCODING" not in environ:
             environ["wsgi.input"] = io.BytesIO()
         elif not await environs.take_body(environ, receive, send, exchange.next_part):
@@ -220,10 +238,10 @@ class Bridge:
             exchange.error = None
             raise error
 
-    def patrol(self) -> None:
+    def _patrol(self) -> None:
         """Give up on the threads that are out of time, and look again in a moment."""
-        threads, settings, now = self.threads, self._settings, monotonic()
-        threads.internals.loop.call_later(_PATROL, self.patrol)
+        threads, settings, now = self._threads, self._settings, monotonic()
+        threads.internals.loop.call_later(_PATROL, self._patrol)
         since = threads.internals.row[BLOCKED_AT]  # a wait for the log's reader counts for nobody
         calls: list[Any] = list(threads.running.values())
         late, why = [], ""
