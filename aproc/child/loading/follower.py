@@ -6,12 +6,13 @@ or a socket, or whose failure cannot be tidied away, spoils this template: the m
 another, which leaves it out from the beginning.
 """
 
+import gc
 import importlib
 import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
@@ -48,6 +49,8 @@ class Follower:
         self._failed: list[str] = []
         self._refusal = ""
         self._reasons: dict[str, str] = {}
+        self._until_sealed = ExitStack()
+        self._until_sealed.enter_context(heap.few_collections())
 
     def begin(self, report: Importing) -> None:
         warmth = self._warmth
@@ -88,7 +91,6 @@ class Follower:
         self._leftovers.look("", closely=True)  # the template's own come and go between reports
         try:
             with (
-                heap.few_collections(),
                 self._watch.watching(),
                 cpython.around_each_load(self._load),
                 cpython.replaced(warnings, "showwarning", lambda _: keep),
@@ -174,6 +176,8 @@ class Follower:
         self._warmth.generators = self._watch.generators
         spoilt_by = self._spoilt_by | self._leftovers.lasting()
         exits.before_forking(self._leftovers.files_are_open)
+        gc.freeze()  # or all that is new would be gone through at once
+        self._until_sealed.close()
         return Done(spoilt_by or None, self._warmth.summary(), self._reasons)
 
 

@@ -42,7 +42,8 @@ class Watch:
         self._undo = ExitStack()
         self._pid = os.getpid()
         self._asked_for_pid: set[str] = set()
-        self._dice = random.getstate()
+        self._twin = random.Random(0)  # draws what `random` does, while nobody else touches that
+        self._twin.setstate(random.getstate())
         self._root = logging.root.handlers.copy(), logging.root.level
         self._hooks = sys.excepthook, threading.excepthook
 
@@ -118,8 +119,8 @@ class Watch:
         if (sys.excepthook, threading.excepthook) != self._hooks:
             sys.excepthook, threading.excepthook = self._hooks
             self._refuse("takes over uncaught errors")  # it must find the app's hook, to chain it
-        if (dice := random.getstate()) != self._dice:
-            self._dice = dice
+        if random.getrandbits(64) != self._twin.getrandbits(64):
+            self._twin.setstate(random.getstate())
             self._object("draws random numbers")
 
 
