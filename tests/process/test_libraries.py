@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from lab import kill, until
+from lab import get, kill, until
 
 # Says which process ran it, in a way that aproc cannot see.
 WITNESS = "importer = int(open('/proc/self/stat').read().split()[0])\n"
@@ -112,6 +112,25 @@ def test_a_preloaded_library_sees_what_it_would_under_python(lab, case):
     assert [each.value for each in reports] == [under_python(lab)] * 5
     assert [each.shared for each in reports] == [["lib"]] * 5
     assert master.group()["preload"] == "libraries" and len(master.templates()) == 1
+
+
+def test_uvicorns_logging_closes_no_handler_of_a_library(lab):
+    handler = "logging.handlers.MemoryHandler(99, target=logging.FileHandler('lib.log'))"
+    lab.library(
+        "lib.py",
+        f"import logging.handlers\nlog = logging.getLogger('lib')\nlog.addHandler({handler})",
+    )
+    lab.app("""
+        import lib
+
+        def app(environ, start):
+            lib.log.warning("kept until the exit")
+            start("200 OK", [])
+            return []
+    """)
+    master = lab.run("app:app", "--wsgi", "-b", 0, "-n", 1)
+    assert get(master.port())[0] == 200 and master.group()["preload"] == "libraries"
+    assert master.stop() == 0 and (lab.dir / "lib.log").read_text() == "kept until the exit\n"
 
 
 UNFORKABLE = {

@@ -108,3 +108,20 @@ def supply_lines(lines_of: Callable[[str], list[str] | None]) -> None:
         return lines
 
     from_disk, linecache.updatecache = linecache.updatecache, update  # type: ignore[assignment]
+
+
+@contextmanager
+def logging_limited_to(*names: str) -> Iterator[None]:
+    """Hide all handlers and other loggers from `dictConfig`, which closes and rewrites them."""
+    logging: Any = sys.modules["logging"]
+    manager = logging.root.manager
+    loggers, handlers, named = hidden = manager.loggerDict, logging._handlerList, logging._handlers
+    manager.loggerDict = {name: loggers[name] for name in names if name in loggers}
+    logging._handlerList, logging._handlers = [], {}
+    try:
+        yield
+    finally:
+        loggers.update(manager.loggerDict)
+        handlers += logging._handlerList
+        named.update(logging._handlers)
+        manager.loggerDict, logging._handlerList, logging._handlers = hidden

@@ -46,6 +46,15 @@ class LoggerState(NamedTuple):
             logger.addHandler(handler)
 
 
+class _Canary(logging.NullHandler):
+    """Shows that logging has been configured anew, which closes every handler."""
+
+    is_closed = False
+
+    def close(self) -> None:
+        self.is_closed = True
+
+
 class Lesson:
     """One import that the template has repeated, with all the modules that came with it."""
 
@@ -57,11 +66,11 @@ class Lesson:
         self.loggers: list[LoggerState] = []
         self.warnings: list[tuple[Any, Any, str, int]] = []
 
-    def replay(self) -> None:
+    def replay(self, logging_was_reset: bool) -> None:
         """Have the effects that the import would have had at this point."""
         if self.after is not self.before:
             conditions.impose(self.after.against(self.before))
-        for state in self.loggers if "logging.config" in sys.modules else ():
+        for state in self.loggers if logging_was_reset else ():
             state.restore()
         for warning in self.warnings:
             warnings.warn_explicit(*warning)
@@ -83,6 +92,7 @@ class Warmth:
         self.known: set[str] = set()  # each module that the scout imported, held here or not
         self.stamps: dict[str, pinned.Stamp] = {}
         self.generators: list[random.Random] = []
+        self.canary = _Canary()
         self.has_failures = False  # an import ran part of the way here, and will run again
         self._installed = {folder: _listing(folder) for folder in filter(is_installed, sys.path)}
         self.stamp_own_modules()
@@ -169,7 +179,7 @@ class Gate:
             if lesson.direct or lesson.before != self._last:
                 self._require(lesson, now)
             if lesson.before == now:
-                lesson.replay()
+                lesson.replay(self._warmth.canary.is_closed)
                 now = lesson.after
             self._last = lesson.after
 

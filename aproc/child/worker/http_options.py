@@ -4,11 +4,12 @@ import inspect
 import logging
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from aproc._config.values import nearest
 from aproc._host import system
+from aproc.child.compat import cpython
 from aproc.child.compat.uvicorn import Config
 from aproc.child.plan import Plan
 from aproc.child.worker.logger import make_formatter
@@ -24,6 +25,7 @@ _OURS = {
     "loop": "loop",
     "reload": "watch",
 }
+_LOGGERS = ("uvicorn", "uvicorn.error", "uvicorn.access", "uvicorn.asgi")
 
 
 def configure(plan: Plan, **defaults: Any) -> Config:
@@ -33,7 +35,9 @@ def configure(plan: Plan, **defaults: Any) -> Config:
             raise SettingsError(f"uvicorn's {key} has no effect here; use aproc's {_OURS[key]}")
         if key not in known:
             raise SettingsError(f"uvicorn has no option {key!r}{nearest(key, known)}")
-    config: Config = _as_setting(lambda: Config("", **defaults | options))
+    # Under uvicorn no library has been imported yet, so this would close no handler of theirs.
+    with nullcontext() if "log_config" in options else cpython.logging_limited_to(*_LOGGERS):
+        config: Config = _as_setting(lambda: Config("", **defaults | options))
     if plan.definition.log.format == "json" and "log_config" not in options:
         formatter = make_formatter(plan, plan.birth and plan.birth.fork)
         for name in ("uvicorn", "uvicorn.access"):
