@@ -92,6 +92,11 @@ CASES = {
         "import logging; log = logging.getLogger('lib')",
         "import lib, logging.config; logging.config.dictConfig({'version': 1}); value = lambda: lib.log.disabled",
     ),
+    "handlers closed before it": (
+        "import logging.handlers as h; kept = h.MemoryHandler(9, target=h.BufferingHandler(9))",
+        "import logging.config; logging.config.dictConfig({'version': 1}); import lib\n"
+        "was_open = bool(lib.kept.target); logging.shutdown(); value = lambda: [was_open, lib.kept.target]",
+    ),
     "a warning": (
         "import warnings; warnings.warn('old')",
         "import warnings\nwith warnings.catch_warnings(record=True) as seen: import lib\n"

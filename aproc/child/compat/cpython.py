@@ -125,3 +125,8 @@ def logging_limited_to(*names: str) -> Iterator[None]:
         handlers += logging._handlerList
         named.update(logging._handlers)
         manager.loggerDict, logging._handlerList, logging._handlers = hidden
+
+
+def live_handlers() -> list[Any]:
+    """What `logging` closes at the exit, and when it is configured anew."""
+    return sys.modules["logging"]._handlerList  # type: ignore[no-any-return]

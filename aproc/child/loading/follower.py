@@ -84,6 +84,7 @@ class Follower:
         """Import under watch, and keep for each worker what would have been its own to see."""
         loggers = logging.root.manager.loggerDict
         old = {name for name, each in loggers.items() if isinstance(each, logging.Logger)}
+        old_handlers = cpython.live_handlers().copy()
 
         def keep(message: Any, category: Any, filename: str, line: int, *_: object) -> None:
             lesson.warnings.append((message, category, filename, line))
@@ -101,6 +102,9 @@ class Follower:
             for name in loggers.keys() - old:
                 if isinstance(logger := loggers[name], logging.Logger):
                     lesson.loggers.append(LoggerState.of(logger))
+            for handler in [each for each in cpython.live_handlers() if each not in old_handlers]:
+                cpython.live_handlers().remove(handler)
+                lesson.handlers.append(handler)
             conditions.impose(self._base.against(Surroundings.now()))
 
     def _attempt(self, module: str, lesson: Lesson) -> bool:

@@ -64,6 +64,7 @@ class Lesson:
         self.direct = direct  # the project's own code asked for it
         self.place = 0
         self.loggers: list[LoggerState] = []
+        self.handlers: list[Any] = []  # hidden from `logging` until its turn, so none is closed
         self.warnings: list[tuple[Any, Any, str, int]] = []
 
     def replay(self, logging_was_reset: bool) -> None:
@@ -176,6 +177,7 @@ class Gate:
         while self._replayed < count:
             lesson = self._warmth.lessons[self._replayed]
             self._replayed += 1
+            cpython.live_handlers().extend(lesson.handlers)
             if lesson.direct or lesson.before != self._last:
                 self._require(lesson, now)
             if lesson.before == now:
