@@ -151,6 +151,14 @@ def test_the_environment_and_system_randomness_can_be_watched(monkeypatch):
     assert drawn == [1]
 
 
+def test_the_interpreter_can_be_made_to_let_go_of_the_names_it_looked_up():
+    name = "".join(["never", "seen"])
+    assert not hasattr(Engine, name)
+    held = sys.getrefcount(name)
+    cpython.forget_lookups()
+    assert sys.getrefcount(name) < held
+
+
 def test_tracebacks_can_be_given_their_lines():
     assert printed_by("""
         import linecache, traceback

@@ -36,6 +36,11 @@ def disown_finalizers() -> None:
         ]
 
 
+def forget_lookups() -> None:
+    """Empty the interpreter's cache of the attributes of classes."""
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+
+
 def environment() -> dict[bytes, bytes]:
     """A copy of `os.environ` that takes a microsecond to make and to compare."""
     return dict(os.environ._data)  # type: ignore[attr-defined]

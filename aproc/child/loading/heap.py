@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from aproc._host import system
+from aproc.child.compat import cpython
 
 _RUN = 8192  # bytes
 _MOST = 2 << 20  # bytes of one size; another allocator may never give such a run
@@ -28,6 +29,7 @@ def few_collections() -> Iterator[None]:
 
 def freeze() -> None:
     gc.freeze()  # or a worker's first collection would write to every object
+    cpython.forget_lookups()  # each one that a worker displaced would be a write to its name's page
     gc.collect()  # finds nothing now, but hands the interpreter's free lists back
     # An import leaves small holes all over the heap. A worker that allocated into them would copy
     # a page for each, so fill them, and its own objects go side by side on fresh pages.
