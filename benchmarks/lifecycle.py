@@ -125,8 +125,7 @@ def chart(results, title):
 
 
 def run():
-    shapes = {("heavy", 8): 3, ("heavy", 64): 1}
-    results = {(app, count): measure(app, count, rounds) for (app, count), rounds in shapes.items()}
+    results = {("heavy", count): measure("heavy", count, 3) for count in (8, 64)}
     yield verdicts(results["heavy", 8], results["heavy", 64])
     for (app, count), found in results.items():
         rows = [[name, *map(row.get, MEASURES)] for name, row in found.items()]
