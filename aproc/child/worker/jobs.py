@@ -156,14 +156,17 @@ class _Endless(Job):
 
     __slots__ = ()
 
-    async def __aenter__(self) -> None:
-        self.enter()
+    def enter(self) -> Any:
+        super().enter()
         self._began = inf  # how long a client stays says nothing of latency
         self._jobs.row[LASTING] += 1
+        return _AT_ONCE
 
-    async def __aexit__(self, *outcome: Any) -> None:
+    def leave(self, *outcome: Any, **named: Any) -> Any:
         self._jobs.row[LASTING] -= 1
-        self.leave(*outcome)
+        return super().leave(*outcome, **named)
+
+    __aenter__, __aexit__ = enter, leave
 
 
 class Jobs:
