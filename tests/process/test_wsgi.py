@@ -60,7 +60,7 @@ APP = """
                 note("cut")
                 raise
             return [digest.hexdigest().encode()]
-        if path == "/hang":
+        if path == "/hang" or environ["QUERY_STRING"] == "hang":
             note("hang")
             while not flag("go"):  # stuck here
                 time.sleep(0.01)
@@ -102,6 +102,13 @@ def begin(port, text):
     client = socket.create_connection(("127.0.0.1", port), timeout=40)
     client.sendall(text.encode())
     return client
+
+
+def suspended(master):
+    """Its worker, which will find the requests whole when it takes their connections."""
+    (worker := psutil.Process(master.pids()[0])).suspend()
+    until(lambda: worker.status() == psutil.STATUS_STOPPED)
+    return worker
 
 
 def test_the_environ_is_as_the_pep_says(serve):
@@ -202,6 +209,7 @@ def test_requests_that_came_before_their_connections_were_taken(lab, serve, loop
         "head": head("HEAD /") + last,
         "large": "GET /large HTTP/1.0\r\n\r\n",
         "stream": "GET /file HTTP/1.0\r\n\r\n",
+        "proxied": "GET /late HTTP/1.0\r\n" + last,
         "whole": post + last + "abcd",
         "half": post + last + "ab",
         "pipelined": head("GET /") + "\r\n" + head("GET /500") + last,
@@ -229,11 +237,40 @@ def test_requests_that_came_before_their_connections_were_taken(lab, serve, loop
     assert wanted.items() <= json.loads(bodies["small"]).items()
     assert replies["head"].startswith(b"HTTP/1.1 200") and not bodies["head"]
     assert bodies["large"] == bodies["stream"] == blob
+    # With no last chunk, the cut shows. h11 sends none to HTTP/1.0.
+    assert bodies["proxied"] == (b"begun" if parser == "h11" else b"5\r\nbegun\r\n")
     assert bodies["whole"] == bodies["half"] == hashlib.sha1(b"abcd").hexdigest().encode()
     assert re.findall(rb"HTTP/1.1 (\d+)", replies["pipelined"]) == [b"200", b"500"]
     assert replies["nonsense"].startswith(b"HTTP/1.1 400")
     until(lambda: worker.num_fds() <= descriptors)
-    assert master.stop() == 0 and "Traceback" not in master.log and "grace" not in master.log
+    assert master.stop() == 0 and master.log.count("Traceback") == 1 and "grace" not in master.log
+
+
+@pytest.mark.parametrize("size", [0, 30_000])
+def test_a_request_that_is_about_to_begin_has_taken_its_thread(lab, serve, size):
+    master, port = serve()
+    text = f"POST /hang HTTP/1.0\r\nContent-Length: {size}\r\n\r\n" + "x" * size
+    worker = suspended(master)
+    with begin(port, text) as first, begin(port, text), begin(port, text):
+        worker.resume()
+        lab.noted("hang")
+        time.sleep(0.2)
+        taken = [each.raddr for each in worker.net_connections() if each.status == "ESTABLISHED"]
+        lab.flag("go")
+        assert taken == [first.getsockname()]
+
+
+def test_a_stray_line_end_cuts_no_response_short(lab, serve):
+    (lab.dir / "blob").write_bytes(blob := bytes(600_000))
+    master, port = serve(target="app:raw")
+    worker = suspended(master)
+    with begin(port, "GET /large?hang HTTP/1.0\r\n\r\n") as client, client.makefile("rb") as reply:
+        worker.resume()
+        lab.noted("hang")
+        client.sendall(b"\r\n")
+        lab.flag("go")
+        until(lambda: master.group()["jobs"] == 1)
+        assert reply.read().endswith(b"\r\n\r\n" + blob)
 
 
 def test_threads_run_requests_side_by_side_and_a_stop_waits_for_them(lab, serve):

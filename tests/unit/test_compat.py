@@ -19,9 +19,10 @@ from aproc.child.compat.uvicorn import (
     Engine,
     hang_up,
     hang_up_after,
+    has_a_whole_request,
     has_left,
-    has_read_its_last,
     is_answered,
+    stays_open,
     unsent_bytes,
 )
 
@@ -242,7 +243,7 @@ async def test_a_requests_connection_can_be_watched_and_dropped():
 async def test_a_connections_last_request_is_known(text, is_last):
     protocol, writes = connected(lambda *_: asyncio.sleep(0))
     protocol.data_received(text)
-    assert has_read_its_last(protocol) is is_last and not writes
+    assert (has_a_whole_request(protocol) and not stays_open(protocol)) is is_last and not writes
     await asyncio.gather(*protocol.tasks)
 
 
@@ -254,6 +255,7 @@ async def test_a_head_goes_with_a_prompt_body_and_waits_for_no_other(method, pau
     async def app(scope, receive, send):
         headers = [(b"content-length", b"1")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
+        assert unsent_bytes(receive) == len(writes) == 0  # which another thread may ask
         if pause:
             await asyncio.sleep(0)
         await send({"type": "http.response.body", "body": b"~"})
@@ -272,6 +274,7 @@ def connected(app):
     config.load()
     protocol, writes = Engine(config, app).protocol_factory(aproc.TimerWheel().call_later)(), []
     idle = dict.fromkeys(("is_closing", "close", "get_extra_info"), lambda *_: None)
+    idle["get_write_buffer_size"] = int
     protocol.connection_made(SimpleNamespace(write=writes.append, **idle))
     return protocol, writes
 

@@ -30,6 +30,12 @@ class Engine:
         self._state = self._server.server_state
         self._lifespan = config.lifespan_class(config)
         self.requests: set[asyncio.Task[Any]] = self._state.tasks
+        self._is_http_1 = config.http_protocol_class.__name__ in (
+            "HttpToolsProtocol",
+            "H11Protocol",
+        )
+        # Whether a connection may begin as a `Brief`, which cannot change to another protocol.
+        self.allows_brief = self._is_http_1 and not (config.ssl or config.ws_protocol_class)
 
     def protocol_factory(self, call_later: Callable[..., Any]) -> Callable[[], asyncio.Protocol]:
         """uvicorn arms and cancels a timer for each request, so it is given a quicker way to."""
@@ -38,7 +44,8 @@ class Engine:
         # Copied, since a `__getattr__` would slow down every look-up.
         methods = {name: getattr(loop, name) for name in names if hasattr(loop, name)}
         quicker = SimpleNamespace(**methods | {"call_later": call_later})
-        make = joining(self._config.http_protocol_class, loop)
+        make: Any = self._config.http_protocol_class
+        make = joining(make, loop) if self._is_http_1 else make
         return partial(make, self._config, self._state, self._lifespan.state, quicker)
 
     async def start_up(self) -> bool:
@@ -72,10 +79,13 @@ class Engine:
         connection.shutdown()
 
 
-def has_read_its_last(protocol: Any) -> bool:
-    """Whether a connection has a whole request, and closes after the response."""
-    cycle = protocol.cycle
-    return bool(cycle and not cycle.more_body and not cycle.keep_alive)
+def has_a_whole_request(protocol: Any) -> bool:
+    return bool(protocol.cycle and not protocol.cycle.more_body)
+
+
+def stays_open(protocol: Any) -> bool:
+    """After the response to the request that it has."""
+    return bool(protocol.cycle.keep_alive)
 
 
 def has_left(receive: Any) -> bool:

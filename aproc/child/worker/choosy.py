@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from time import monotonic
 from typing import Any
 
-from aproc.child.compat.uvicorn import has_read_its_last
+from aproc.child.compat.uvicorn import has_a_whole_request, stays_open
 from aproc.child.worker.internals import Internals
 from aproc.child.worker.serving import HANDSHAKE, Acceptor
 from aproc.child.worker.threads import Threads
@@ -30,12 +30,14 @@ class ChoosyAcceptor(Acceptor):
         internals: Internals,
         factory: Callable[[], asyncio.Protocol],
         threads: Threads,
+        allows_brief: bool,
         **options: Any,
     ) -> None:
         super().__init__(internals, factory, **options)
         self._loop = internals.loop
         self._internals = internals
         self._threads = threads
+        self._allows_brief = allows_brief
         self._listening: list[socket.socket] = []
         self._arriving: set[asyncio.Task[None]] = set()
         self._expected = 0  # connections whose request is about to ask for a thread
@@ -95,7 +97,7 @@ class ChoosyAcceptor(Acceptor):
             return False
         try:
             connection.setblocking(False)
-            sent = b"" if self._options.get("ssl") else connection.recv(1 << 14)
+            sent = connection.recv(1 << 14) if self._allows_brief else b""
         except OSError:
             sent = b""
         taken.append((connection, peer, sent))
@@ -114,9 +116,10 @@ class ChoosyAcceptor(Acceptor):
         except Exception as error:
             self._internals.failures.note("a connection", error)
             brief.abort()
-        if not has_read_its_last(protocol):
+        is_whole = has_a_whole_request(protocol)
+        if not is_whole or stays_open(protocol):
             brief.grow()
-        return 0
+        return 0 if is_whole else _TURNS_TO_A_REQUEST
 
     def _spawn(self, adoption: Coroutine[Any, Any, None]) -> None:
         self._arriving.add(task := self._loop.create_task(adoption))

@@ -131,7 +131,7 @@ async def serve(internals: Internals, config: Config, threads: Threads | None = 
     protocol = engine.protocol_factory(TimerWheel().call_later)
     acceptor = Acceptor(internals, protocol, ssl=config.ssl)
     if threads:
-        acceptor = ChoosyAcceptor(internals, protocol, threads, ssl=config.ssl)
+        acceptor = ChoosyAcceptor(internals, protocol, threads, engine.allows_brief, ssl=config.ssl)
     if not await _quietly(engine.start_up()):
         raise StartError("the app's lifespan start-up failed", "".join(requests.start_up_errors))
     try:

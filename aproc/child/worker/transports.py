@@ -6,6 +6,7 @@ Neither keeps a byte back for longer than a few turns of the loop.
 import asyncio
 import socket
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 _PACKET = 1 << 14  # past this many bytes, a copy costs more than a second write
@@ -48,6 +49,10 @@ class Joiner:
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         return self.inner.get_extra_info(name, default)
+
+    def get_write_buffer_size(self) -> Any:
+        """Other threads ask, so this must not write."""
+        return self.inner.get_write_buffer_size()
 
     def __getattr__(self, name: str) -> Any:
         self._let_go()
@@ -120,6 +125,9 @@ class Brief:
     def close(self) -> None:
         if not self._is_closing and not self._is_growing:
             rest = b"".join(self._unsent)
+            if len(rest) > _PACKET:  # to close on a stray line end would drop what is not yet sent
+                with suppress(OSError):
+                    self._sock.recv(_PACKET)
             try:
                 rest = rest[self._sock.send(rest, socket.MSG_NOSIGNAL) :]
             except BlockingIOError:

@@ -113,7 +113,7 @@ class _Request(Chore):
                 if is_all:
                     head["headers"].append((b"content-length", b"%d" % len(data)))
                 else:
-                    self.is_unframed = self.environ["SERVER_PROTOCOL"] == "HTTP/1.0"
+                    self.is_unframed = not self._may_chunk(head)
             self._has_begun = True
             self.outbox.append(head)
         while self.queued - self.sent > environs.SMALL:
@@ -129,6 +129,14 @@ class _Request(Chore):
 
     def _has_a_body(self, status: int) -> bool:
         return status not in (204, 304) and self.environ["REQUEST_METHOD"] != "HEAD"
+
+    def _may_chunk(self, head: Event) -> bool:
+        """nginx says HTTP/1.0, and "close", which is a word of 1.1. Chunks show it a cut stream."""
+        return (
+            self.environ["SERVER_PROTOCOL"] != "HTTP/1.0"
+            or self.environ.get("HTTP_CONNECTION") == "close"
+            or any(name.lower() == b"transfer-encoding" for name, _ in head["headers"])
+        )
 
     def next_part(self) -> bytes:
         part = b""
