@@ -344,3 +344,26 @@ def test_django_gets_all_of_a_large_chunked_upload(lab):
     for _ in range(3):
         request(master.port(), "/", iter(parts))
     until(lambda: worker.num_fds() <= after)
+
+
+@pytest.mark.parametrize("interface", ["wsgi", "asgi"])
+def test_djangos_views_are_imported_before_a_deploy_passes(lab, interface):
+    lab.app(f"""
+        from django.conf import settings
+        from django.core.{interface} import get_{interface}_application
+        common = ["django.middleware.common.CommonMiddleware"]
+        settings.configure(ROOT_URLCONF="urls", ALLOWED_HOSTS=["127.0.0.1"], MIDDLEWARE=common)
+        app = get_{interface}_application()
+    """)
+    lab.write("urls.py", """
+        from django.http import HttpResponse
+        from django.urls import path
+        urlpatterns = [path("", lambda request: HttpResponse("old"))]
+    """)  # fmt: skip
+    words = ("app:app", f"--{interface}", "-b", 0, "-n", 1)
+    assert "its Host was localhost" in lab.aproc("run", *words, "--ready-check", "/").stderr
+    master = lab.run(*words)
+    lab.write("urls.py", "import not_installed")
+    result = master.ask("reload")
+    assert result.returncode == 1 and "not_installed" in result.stderr
+    assert get(master.port()) == (200, "old")

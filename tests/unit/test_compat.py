@@ -241,7 +241,10 @@ async def test_a_requests_connection_can_be_watched_and_dropped():
     ],
 )
 async def test_a_connections_last_request_is_known(text, is_last):
-    protocol, writes = connected(lambda *_: asyncio.sleep(0))
+    async def app(scope, receive, send):
+        pass
+
+    protocol, writes = connected(app)
     protocol.data_received(text)
     assert (has_a_whole_request(protocol) and not stays_open(protocol)) is is_last and not writes
     await asyncio.gather(*protocol.tasks)
@@ -270,7 +273,7 @@ async def test_a_head_goes_with_a_prompt_body_and_waits_for_no_other(method, pau
 
 def connected(app):
     """A protocol of uvicorn's, and what it writes."""
-    config = Config(app, lifespan="off", log_config=None, interface="asgi3")
+    config = Config(app, lifespan="off", log_config=None)
     config.load()
     protocol, writes = Engine(config, app).protocol_factory(aproc.TimerWheel().call_later)(), []
     idle = dict.fromkeys(("is_closing", "close", "get_extra_info"), lambda *_: None)

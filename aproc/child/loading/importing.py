@@ -82,6 +82,15 @@ def resolve(target: str) -> Any:
     return found(*args, **keywords)
 
 
+def finish_a_site() -> None:
+    """Django imports its URLs and views at the first request: too late to refuse a deploy."""
+    is_a_site = "django.core.wsgi" in sys.modules or "django.core.asgi" in sys.modules
+    if is_a_site and sys.modules["django.apps"].apps.ready:
+        urls = getattr(sys.modules["django.conf"].settings, "ROOT_URLCONF", None)
+        if isinstance(urls, str):
+            importlib.import_module(urls)
+
+
 def _import_module(name: str) -> types.ModuleType:
     if not all(name.split(".")):
         raise AprocError(f"{name!r} is not a module's name")

@@ -3,6 +3,7 @@
 from functools import partial
 
 from aproc._functions import takes, web_interface
+from aproc.child.loading.importing import finish_a_site
 from aproc.child.plan import Entry, Plan
 from aproc.child.runners.function import find, wrong_interface
 from aproc.child.worker import http, http_options
@@ -18,5 +19,6 @@ def load(plan: Plan) -> Entry:
         raise wrong_interface(target, "wsgi", "use")
     if not takes(app, 3):
         raise AprocError(f"{target} is not an ASGI app, which takes (scope, receive, send)")
+    finish_a_site()
     http_options.install(plan, config, app)
     return partial(http.serve, config=config)

@@ -1,6 +1,7 @@
 """A worker that serves a WSGI app."""
 
 from aproc._functions import is_async, takes, web_interface
+from aproc.child.loading.importing import finish_a_site
 from aproc.child.plan import Entry, Plan
 from aproc.child.runners.function import find, wrong_interface
 from aproc.child.worker import http, http_options
@@ -22,6 +23,7 @@ def load(plan: Plan) -> Entry:
     if not takes(app, 2) or is_async(app):
         raise AprocError(f"{settings.job} is not a WSGI app, which takes (environ, start_response)")
     bridge = Bridge(app, settings)
+    finish_a_site()
     http_options.install(plan, config, bridge.handle)
 
     async def serve(internals: Internals) -> None:

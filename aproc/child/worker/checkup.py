@@ -16,7 +16,9 @@ async def check_path(factory: Callable[[], asyncio.Protocol], url: str) -> None:
     while (status := await _get(factory, url)) == _NOT_YET:
         await asyncio.sleep(_PAUSE)
     if not 0 < status < 400:
-        raise StartError(f"its ready_check, {url}, was answered with {status or 'nothing'}")
+        hint = f"; its Host was localhost, so try http://YOUR.HOST{url}" * (status == 400)
+        answer = f"{status or 'nothing'}{hint * url.startswith('/')}"
+        raise StartError(f"its ready_check, {url}, was answered with {answer}")
 
 
 async def _get(factory: Callable[[], asyncio.Protocol], url: str) -> int:
