@@ -50,7 +50,9 @@ def from_files(paths: Iterable[str]) -> dict[str, str]:
                     before, _ = re.split(r"(?=\S)|$", entry.original.string, maxsplit=1)
                     line = entry.original.line + before.count("\n")
                     raise SettingsError(f"line {line} is not NAME=VALUE")
-                if entry.key:
+                if entry.key and entry.original.string.partition("=")[2].lstrip(" \t")[:1] == "'":
+                    found[entry.key] = entry.value or ""  # as in a shell
+                elif entry.key:
                     known = ChainMap({SLOT_VARIABLE: BY_SLOT}, found, os.environ)
                     parts = parse_variables(entry.value or "")
                     found[entry.key] = "".join(part.resolve(known) for part in parts)

@@ -197,6 +197,11 @@ def test_values_in_a_dotenv_file_stay_text(tmp_path, wanted):
     assert variables.from_files([str(path)]) == wanted
 
 
+def test_single_quotes_in_a_dotenv_file_keep_a_reference_as_text(tmp_path):
+    (path := tmp_path / ".env").write_text("# a=b\nA=1\n\nexport B = 'x${A}'\nC=\"'${A}\"\n")
+    assert variables.from_files([str(path)]) == {"A": "1", "B": "x${A}", "C": "'1"}
+
+
 @given(LOOKS_LIKE_MORE | soup(*REFERENCES))
 def test_what_a_variable_holds_is_put_in_as_text_and_not_read_again(value):
     table = {"env": {"A": "${FUZZ_B}"}, "command": ["<${FUZZ_B}>"], "release": "${FUZZ_B}"}
