@@ -4,6 +4,7 @@ A Settings object is valid once built, and holds only JSON data, so it can be se
 """
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -263,8 +264,12 @@ class GroupSettings(Settings):
     _own_env: dict[str, str]  # as it was given, without what the files add
 
     def is_like(self, other: "GroupSettings") -> bool:
-        keys = (*self.fields, "has_a_twin")
-        return all(getattr(self, key) == getattr(other, key) for key in keys)
+        """A dotenv file is for all groups, so only the variables that a command names count."""
+        keys = {*self.fields, "has_a_twin", "_own_env"} - {"env"}
+        named = re.findall(r"\$\{?(\w+)", str([self.command, self.ready_check]))
+        return all(getattr(self, key) == getattr(other, key) for key in keys) and all(
+            self.env.get(name) == other.env.get(name) for name in named
+        )
 
     def read_env_files(self) -> None:
         files = (os.path.join(self.chdir, path) for path in self.env_file)

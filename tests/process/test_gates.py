@@ -118,6 +118,18 @@ def test_a_kept_group_is_replaced_once_it_has_changed(lab):
     assert [n.kind for n in lab.notes() if n.kind != "span"] == ["store", "end", "store"]
 
 
+@pytest.mark.parametrize("verb", ["reload", "restart"])
+def test_a_kept_program_heeds_only_the_dotenv_variables_that_it_names(lab, verb):
+    store = 'workers.store = { command = "exec sleep $NAP", on_reload = "keep" }'
+    lab.write("aproc.toml", f'env_file = ".env"\n{store}')
+    lab.write(".env", "NAP=1000\nOTHER=1")
+    old = (master := lab.run()).pids()
+    lab.write(".env", "NAP=1000\nOTHER=2")
+    assert master.ask(verb).returncode == 0 and master.pids() == old
+    lab.write(".env", "NAP=2000\nOTHER=2")
+    assert master.ask(verb).returncode == 0 and master.pids() != old
+
+
 def test_a_dependency_gets_its_signal_even_if_its_user_never_ends(lab):
     service(lab, grace=1, kill_after=4)
     lab.app("async def shard(ctx):\n    ctx.ready(); ctx.stopping\n    time.sleep(600)")
@@ -152,12 +164,14 @@ def test_a_group_with_no_worker_is_there_and_ready(lab):
 
 
 @pytest.mark.parametrize("verb", ["reload", "restart"])
-def test_a_bad_deploy_is_found_before_a_program_is_stopped(lab, verb):
+@pytest.mark.parametrize("after", ["[]", "['store']"])
+def test_a_bad_deploy_is_found_before_a_program_is_stopped(lab, verb, after):
     lab.app("worker = idle")
-    lab.write("aproc.toml", """
+    lab.write("aproc.toml", f"""
         [workers]
-        program = { command = "sleep 1000" }
-        python = { run = "app:worker", count = 1 }
+        store = {{ command = "sleep 1000", on_reload = "keep" }}
+        program = {{ command = "sleep 1000", after = {after} }}
+        python = {{ run = "app:worker", count = 1, after = {after} }}
     """)  # fmt: skip
     master = lab.run()
     old = master.pids("program")

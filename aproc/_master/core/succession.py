@@ -103,13 +103,14 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
     Unlike a reload this is not all or nothing, since no group could be taken back to the old code.
     """
     failures: dict[str, AprocError] = {}
-    harmless = start_first_groups([spec.settings for spec in specs])
+    kept = {spec.settings.name for spec in specs if tree.is_kept(spec.settings.name, specs)}
+    harmless = start_first_groups([s.settings for s in specs if s.settings.name not in kept])
     settled = {spec.settings.name: asyncio.Event() for spec in specs}
 
     async def replace(spec: Spec) -> None:
         name = spec.settings.name
         old = tree.groups.get(name)
-        must_stop = old and old.ready and is_stop_first(spec.settings)
+        must_stop = old and old.ready and is_stop_first(spec.settings) and name not in kept
         trials = harmless if must_stop else set()
         for other in (*spec.settings.after, *trials):
             await settled[other].wait()
