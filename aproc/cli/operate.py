@@ -105,6 +105,8 @@ def reload_command(words: list[str], given: Given) -> int:
     except NotRunning:
         raise
     except AprocError as error:
+        if error.message.startswith("reloaded"):
+            raise
         raise AprocError(f"the reload failed: {error}") from None
     print("reloaded:", ", ".join(f"{name} is at generation {n}" for name, n in generations.items()))
     with suppress(AprocError):
@@ -141,8 +143,8 @@ def restart_command(words: list[str], given: Given) -> int:
             raise AprocError("the new master did not start; its log says why")
     if now.get("failures"):
         raise AprocError("\n".join(["the restart failed; any old workers go on", *now["failures"]]))
-    if old["losses"]:
-        raise AprocError("\n  ".join(["restarted, but work was cut off:", *old["losses"]]))
+    if losses := old["losses"] + now.get("losses", []):
+        raise AprocError("\n  ".join(["restarted, but work was cut off:", *losses]))
     print("restarted")
     return 0
 

@@ -95,3 +95,21 @@ def test_a_server_that_fails_late_in_its_import_is_refused(lab):
     old = master.pids()
     lab.flag("down")
     assert "exited with code 3" in master.ask("reload").stderr and master.pids() == old
+
+
+@pytest.mark.parametrize("words", [["reload"], ["restart"], ["scale", 0]], ids=lambda w: w[0])
+def test_a_deploy_that_cuts_a_program_off_says_so(lab, words):
+    lab.app("signal.signal(signal.SIGTERM, signal.SIG_IGN); note('start'); time.sleep(600)")
+    master = lab.run("--ready-check", "true", "--grace", 0.2, "--kill-after", 0.2, "--", *BARE)
+    (old,) = lab.noted("start")
+    result = master.ask(*words)
+    assert result.returncode == 1 and "failed" not in result.stderr
+    assert "ed, but work was cut off" in result.stderr and str(old.pid) in result.stderr
+
+
+def test_a_program_that_cannot_start_shows_its_last_words(lab):
+    lab.app("sys.exit('no such table') if flag('down') else time.sleep(600)")
+    master = lab.run("--", *BARE)
+    lab.flag("down")
+    complaint = master.ask("reload").stderr
+    assert "no such table" in complaint and "was stopped first" in complaint

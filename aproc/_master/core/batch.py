@@ -71,9 +71,7 @@ class Batch(BaseGroup):
         began = time.monotonic()
         run = await self.launch(None)[1]
         if run.exit.failed:
-            lines = self.runtime.output.recent.since(began, self.name, 20)["lines"]
-            last_words = "\n".join(line for _, line in lines)
-            self.runtime.unseen(last_words)  # the log has them; whoever is waiting has not
+            last_words = self.runtime.last_words(self.name, began)
             raise StartError(f"{self.name} {run.exit.reason}", last_words)
         log.info("%s finished in %s", self.name, seconds(run.took))
 

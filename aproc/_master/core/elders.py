@@ -87,7 +87,7 @@ class Elders(BaseGroup):
         if self.settings.cron:
             self.totals.past["failed" if failed else "jobs"] += 1
         if failed:
-            self._note_loss(text)
+            self._note_loss(text, bool(word and word.forced))
         return failed
 
     def _take_stock(self) -> None:

@@ -222,12 +222,15 @@ class BaseGroup(ABC):
             matters = not worker.called_off or life.seen.open_jobs
             matters = matters and (life.exit.forced or not worker.kind.batch)  # or it just failed
             if life.exit.failed and matters:
-                self._note_loss(f"{worker} {life.exit.reason}")
+                was_cut = life.exit.forced and life.patient and life.was_ready
+                self._note_loss(f"{worker} {life.exit.reason}", was_cut)
         if change in _EVENTS:
             detail = life.exit.reason if life.exit else life.drained or ""
             self.runtime.events.emit(_EVENTS[change], self.name, detail, worker.pid, worker.index)
 
-    def _note_loss(self, text: str) -> None:
+    def _note_loss(self, text: str, was_cut: bool) -> None:
+        for notes in self.runtime.cut_notes.values() if was_cut and self.settings.command else ():
+            notes.append(text)
         if self.runtime.stopping:
             self.runtime.losses.append(text)
         elif self.wanted is Wanted.STOPPED:

@@ -6,7 +6,7 @@ workers ever have the same index, and a successor that fails gives the slot back
 
 import asyncio
 import random
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -38,6 +38,20 @@ def start_first_groups(groups: list[GroupSettings]) -> set[str]:
     while more := {g.name for g in groups if not later.isdisjoint(g.after)} - later:
         later |= more
     return {group.name for group in groups} - later
+
+
+async def explained(generation: Generation, bring_up: Callable[[str], Awaitable[None]]) -> None:
+    """A program that fails leaves no traceback, and has no old code to go back to."""
+    settings, began = generation.settings, monotonic()
+    try:
+        await bring_up(settings.name)
+    except StartError as error:
+        if not settings.command:
+            raise
+        message, last_words = error.message, generation.runtime.last_words(settings.name, began)
+        if is_stop_first(settings) and generation.number > 1:
+            message += "; the old one was stopped first, and can only start from the code on disk"
+        raise StartError(message, last_words) from None
 
 
 async def move(group: "Service", slots: list[Slot], generation: Generation, reason: str) -> None:

@@ -97,6 +97,7 @@ class Runtime:
         self.frozen = False  # it is being handed over, so it starts nothing more
         self.on_trouble: Callable[[], None] = lambda: None  # a worker or a template has failed
         self.stop_by: tuple[float, float] | None = None  # when a stop's grace ends, and all of it
+        self.cut_notes: dict[object, list[str]] = {}
         self.losses: list[str] = []  # the workers that have ended badly since the stop began
         self._on_fault = on_fault
         self._lasting: set[asyncio.Task[Any]] = set()
@@ -198,6 +199,21 @@ class Runtime:
             return ""
         self._traces[trace] = now
         return "\n" + trace.rstrip()
+
+    def last_words(self, group: str, since: float) -> str:
+        """What a program printed, in place of a traceback. The log has had it already."""
+        lines = self.output.recent.since(since, group, 20)["lines"]
+        self.unseen(text := "\n".join(line for label, line in lines if label != "master"))
+        return text
+
+    @contextmanager
+    def noting_cuts(self) -> Iterator[list[str]]:
+        """The programs that are cut off during the block, since they had not drained in time."""
+        self.cut_notes[key := object()] = []
+        try:
+            yield self.cut_notes[key]
+        finally:
+            del self.cut_notes[key]
 
     def forget_traces(self) -> None:
         self._traces.clear()

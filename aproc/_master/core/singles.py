@@ -31,9 +31,9 @@ async def stop_groups(tree: Tree, names: list[str], force: bool = False) -> None
     own_up([loss for group in running for loss in group.losses])
 
 
-def own_up(losses: list[str]) -> None:
+def own_up(losses: list[str], done: str = "stopped") -> None:
     if losses:
-        raise AprocError("\n  ".join(["stopped, but work was cut off:", *losses]))
+        raise AprocError("\n  ".join([f"{done}, but work was cut off:", *losses]))
 
 
 async def start_groups(tree: Tree, names: list[str]) -> None:

@@ -19,7 +19,7 @@ from aproc._logs import Formatter
 from aproc._master.core.batch import Batch, Cron
 from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Totals, Wanted
-from aproc._master.core.rollout import is_stop_first, start_first_groups
+from aproc._master.core.rollout import explained, is_stop_first, start_first_groups
 from aproc._master.core.runtime import Options, Runtime, Spec, log
 from aproc._master.core.service import Service
 from aproc._master.core.tasks import together
@@ -138,8 +138,10 @@ class Tree:
         log.info("reloading")
         wanted = {spec.settings.name for spec in specs}
         kept = {name for name in wanted if complete and self.is_kept(name, specs)}
-        for name in sorted(kept):
-            log.info("keeping %s as it is (on_reload)", name)
+        for new in (spec.settings for spec in specs if spec.settings.name in kept):
+            is_behind = new.env != self.groups[new.name].settings.env
+            note = f"; `aproc reload {new.name}` would give it the new variables" * is_behind
+            log.info("keeping %s as it is (on_reload)%s", new.name, note)
         await self.apply([spec for spec in specs if spec.settings.name not in kept])
         for name in [name for name in self.groups if complete and name not in wanted]:
             log.info("removing %s", name)
@@ -213,7 +215,7 @@ class Tree:
             for generation in generations.values():
                 generation.listen()
             await _load(generations.values())
-            await together(map(bring_up, groups))
+            await together(explained(generations[name], bring_up) for name in groups)
         except BaseException:
             await self._abandon(generations, set(groups.values()) - new, new)
             for old in () if self.runtime.stopping else displaced:

@@ -1,22 +1,31 @@
 """The requests that concern groups and workers, and leave the master itself as it is."""
 
 import asyncio
+from collections.abc import Callable
 
 from aproc._config import values
 from aproc._config.settings import GroupSettings
 from aproc._master.core import singles
+from aproc._master.core.group import BaseGroup
 from aproc._master.core.tree import Tree
 from aproc._wire import requests
 from aproc._wire.channel import Message
+
+
+async def _scale(tree: Tree, name: str | None, count: Callable[[int], int]) -> BaseGroup:
+    with tree.runtime.noting_cuts() as losses:
+        group = await tree.scale(name, count)
+    singles.own_up(losses, "scaled")
+    return group
 
 
 async def answer(tree: Tree, request: Message) -> object:
     match request:
         case requests.Scale(count, name):
             wanted = GroupSettings.parse({"count": count}, str)["count"]
-            return (await tree.scale(name, lambda _: wanted)).name
+            return (await _scale(tree, name, lambda _: wanted)).name
         case requests.Step(change, name):
-            group = await tree.scale(name, lambda now: values.stepped(now, change))
+            group = await _scale(tree, name, lambda now: values.stepped(now, change))
             return group.name, group.status().count
         case requests.Single("stop", names, force):
             await tree.operate(singles.stop_groups(tree, names, force))

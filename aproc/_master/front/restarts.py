@@ -30,6 +30,7 @@ class Restarts:
         self.token = os.urandom(8).hex()  # a restart keeps the PID, and changes this
         self.is_succeeding = launch.estate is not None
         self.failures: list[AprocError] = []  # of the groups that could not be started
+        self.losses: list[str] = []  # the programs that were cut off to make way
         self.metrics_port = ""  # which this master holds
         self.testament = succession.Testament(tree)
         self._tree = tree
@@ -43,7 +44,8 @@ class Restarts:
     async def succeed(self, specs: list[Spec]) -> None:
         """In place of a start. Raises only if nothing at all is left serving."""
         tree, groups = self._tree, [spec for spec in specs if spec.kind is not RELEASE]
-        self.failures = await succession.succeed(tree, groups)
+        with self._runtime.noting_cuts() as self.losses:
+            self.failures = await succession.succeed(tree, groups)
         self.is_succeeding = False
         if self.failures and not any(group.ready for group in tree.groups.values()):
             raise self.failures[0]

@@ -327,6 +327,7 @@ class Standalone:
             "token": restarts.token,
             "needs_restart": self._needs_restart,
             "restarting": restarts.is_succeeding,
+            "losses": restarts.losses,
             "failures": list(map(str, restarts.failures)),
         }
 
@@ -352,5 +353,7 @@ class Standalone:
             specs = self._launch.specs(settings, groups, self._runtime.listeners)
             return [s for s in specs if s.settings.name in (names or known) or s.kind is RELEASE]
 
-        await self._tree.reload(read, only=", ".join(names) or None)
+        with self._runtime.noting_cuts() as losses:
+            await self._tree.reload(read, only=", ".join(names) or None)
+        own_up(losses, "reloaded")
         return {name: group.generation.number for name, group in self._tree.groups.items()}
