@@ -7,6 +7,7 @@ takes over their output and their deadlines, and it is the last of them to go.
 A 0.1 master that is restarting imports `main` from here, so this module cannot move.
 """
 
+import gc
 import os
 import resource
 import select
@@ -318,4 +319,6 @@ def main(warm: bool) -> NoReturn:
 
         for module in _WORKERS_SIDE:
             import_module(f"aproc.child.{module}")
+    gc.freeze()
+    gc.enable()
     TemplateProcess().run()

@@ -17,10 +17,10 @@ from aproc._host.launcher import interpreter_flags
 from aproc._wire import messages, signals
 
 # The path is for a host that found aproc by editing its own sys.path. The spaces make room for
-# the longest process title.
+# the longest process title. Our imports make no garbage, so `main` collects only after them.
 _BOOT = (
-    "import sys; sys.path.append({home!r}); from aproc.child.template import main;"
-    " sys.path.pop(); main({warm})" + " " * 40
+    "import gc, sys; gc.disable(); sys.path.append({home!r});"
+    " from aproc.child.template import main; sys.path.pop(); main({warm})" + " " * 40
 )
 
 
