@@ -367,3 +367,18 @@ def test_the_interpreters_flags_reach_workers(lab):
     )
     assert result.returncode == 1 and "failed: UserWarning" in result.stderr
     assert [(note.dev, note.optimize) for note in lab.notes()] == [(True, 1)]
+
+
+def test_large_garbage_that_an_import_leaves_is_not_kept(lab):
+    lab.app("""
+        import weakref
+        class Checkpoint: pass
+        checkpoint = Checkpoint()
+        checkpoint.itself, checkpoint.weights = checkpoint, b"x" * (300 << 20)
+        checkpoint = weakref.ref(checkpoint)
+
+        async def worker(ctx):
+            note("kept", found=bool(checkpoint()))
+    """)
+    assert lab.aproc("run", "app:worker", "-n", 1, "--preload", "true").returncode == 0
+    assert [note.found for note in lab.notes("kept")] == [False]

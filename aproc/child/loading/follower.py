@@ -6,7 +6,6 @@ or a socket, or whose failure cannot be tidied away, spoils this template: the m
 another, which leaves it out from the beginning.
 """
 
-import gc
 import importlib
 import logging
 import sys
@@ -180,7 +179,7 @@ class Follower:
         self._warmth.generators = self._watch.generators
         spoilt_by = self._spoilt_by | self._leftovers.lasting()
         exits.before_forking(self._leftovers.files_are_open)
-        gc.freeze()  # or all that is new would be gone through at once
+        heap.keep_all()
         self._until_sealed.close()
         return Done(spoilt_by or None, self._warmth.summary(), self._reasons)
 

@@ -1,6 +1,7 @@
 """Preparing the template's heap, so that its forks copy as little of it as possible."""
 
 import gc
+import resource
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +11,7 @@ from aproc._host import system
 from aproc.child.compat import cpython
 
 _RUN = 8192  # bytes
+_LARGE = 256 << 10  # KiB
 _MOST = 2 << 20  # bytes of one size; another allocator may never give such a run
 
 _fillers: list[list[object]] = []
@@ -18,13 +20,20 @@ _fillers: list[list[object]] = []
 @contextmanager
 def few_collections() -> Iterator[None]:
     """Collections during an import find little, and cost a tenth of its time."""
-    usual, lazy = gc.get_threshold(), (100_000, 10, 10)
+    usual, lazy = gc.get_threshold(), (1_000_000, 10, 10)
     gc.set_threshold(*lazy)
     try:
         yield
     finally:
         if gc.get_threshold()[0] == lazy[0]:  # or else the app has set its own
             gc.set_threshold(*usual)
+
+
+def keep_all() -> None:
+    """Before `few_collections` ends, which would bring on a look at all that is new."""
+    if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > _LARGE:  # a cycle may hold a lot of it
+        gc.collect()
+    gc.freeze()
 
 
 def freeze() -> None:

@@ -12,12 +12,14 @@ def import_app(plan: Plan) -> Done:
     """The user vouches for what the import leaves, so that is only reported."""
     leftovers = Leftovers()
     plan.enter()
-    with kept_open(CHANNEL_FD), heap.few_collections():
-        for kind in plan.python_kinds:
-            plan.load(kind)
-    plan.pin()
-    plan.use_sources()
-    leftovers.look(plan.settings.job, closely=True)
-    found = leftovers.lasting()
-    exits.before_forking(leftovers.files_are_open)
+    with heap.few_collections():
+        with kept_open(CHANNEL_FD):
+            for kind in plan.python_kinds:
+                plan.load(kind)
+        plan.pin()
+        plan.use_sources()
+        leftovers.look(plan.settings.job, closely=True)
+        found = leftovers.lasting()
+        exits.before_forking(leftovers.files_are_open)
+        heap.keep_all()
     return Done(found or None)
