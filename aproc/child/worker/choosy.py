@@ -13,7 +13,8 @@ from aproc.child.worker.threads import Threads
 from aproc.child.worker.transports import Brief
 
 _TURNS_TO_A_REQUEST = 4  # of the loop, until it has read a request that came just after the accept
-_QUICK, _AHEAD = 0.002, 4  # while requests end this often, so many more connections are taken
+# Once so many requests in a row have ended so soon after one another, so many more are taken.
+_STREAK, _QUICK, _AHEAD = 100, 0.005, 7
 
 _Taken = tuple[socket.socket, Any, bytes]  # a connection, its peer, and what that has sent so far
 
@@ -22,7 +23,7 @@ class ChoosyAcceptor(Acceptor):
     """Takes a connection only when a thread is free, so that it goes to a worker that has one.
 
     It also takes one after a request has ended, or busy keep-alive clients would shut others out.
-    And while clients queue for every worker and requests are quick, it takes a few ahead.
+    And while clients queue for every worker and no request is slow, it takes a few ahead.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class ChoosyAcceptor(Acceptor):
         self._arriving: set[asyncio.Task[None]] = set()
         self._expected = 0  # connections whose request is about to ask for a thread
         self._ended_at = 0.0
-        self._is_quick = False
+        self._streak = 0
         self._is_paused = True
         self._has_vacancy = False
 
@@ -66,7 +67,7 @@ class ChoosyAcceptor(Acceptor):
 
     def _on_vacancy(self) -> None:
         last, self._ended_at = self._ended_at, monotonic()
-        self._is_quick = self._ended_at - last < _QUICK
+        self._streak = self._streak + 1 if self._ended_at - last < _QUICK else 0
         if not self._has_vacancy:  # once for all the requests that end in this turn
             self._has_vacancy = True
             self._loop.call_soon(self._fill)
@@ -75,7 +76,7 @@ class ChoosyAcceptor(Acceptor):
         room = self._threads.count - self._threads.open - self._expected
         if self._has_vacancy:
             self._has_vacancy = False
-            room = max(room + _AHEAD * self._is_quick, not self._expected)
+            room = max(room + _AHEAD * (self._streak >= _STREAK), not self._expected)
         # System calls first and Python after: to alternate them costs a fifth more, in cold caches.
         taken: list[_Taken] = []
         try:
