@@ -193,3 +193,21 @@ def test_a_function_that_is_too_deep_to_read_is_waited_for(lab):
     until(lambda: master.group()["state"] == "stopping")
     lab.flag("go")
     assert master.wait() == 0 and "Traceback" not in master.log and lab.notes("finished")
+
+
+@pytest.mark.parametrize(
+    "listen",
+    [
+        "loop.add_signal_handler(signal.SIGTERM, stop.set)",
+        "signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stop.set))",
+    ],
+)
+def test_how_a_worker_ends_sets_no_bar_for_a_successor(lab, listen):
+    lab.app(f"""
+        async def worker(ctx):
+            stop, loop = asyncio.Event(), asyncio.get_running_loop()
+            {listen}
+            await stop.wait()
+    """)
+    master = lab.run("app:worker", "-n", 1, "--start-timeout", 8)
+    assert [master.ask("reload").returncode for _ in range(2)] == [0, 0]

@@ -224,7 +224,7 @@ def step(life: Life, event: Event, now: float) -> Step:
             return _forked(life, now)
         case Running() if life.of_age_at == inf:
             return life._replace(of_age_at=now + READY_AGE), []
-        case Reached(milestone):
+        case Reached(milestone) if life.phase < Phase.DRAINING:  # or its successors could not
             return _consider(life._replace(reached=max(life.reached, milestone)))
         case Retire(reason) if life.retiring is None:
             return life._replace(retiring=reason or "it asked to retire"), [Change.RETIRING]
