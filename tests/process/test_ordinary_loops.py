@@ -195,6 +195,19 @@ def test_a_function_that_is_too_deep_to_read_is_waited_for(lab):
     assert master.wait() == 0 and "Traceback" not in master.log and lab.notes("finished")
 
 
+def test_a_successor_that_waits_at_its_semaphore_has_reached_its_loop(lab):
+    lab.app("""
+        async def worker(ctx):
+            room = asyncio.Semaphore(0 if flag("busy") else 10**6)
+            while True:
+                await room.acquire()
+                item = await asyncio.Queue().get()
+    """)
+    master = lab.run("app:worker", "-n", 1, "--start-timeout", 8)
+    lab.flag("busy")
+    assert master.ask("reload").returncode == 0
+
+
 @pytest.mark.parametrize(
     "listen",
     [

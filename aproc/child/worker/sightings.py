@@ -113,6 +113,8 @@ def sight(
     last = chain[-1][0]
     if not loops and last.f_code is asyncio.sleep.__code__ and last.f_locals["delay"] >= longest:
         stance = Stance.RESTING
+    if stance is Stance.SETTING_UP and last.f_code.co_name == "acquire":  # a semaphore or a limiter
+        stance = Stance.WAITING
     if any(holds_a_batch(*each) for each in loops):
         stance = Stance.IN_HAND
     iterates = any(loop.kind == "async for" and loop.stance is Stance.WAITING for _, loop in loops)
