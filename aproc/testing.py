@@ -175,5 +175,7 @@ async def _drain(internals: Internals, task: asyncio.Task[Any]) -> None:
         raise TimeoutError(f"the worker did not drain within grace{where}") from None
     finally:
         internals.timers.close()
+    if drain.doubt:
+        raise TimeoutError(drain.doubt)
     if not task.cancelled():
         task.result()

@@ -46,6 +46,20 @@ CONSUMERS = {
                         async with message.process():
                             await handle(message.body)
     """,
+    "aio_pika-tasks": """
+        async def process(message):
+            async with message.process():
+                await handle(message.body)
+
+        async def worker(ctx):
+            async with await aio_pika.connect_robust(os.environ["URL"]) as connection:
+                channel = await connection.channel()
+                await channel.set_qos(prefetch_count=3)
+                queue = await channel.declare_queue(os.environ["QUEUE"], durable=True)
+                async with queue.iterator() as messages:
+                    async for message in messages:
+                        asyncio.create_task(process(message))
+    """,
     "aio_pika-callback": """
         async def on_message(message):
             async with message.process():

@@ -63,6 +63,27 @@ APP = """
     async def several(ctx):
         await asyncio.gather(plain(ctx), plain(ctx), streamed(ctx))
 
+    async def send(state, item, room):
+        await asyncio.sleep(0.1)
+        if state["open"]:
+            await deliver(item)
+        room.release()
+
+    async def fanning(ctx):
+        state, room = {"open": True}, asyncio.Semaphore(4)
+        try:
+            while True:
+                await room.acquire()
+                if popped := await redis.blpop("in", 3):
+                    asyncio.create_task(send(state, popped[1], room))
+                else:
+                    room.release()
+        finally:
+            state["open"] = False
+
+    async def fanning_twice(ctx):
+        await asyncio.gather(fanning(ctx), fanning(ctx), plain(ctx))
+
     async def watchful(ctx):
         assert not ctx.stopping
         async for item in stream():
@@ -71,6 +92,7 @@ APP = """
                 break
 """
 SHAPES = ["plain", "streamed", "reconnecting", "polling", "committing", "several", "watchful"]
+SHAPES += ["fanning", "fanning_twice"]
 
 
 @pytest.fixture
@@ -193,6 +215,70 @@ def test_a_function_that_is_too_deep_to_read_is_waited_for(lab):
     until(lambda: master.group()["state"] == "stopping")
     lab.flag("go")
     assert master.wait() == 0 and "Traceback" not in master.log and lab.notes("finished")
+
+
+FAN_OUT = """
+    async def handle(connection, item):
+        note("began", item=item)
+        await wait_for_flag("go")
+        note("finished" if connection else "failed", item=item)
+
+    async def take():
+        await wait_for_flag("items")
+        await asyncio.sleep(0.01)
+        return time.monotonic()
+
+    async def worker(ctx):
+        connection, done = ["open"], 0
+        def count(_):
+            nonlocal done
+            done += 1
+        try:
+            while True:
+                item = await take()
+                assert asyncio.get_running_loop().is_running()
+                asyncio.create_task(handle(connection, item)).add_done_callback(count)
+                await asyncio.sleep(0)
+        finally:
+            connection.clear()
+            await asyncio.sleep(0.01)
+            note("closed", done=done)
+"""
+
+
+@pytest.mark.parametrize("loop", ["uvloop", "asyncio"])
+def test_a_loop_closes_nothing_until_the_tasks_that_it_started_are_done(lab, loop):
+    lab.app(FAN_OUT)
+    lab.flag("items")
+    master = lab.run("app:worker", "-n", 1, "--loop", loop)
+    master.signal(signal.SIGTERM)
+    until(lambda: master.group()["state"] == "stopping")
+    time.sleep(0.3)
+    lab.flag("go")
+    assert master.wait() == 0 and "Traceback" not in master.log
+    (closed,) = lab.notes("closed")
+    assert len(lab.notes("began")) == len(lab.notes("finished")) == closed.done > 0
+
+
+def test_a_loop_that_is_held_for_its_tasks_still_cleans_up_at_grace(lab):
+    lab.app(
+        FAN_OUT.replace('wait_for_flag("go")', "asyncio.sleep(0.9) or await asyncio.Queue().get()")
+    )
+    lab.flag("items")
+    master = lab.run("app:worker", "-n", 1, "--grace", 1)
+    assert master.stop() == 1
+    assert lab.notes("closed") and "being killed" not in master.log
+
+
+def test_a_turn_that_is_ended_in_an_inner_loop_fails_the_stop(lab):
+    lab.app("""
+        async def worker(ctx):
+            while True:
+                item = await asyncio.sleep(0)
+                await wait_for_flag("never")
+    """)
+    master = lab.run("app:worker", "-n", 1, "--grace", 1)
+    assert master.stop() == 1 and "in wait_for_flag" in master.log
 
 
 def test_a_successor_that_waits_at_its_semaphore_has_reached_its_loop(lab):

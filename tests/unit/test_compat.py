@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import contextlib
 import secrets
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import textwrap
 from types import SimpleNamespace
 
 import pytest
+import uvloop
 from lab import ROOT
 
 import aproc
@@ -25,6 +27,7 @@ from aproc.child.compat.uvicorn import (
     stays_open,
     unsent_bytes,
 )
+from aproc.child.worker.driver import Driver
 
 DOCUMENTED = ("os._exit", "sys._current_frames", "sys._getframe", "sys._xoptions")
 
@@ -208,6 +211,18 @@ async def test_a_tasks_cancellation_and_its_result_can_be_held_back():
     release()
     await asyncio.sleep(0)
     assert heard == [task]
+
+
+def test_a_loop_can_be_run_from_inside_a_step_that_is_taken_between_its_runs():
+    async def held():
+        driver.set_aside(task := asyncio.current_task())
+        await asyncio.sleep(0)
+        driver.hold(other := loop.create_task(asyncio.sleep(0.01, "went on")))
+        return other.result(), asyncio.current_task() is task, loop.is_running()
+
+    with contextlib.closing(uvloop.new_event_loop()) as loop:
+        driver = Driver(loop)
+        assert driver.run(held()) == ("went on", True, True)
 
 
 async def test_a_requests_connection_can_be_watched_and_dropped():

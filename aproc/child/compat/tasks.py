@@ -6,6 +6,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from types import AsyncGeneratorType, CodeType, FrameType
 from typing import Any
@@ -114,6 +115,36 @@ def intercept_cancel(task: asyncio.Task[Any], allow: Callable[[], bool]) -> None
     task.cancel = cancel  # type: ignore[method-assign]
 
 
+def _seem_to_run(loop: asyncio.AbstractEventLoop, is_running: bool) -> None:
+    asyncio._set_running_loop(loop if is_running else None)
+    vars(loop).pop("is_running", None)
+    if is_running:
+        vars(loop)["is_running"] = lambda: True
+
+
+@contextmanager
+def running(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Have a loop that is between two runs look as it does to its callbacks."""
+    _seem_to_run(loop, True)
+    try:
+        yield
+    finally:
+        _seem_to_run(loop, False)
+
+
+@contextmanager
+def interrupted(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """In a task's step under `running`: have the loop look as if it were free to be run."""
+    task: Any = asyncio.current_task(loop)
+    asyncio._leave_task(loop, task)
+    _seem_to_run(loop, False)
+    try:
+        yield
+    finally:
+        _seem_to_run(loop, True)
+        asyncio._enter_task(loop, task)
+
+
 class LineWatch:
     """Calls `on_line(frame, line)` before each line of chosen frames. What it raises, they raise.
 
@@ -189,6 +220,7 @@ class LineWatch:
             try:
                 self._on_line(frame, frame.f_lineno)
             except BaseException:
+                _ = frame.f_locals  # Python writes these back, and a closure may have changed one
                 # On which Python stops all tracing, and then lets go of the frame's function.
                 frame.f_trace = resumer = partial(self._on_event)
                 weakref.finalize(resumer, self._resume, frame)

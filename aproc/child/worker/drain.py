@@ -50,6 +50,12 @@ class Drain:
     def main(self) -> asyncio.Task[Any] | None:
         return self._loops.main
 
+    @property
+    def doubt(self) -> str:
+        """Says so, if a loop had to be ended where it may have had an item in hand."""
+        place = self._loops.forced_at
+        return f"it had not drained as grace ran out, and was cancelled at {place}" if place else ""
+
     def claim(self) -> None:
         if not self.cooperative:
             self.cooperative = True
@@ -72,8 +78,8 @@ class Drain:
         return self._hurry_at < inf
 
     def hurry(self) -> None:
-        """The drain is held to `grace`. Half way there, any loop's head is better than the cut."""
-        self._hurry_at = min(self._hurry_at, monotonic() + self._grace / 2)
+        """The drain is held to `grace`. Near its end, any loop's head is better than the cut."""
+        self._hurry_at = min(self._hurry_at, monotonic() + self._grace * 0.8)
 
     def _announce(self, interrupt: bool) -> None:
         self.event.set()

@@ -18,6 +18,7 @@ from aproc.child.loading.project import Project
 from aproc.child.worker.consuming import FailureLog
 from aproc.child.worker.context import Context
 from aproc.child.worker.drain import Drain
+from aproc.child.worker.driver import Driver
 from aproc.child.worker.jobs import Jobs
 from aproc.child.worker.loops import Loops
 from aproc.timers import TimerWheel
@@ -66,7 +67,8 @@ class Internals:
             loop, row, timeout=settings.job_timeout, limit=settings.max_jobs, on_limit=self._spent
         )
         self.tasks = tasks  # all that are this worker's
-        self._loops = Loops(self.jobs, project, tasks, settings.grace)
+        self.driver = Driver(loop)
+        self._loops = Loops(self.jobs, self.driver, project, tasks, settings.grace)
         self.drain = Drain(self.jobs, self.timers, self._loops, on_stop, settings.grace)
         self.drain.on_claim = lambda: self.reach(Milestone.WORKING)
         self.reprieved = False  # it cannot be replaced for now, so max_jobs is waived

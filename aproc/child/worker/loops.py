@@ -17,7 +17,9 @@ from aproc._wire.board import TURN
 from aproc.child.compat import tasks as inside
 from aproc.child.loading.project import Project
 from aproc.child.worker import sightings
+from aproc.child.worker.driver import Driver
 from aproc.child.worker.jobs import Jobs
+from aproc.child.worker.offshoots import Offshoots
 from aproc.child.worker.sightings import Sighting
 from aproc.child.worker.turns import Loop, Stance
 
@@ -35,18 +37,27 @@ class _Stop:
         # A head that takes several lines runs some of them with the new item already in hand.
         self.in_body = line in loop.body
         self.is_last_resort = is_last_resort  # only for a task that has swallowed a cancellation
+        self.is_safe = False  # or else it is taken only because time is short
 
 
 class Loops:
     """The loops of one worker's tasks."""
 
     def __init__(
-        self, jobs: Jobs, project: Project, tasks: Callable[[], set[Task]], grace: float
+        self,
+        jobs: Jobs,
+        driver: Driver,
+        project: Project,
+        tasks: Callable[[], set[Task]],
+        grace: float,
     ) -> None:
         self.main: Task | None = None
         self.busy: list[Task] = []  # those with something in hand, at the last look
         self.stopped_at: str | None = None  # where the main task was stopped
+        self.forced_at: str | None = None  # where a task was stopped in doubt
         self._jobs = jobs
+        self._driver = driver
+        self._offshoots = Offshoots(driver)
         self._project = project
         self._tasks = tasks
         self._grace = grace
@@ -96,6 +107,10 @@ class Loops:
         is_consumer |= task is self.main or task in self._consumers
         return sightings.sight(task, self._project, is_consumer, self._grace)
 
+    def _sight_others(self, than: Task | None = None) -> dict[Task, Sighting]:
+        tasks = self._own_tasks() - self._stopped - {than, asyncio.current_task(self._jobs.loop)}
+        return {task: seen for task in tasks if (seen := self._sight(task))}
+
     def _has_waited(self, task: Task, seen: Sighting) -> bool:
         awaiting, since = self._since.get(task, (None, 0.0))
         if awaiting is not seen.awaiting or not since:
@@ -112,9 +127,7 @@ class Loops:
         with_jobs, waiting, calm = self._jobs.tasks(), [], True
         self.busy = []
         entries: set[FrameType] = set()
-        for task in self._own_tasks() - self._stopped - {asyncio.current_task(self._jobs.loop)}:
-            if not (seen := self._sight(task)):
-                continue
+        for task, seen in (sighted := self._sight_others()).items():
             self._arm(task, seen, hurried)
             entries.add(seen.entry)
             if task in with_jobs or seen.stance is Stance.IN_HAND:
@@ -124,11 +137,14 @@ class Loops:
             calm &= not (seen.loops and inside.is_about_to_run(task) and not seen.stops)
             waiting += [task] * bool(seen.loops)
         self._since = {task: since for task, since in self._since.items() if not task.done()}
-        self._jobs.row[TURN] = bool(self.busy)
+        self._offshoots.let_go(self.busy)
+        for stop in self._all_stops() if self._offshoots.among(sighted) else ():
+            self._driver.set_aside(stop.task)
+        self._jobs.row[TURN] = is_busy = bool(self.busy or self._offshoots.held)
         self._first_look = self._first_look or monotonic()
         if monotonic() - self._first_look >= MOMENT and not self._stops:
             self._refuse_callbacks(entries)
-        return waiting if calm and not self.busy else None
+        return waiting if calm and not is_busy else None
 
     def _refuse_callbacks(self, running: set[FrameType]) -> None:
         """A client with a backlog would call back for ever. It will not acknowledge these."""
@@ -159,14 +175,18 @@ class Loops:
                     loop.head, _Stop(task, loop, frame.f_lineno, is_last_resort)
                 )
                 stop.is_last_resort &= is_last_resort
+                stop.is_safe |= (frame, loop) in seen.stops
                 self._watch.add(frame)
+
+    def _all_stops(self) -> list[_Stop]:
+        return [each for stops in self._stops.values() for each in stops.values()]
 
     def _on_line(self, frame: FrameType, line: int) -> None:
         if frame.f_code in self._refused and frame not in self._last_calls:
             raise asyncio.CancelledError
         for stop in self._stops.get(frame, {}).values():
             if line in stop.loop.head and stop.in_body and self._may_end(stop, frame):
-                self._end(stop.task, f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}")
+                self._end(stop, f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}")
             stop.in_body = line in stop.loop.body
 
     def _may_end(self, stop: _Stop, frame: FrameType) -> bool:
@@ -177,7 +197,7 @@ class Loops:
             return False
         if sightings.holds_a_batch(frame, stop.loop):
             return False
-        stops = [each for stops in self._stops.values() for each in stops.values()]
+        stops = self._all_stops()
         if task is not self.main:  # a heartbeat may be keeping another task's item alive
             tickers = {each.task for each in stops if each.loop.ticks} - {self.main}
             return not stop.loop.ticks or self._main_waits or tickers.issuperset(self.busy)
@@ -186,13 +206,20 @@ class Loops:
         self._main_waits = not looping.isdisjoint(self.busy)
         return not self._main_waits
 
-    def _end(self, task: Task, place: str) -> None:
-        if task not in self._stopped and not self._over:
+    def _end(self, stop: _Stop, place: str) -> None:
+        """Returns only if the task is to be held, but cannot be until its next turn."""
+        if (task := stop.task) not in self._stopped and not self._over:
+            offshoots = self._offshoots.among(self._sight_others(task)) - {self.main}
+            if offshoots and not self._driver.is_between_runs:
+                return self._driver.set_aside(asyncio.current_task())
             self._stopped.add(task)
+            self.forced_at = self.forced_at if stop.is_safe else place
             if task is self.main:
                 self.stopped_at = place
             else:  # or a gather would wake the main task, which would close what the others use
                 self._releases.append(inside.withhold_result(task))
+            if offshoots:
+                self._offshoots.hold(task, offshoots)
             for other in self._tasks() - self._stopped - set(self._shielded):
                 self._shielded.add(other)
                 inside.intercept_cancel(other, partial(self._may_cancel, other))
@@ -218,6 +245,7 @@ class Loops:
         for task in self._outlast:
             task.add_done_callback(self._unwatch)
         self._unwatch()
+        self._offshoots.let_go(busy=())
         self._jobs.row[TURN] = 0
         while self._spared:
             self._spared.pop().cancel()

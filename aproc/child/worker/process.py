@@ -98,7 +98,8 @@ class WorkerProcess:
         self._row[board.BEAT] = 0
         if self._drain.begun and self._drain.main and not code:
             with suppress(BaseException):  # other loops may still be in a turn
-                self._loop.run_until_complete(self._drain.quiet())
+                self._internals.driver.run(self._drain.quiet())
+        reason = reason or self._drain.doubt
         self._tell(messages.Ending(code, reason, trace, self._drain.cancelled_at))
         if uncaught is not None:
             exits.announce_uncaught(uncaught)
@@ -152,15 +153,15 @@ class WorkerProcess:
         loop.add_reader(self._sock, self._read)
         self._sock.setblocking(True)  # after add_reader, which on uvloop turns this off
         self._beat(monotonic())
-        return loop.run_until_complete(main)
+        return self._internals.driver.run(main)
 
     def _wind_up(self) -> None:
-        loop = self._loop
+        run = self._internals.driver.run
         if self._drain.main:
             with suppress(BaseException):
-                loop.run_until_complete(self._internals.wind_up())
+                run(self._internals.wind_up())
             with suppress(BaseException):
-                loop.run_until_complete(loop.shutdown_asyncgens())
+                run(self._loop.shutdown_asyncgens())
         if not self._internals.has_lost_a_thread:
             cpython.join_threads()
         exits.run_hooks(self._plan.project.has_module)
