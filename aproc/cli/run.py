@@ -178,6 +178,7 @@ def check_command(words: list[str], given: Given) -> int:
 def _check(loaded: sources.Config) -> None:
     import asyncio
 
+    from aproc._master.core import changeover
     from aproc._master.core.runtime import Options, Spec
     from aproc._master.core.tree import Tree
     from aproc._master.front.launch import load_extras
@@ -193,7 +194,7 @@ def _check(loaded: sources.Config) -> None:
             for spec in specs:
                 if spec.settings.lock:
                     await open_guard(tree.runtime, spec)
-            await tree.try_out(specs)
+            await tree.operate(changeover.try_out(tree.runtime, specs))
         finally:
             await tree.stop()
             await tree.runtime.output.flush()

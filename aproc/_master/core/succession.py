@@ -10,12 +10,13 @@ from itertools import count, product
 
 from aproc._config.settings import GroupSettings
 from aproc._master.core import rules
+from aproc._master.core.changeover import need
 from aproc._master.core.elders import ElderLink, Elders
 from aproc._master.core.group import BaseGroup, Legacy, Wanted
 from aproc._master.core.rollout import is_stop_first, see_off, start_first_groups
 from aproc._master.core.runtime import Spec, log
 from aproc._master.core.tasks import together
-from aproc._master.core.tree import Tree, need
+from aproc._master.core.tree import Tree
 from aproc._master.io.listeners import port_of
 from aproc._master.process.template import Template
 from aproc._wire import board, messages

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import Any, Literal, TypeVar
@@ -16,25 +16,19 @@ from typing import Any, Literal, TypeVar
 from aproc._config.settings import MasterSettings
 from aproc._config.values import nearest
 from aproc._logs import Formatter
-from aproc._master.core.batch import Batch, Cron
+from aproc._master.core.batch import Batch
+from aproc._master.core.changeover import Changeover
 from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Totals, Wanted
-from aproc._master.core.rollout import explained, is_stop_first, start_first_groups
 from aproc._master.core.runtime import Options, Runtime, Spec, log
 from aproc._master.core.service import Service
-from aproc._master.core.tasks import together
 from aproc._master.io.output import SinkHandler
-from aproc._text import plural
-from aproc._wire.kinds import RELEASE, Ready
+from aproc._wire.kinds import RELEASE
 from aproc._wire.messages import Exited
 from aproc.errors import AprocError, SettingsError
 from aproc.reports import Status
 
 T = TypeVar("T")
-
-
-def _sort_of(spec: Spec) -> type[BaseGroup]:
-    return Cron if spec.settings.cron else Batch if spec.kind.batch else Service
 
 
 class Tree:
@@ -47,8 +41,8 @@ class Tree:
         self.on_reload: Callable[[bool], None] = lambda _: None  # told of its start and its end
         self.on_fault: Callable[[AprocError], None] = lambda _: None
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)
+        self.incoming: set[BaseGroup] = set()  # started, and not yet committed
         self._leaving: dict[BaseGroup, asyncio.Task[None]] = {}
-        self._incoming: set[BaseGroup] = set()
         self._waiting_reloads: dict[str | None, asyncio.Task[None]] = {}
         self._phase: Literal["starting", "running", "reloading"] = "running"
         self._asked = False  # for any group; if it then has none, a start has failed
@@ -162,105 +156,17 @@ class Tree:
         """Run the release command, if one is among these, and return the others."""
         for spec in specs:
             if spec.kind is RELEASE:
-                self._incoming.add(batch := Batch(Generation(self.runtime, spec, 1), Totals()))
+                self.incoming.add(batch := Batch(Generation(self.runtime, spec, 1), Totals()))
                 try:
                     await batch.run_as_gate()
                 finally:
-                    self._incoming.discard(batch)
+                    self.incoming.discard(batch)
                     self.remove(batch)
         return [spec for spec in specs if spec.kind is not RELEASE]
 
     async def apply(self, specs: list[Spec]) -> None:
         """Bring all these groups to these specs, or none. The caller holds the lock."""
-        specs = await self.release(specs)
-        generations: dict[str, Generation] = {}
-        groups: dict[str, BaseGroup] = {}
-        for spec in specs:
-            old = self.groups.get(name := spec.settings.name)
-            made = Generation(self.runtime, spec, old.generation.number + 1 if old else 1)
-            stays = old and not old.finished.is_set() and type(old) is _sort_of(spec)
-            generations[name] = made
-            groups[name] = old if old and stays else _sort_of(spec)(made, self.totals[name])
-        new = {group for name, group in groups.items() if group is not self.groups.get(name)}
-        for group in new:
-            if (old := self.groups.get(group.name)) and not old.finished.is_set():
-                group.inherit(old.legacy())
-        up = {name: asyncio.Event() for name in groups}
-        displaced: list[BaseGroup] = []
-        harmless = start_first_groups([spec.settings for spec in specs])
-
-        async def bring_up(name: str) -> None:
-            group, old = groups[name], self.groups.get(name)
-            settings = generations[name].settings
-            for other in (*settings.after, *(harmless if old and is_stop_first(settings) else ())):
-                if other in up:
-                    await up[other].wait()
-            if group not in new:
-                await group.roll(generations[name])
-            elif group.is_wanted:
-                is_a_successor = old and old.is_wanted and old.ready and not old.finished.is_set()
-                if old and any(is_stop_first(each.settings) for each in (old, group)):
-                    displaced.append(old)
-                    old.stop(Wanted.STOPPED, "reload", patient=True)
-                    await old.close()
-                await group.start()
-                if is_a_successor:
-                    await group.prove()
-                if type(group) is not Batch:
-                    log.info("%s", _summary(group))
-            up[name].set()
-
-        self._incoming |= new
-        try:
-            for generation in generations.values():
-                generation.listen()
-            await _load(generations.values())
-            await together(explained(generations[name], bring_up) for name in groups)
-        except BaseException:
-            await self._abandon(generations, set(groups.values()) - new, new)
-            for old in () if self.runtime.stopping else displaced:
-                with suppress(AprocError):
-                    await old.start()
-            raise
-        finally:
-            self._incoming -= new
-        for name, group in groups.items():
-            if group in new:
-                if old := self.groups.get(name):
-                    self.remove(old, "reload", patient=True)
-                self.groups[name] = group
-            elif group.wanted is Wanted.GONE:
-                generations[name].retire()
-            else:
-                group.commit(generations[name])
-
-    async def _abandon(
-        self, generations: dict[str, Generation], kept: set[BaseGroup], new: set[BaseGroup]
-    ) -> None:
-        is_a_deploy = self._phase == "reloading"  # which cuts no job short
-        closing = [self.remove(group, "the start failed", is_a_deploy) for group in new]
-        # But a long job is not waited for, unless the old workers cannot come back beside it.
-        is_bounded = is_a_deploy and not any(is_stop_first(group.settings) for group in new)
-        patience = max((group.settings.grace for group in new), default=0) if is_bounded else None
-        try:
-            if not self.runtime.stopping:
-                await together(group.roll_back() for group in kept)
-                if closing:
-                    await asyncio.wait(closing, timeout=patience)
-        finally:
-            for generation in generations.values():
-                generation.retire()
-
-    async def try_out(self, specs: list[Spec]) -> None:
-        """Import every target and start nothing. Raises what a start would."""
-        generations = [Generation(self.runtime, spec, 1) for spec in specs]
-        try:
-            for generation in generations:
-                _sort_of(generation.spec)(generation, Totals())
-            await self.operate(_load(generations))
-        finally:
-            for generation in generations:
-                generation.retire()
+        await Changeover(self, await self.release(specs)).carry_out()
 
     def find(self, name: str | None) -> BaseGroup:
         """The group of that name, or with no name the only one that can be scaled."""
@@ -308,7 +214,7 @@ class Tree:
             self.runtime.output.recent.forget(group.name)
 
     def all_groups(self) -> list[BaseGroup]:
-        return list(dict.fromkeys([*self.groups.values(), *self._incoming, *self._leaving]))
+        return list(dict.fromkeys([*self.groups.values(), *self.incoming, *self._leaving]))
 
     def begin_stop(self) -> None:
         runtime = self.runtime
@@ -380,22 +286,3 @@ class Tree:
         groups = [group.status() for group in self.all_groups()]
         uptime, dropped = monotonic() - self._born, self.runtime.output.dropped_lines()
         return Status(os.getpid(), self.state, self.ready, uptime, groups, dropped)
-
-
-def need(spec: Spec) -> tuple[bool, bool]:
-    """Those that need the most load first, since the others may share their templates."""
-    return spec.kind.batch, spec.kind.ready is not Ready.BY_WORD
-
-
-async def _load(generations: Iterable[Generation]) -> None:
-    await together(each.load() for each in sorted(generations, key=lambda each: need(each.spec)))
-
-
-def _summary(group: BaseGroup) -> str:
-    status = group.status()
-    if group.settings.cron:
-        return f"{group.name} is scheduled: {group.settings.cron}"
-    if status.standby:
-        return f"{group.name} is loaded, and will run when its guard is free"
-    where = f" on {', '.join(status.addresses)}" if status.addresses else ""
-    return f"{group.name} is up with {plural(status.count, 'worker')}{where}"

@@ -1,0 +1,152 @@
+"""Bringing some groups of a tree to new specs: all of them, or none."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from aproc._master.core.batch import Batch, Cron
+from aproc._master.core.generation import Generation
+from aproc._master.core.group import BaseGroup, Totals, Wanted
+from aproc._master.core.rollout import explained, is_stop_first, start_first_groups
+from aproc._master.core.runtime import Runtime, Spec, log
+from aproc._master.core.service import Service
+from aproc._master.core.tasks import together
+from aproc._text import plural
+from aproc._wire.kinds import Ready
+from aproc.errors import AprocError
+
+if TYPE_CHECKING:
+    from aproc._master.core.tree import Tree
+
+
+class Changeover:
+    """One attempt. A group stays and is rolled if it can be, and otherwise a new one is made."""
+
+    def __init__(self, tree: "Tree", specs: list[Spec]) -> None:
+        self._tree = tree
+        self._generations: dict[str, Generation] = {}
+        self._groups: dict[str, BaseGroup] = {}
+        self._new: set[BaseGroup] = set()
+        self._displaced: list[BaseGroup] = []  # stopped to make way
+        self._harmless = start_first_groups([spec.settings for spec in specs])
+        self._up = {spec.settings.name: asyncio.Event() for spec in specs}
+        for spec in specs:
+            self._plan(spec)
+
+    def _plan(self, spec: Spec) -> None:
+        tree, name = self._tree, spec.settings.name
+        old = tree.groups.get(name)
+        made = Generation(tree.runtime, spec, old.generation.number + 1 if old else 1)
+        self._generations[name] = made
+        live = old if old and not old.finished.is_set() else None
+        if live and type(live) is _sort_of(spec):
+            self._groups[name] = live
+            return
+        group = self._groups[name] = _sort_of(spec)(made, tree.totals[name])
+        self._new.add(group)
+        if live:
+            group.inherit(live.legacy())
+
+    async def carry_out(self) -> None:
+        """The caller holds the lock."""
+        tree, generations = self._tree, self._generations.values()
+        tree.incoming |= self._new
+        try:
+            for generation in generations:
+                generation.listen()
+            await _load(generations)
+            await together(explained(each, self._bring_up) for each in generations)
+        except BaseException:
+            await self._abandon()
+            raise
+        finally:
+            tree.incoming -= self._new
+        self._commit()
+
+    async def _bring_up(self, name: str) -> None:
+        group, old = self._groups[name], self._tree.groups.get(name)
+        settings = self._generations[name].settings
+        trials = self._harmless if old and is_stop_first(settings) else ()
+        for other in self._up.keys() & {*settings.after, *trials}:
+            await self._up[other].wait()
+        if group not in self._new:
+            await group.roll(self._generations[name])
+        elif group.is_wanted:
+            is_a_successor = old and old.is_wanted and old.ready and not old.finished.is_set()
+            if old and any(is_stop_first(each.settings) for each in (old, group)):
+                self._displaced.append(old)
+                old.stop(Wanted.STOPPED, "reload", patient=True)
+                await old.close()
+            await group.start()
+            if is_a_successor:
+                await group.prove()
+            if type(group) is not Batch:
+                log.info("%s", _summary(group))
+        self._up[name].set()
+
+    def _commit(self) -> None:
+        tree = self._tree
+        for name, group in self._groups.items():
+            if group in self._new:
+                if old := tree.groups.get(name):
+                    tree.remove(old, "reload", patient=True)
+                tree.groups[name] = group
+            elif group.wanted is Wanted.GONE:
+                self._generations[name].retire()
+            else:
+                group.commit(self._generations[name])
+
+    async def _abandon(self) -> None:
+        tree, new = self._tree, self._new
+        is_a_deploy = tree.state == "reloading"  # which cuts no job short
+        closing = [tree.remove(group, "the start failed", is_a_deploy) for group in new]
+        # But a long job is not waited for, unless the old workers cannot come back beside it.
+        is_bounded = is_a_deploy and not any(is_stop_first(group.settings) for group in new)
+        patience = max((group.settings.grace for group in new), default=0) if is_bounded else None
+        try:
+            if not tree.runtime.stopping:
+                await together(group.roll_back() for group in set(self._groups.values()) - new)
+                if closing:
+                    await asyncio.wait(closing, timeout=patience)
+        finally:
+            for generation in self._generations.values():
+                generation.retire()
+        for old in () if tree.runtime.stopping else self._displaced:
+            with suppress(AprocError):
+                await old.start()
+
+
+async def try_out(runtime: Runtime, specs: list[Spec]) -> None:
+    """Import every target and start nothing. Raises what a start would."""
+    generations = [Generation(runtime, spec, 1) for spec in specs]
+    try:
+        for generation in generations:
+            _sort_of(generation.spec)(generation, Totals())
+        await _load(generations)
+    finally:
+        for generation in generations:
+            generation.retire()
+
+
+def need(spec: Spec) -> tuple[bool, bool]:
+    """Those that need the most load first, since the others may share their templates."""
+    return spec.kind.batch, spec.kind.ready is not Ready.BY_WORD
+
+
+async def _load(generations: Iterable[Generation]) -> None:
+    await together(each.load() for each in sorted(generations, key=lambda each: need(each.spec)))
+
+
+def _sort_of(spec: Spec) -> type[BaseGroup]:
+    return Cron if spec.settings.cron else Batch if spec.kind.batch else Service
+
+
+def _summary(group: BaseGroup) -> str:
+    status = group.status()
+    if group.settings.cron:
+        return f"{group.name} is scheduled: {group.settings.cron}"
+    if status.standby:
+        return f"{group.name} is loaded, and will run when its guard is free"
+    where = f" on {', '.join(status.addresses)}" if status.addresses else ""
+    return f"{group.name} is up with {plural(status.count, 'worker')}{where}"
