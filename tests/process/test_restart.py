@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from lab import ROOT, Load, alive, get, kill, until
+from lab import ROOT, Load, alive, fixed_port, get, kill, until
 
 WEB = """
     async def web(scope, receive, send):
@@ -256,3 +256,27 @@ def test_a_restart_can_bring_in_a_program_that_says_less(lab):
     master = lab.run()
     lab.write("aproc.toml", 'workers.p = { command = "python quiet.py", start_timeout = 20 }')
     assert master.ask("restart").returncode == 0
+
+
+def test_a_renamed_group_that_fails_leaves_the_old_one_serving(lab):
+    lab.app(WEB)
+    config = f'[workers.web]\nrun = "app:web"\nasgi = true\nbind = {fixed_port()}\ncount = 1'
+    lab.write("aproc.toml", config)
+    master = lab.run()
+    port, old = master.port(), master.pids()
+    lab.write("aproc.toml", config.replace("workers.web", "workers.site"))
+    down = lab.flag("down")
+    assert master.ask("restart").returncode == 1
+    assert master.pids("web") == old and serving(port) in old
+    down.unlink()
+    assert master.ask("reload").returncode == 0 and master.pids("site")
+    until(lambda: not alive(old[0]))
+
+
+def test_a_lone_stop_first_group_that_fails_is_tried_again(lab):
+    lab.app("async def one(ctx):\n    assert not flag('down')\n    await idle(ctx)")
+    master = lab.run("app:one", "--singleton", "--max-backoff", 0.2)
+    down = lab.flag("down")
+    assert master.ask("restart").returncode == 1 and master.ask("health").returncode == 1
+    down.unlink()
+    until(lambda: master.ask("health").returncode == 0)

@@ -131,7 +131,7 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
                 await group.close()
                 group.generation.retire()
         await together(map(replace, sorted(specs, key=need)))
-        for name in tree.groups.keys() - settled.keys():
+        for name in () if failures else tree.groups.keys() - settled.keys():  # one may be renamed
             tree.remove(tree.groups[name], "restart", patient=True)
         await see_off(group.finished for group in before if group.wanted is Wanted.GONE)
     return list(failures.values())

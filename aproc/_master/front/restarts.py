@@ -42,13 +42,11 @@ class Restarts:
         self._look_for_upgrade_at = 0.0
 
     async def succeed(self, specs: list[Spec]) -> None:
-        """In place of a start. Raises only if nothing at all is left serving."""
+        """In place of a start. A group that fails keeps its elders, or is tried again."""
         tree, groups = self._tree, [spec for spec in specs if spec.kind is not RELEASE]
         with self._runtime.noting_cuts() as self.losses:
             self.failures = await succession.succeed(tree, groups)
         self.is_succeeding = False
-        if self.failures and not any(group.ready for group in tree.groups.values()):
-            raise self.failures[0]
         for error in self.failures:
             trace = self._runtime.unseen(error.trace)
             log.error("the restart failed, and any old workers go on: %s%s", error.message, trace)
