@@ -280,3 +280,37 @@ def test_a_lone_stop_first_group_that_fails_is_tried_again(lab):
     assert master.ask("restart").returncode == 1 and master.ask("health").returncode == 1
     down.unlink()
     until(lambda: master.ask("health").returncode == 0)
+
+
+@pytest.fixture
+def held_up(lab, redis_server):
+    """A master, and a restart that is waiting for its batch."""
+    lab.app("async def job():\n    note('run'); await wait_for_flag('go')")
+    lab.write("aproc.toml", f"""
+        [workers.n]
+        run = "app:job"
+        cron = "* * * * * *"
+        lock = "{redis_server.url}"
+        lock_name = "n"
+    """)  # fmt: skip
+    master = lab.run()
+    lab.noted("run")
+    client = lab.start("restart")
+    until(lambda: master.group()["state"] == "stopping")
+    return master, client
+
+
+def test_a_file_that_is_broken_while_a_restart_waits_refuses_it(lab, held_up):
+    master, client = held_up
+    lab.write("aproc.toml", "[workers")
+    time.sleep(2.1)
+    lab.flag("go")
+    assert client.wait() == 1 and "nothing was restarted" in client.log
+    assert lab.noted("run", 2) and master.group()["state"] == "running"
+
+
+def test_a_group_that_is_stopped_while_a_restart_waits_stays_stopped(lab, held_up):
+    master, client = held_up
+    stop = lab.start("stop", "n", "--force")
+    assert client.wait() == 0 and stop.wait() is not None
+    assert master.group()["state"] == "stopped"

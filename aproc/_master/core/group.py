@@ -82,6 +82,7 @@ class BaseGroup(ABC):
         self.name = generation.settings.name
         self.totals = totals
         self.wanted = Wanted.RUNNING
+        self.resumes = False  # it is stopped only for a restart, and not at the user's word
         self.workers: dict[Worker, None] = {}  # every live one, oldest first; no helper
         self.failure: AprocError | None = None
         self.losses: list[str] = []  # the workers that have ended badly since it was stopped
@@ -135,6 +136,7 @@ class BaseGroup(ABC):
         """Stop it at the user's word, until `start`."""
         if self.is_wanted:
             self.losses.clear()
+        self.resumes = False
         self.stop(Wanted.STOPPED, "stop")
 
     async def trigger(self) -> str:
@@ -152,7 +154,7 @@ class BaseGroup(ABC):
             generation=self.generation.number,
             count=1,
             bar=0,
-            stopped=self.wanted is Wanted.STOPPED,
+            stopped=self.wanted is Wanted.STOPPED and not self.resumes,
             gone=False,
             next_run=None,
             last_outcome=None,

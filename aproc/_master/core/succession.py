@@ -5,8 +5,10 @@ The estate is a list of legacies, one for each group. docs/reference.md has its 
 
 import asyncio
 import random
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import count, product
+from time import monotonic
 
 from aproc._config.settings import GroupSettings
 from aproc._master.core import rules
@@ -22,6 +24,8 @@ from aproc._master.process.template import Template
 from aproc._wire import board, messages
 from aproc.errors import AprocError
 
+_STALE = 2.0  # seconds
+
 
 class Testament:
     """The old master's side."""
@@ -29,24 +33,38 @@ class Testament:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._runtime = tree.runtime
-        self._paused: set[BaseGroup] = set()  # by us, and not by the user
 
-    async def prepare(self) -> None:
-        """End what cannot do without a master, and let go of the rest."""
-        tree, runtime = self._tree, self._runtime
+    async def prepare(self, vet: Callable[[], Awaitable[None]]) -> None:
+        """End what cannot do without a master, and let go of the rest.
+
+        If that takes long, what is on disk may have changed, and `vet` may still refuse.
+        """
+        tree, runtime, began = self._tree, self._runtime, monotonic()
         await self._pause([g for g in tree.groups.values() if g.settings.lock and g.settings.cron])
         async with runtime.lock.writer:
             await self._pause([group for group in tree.groups.values() if group.settings.lock])
             await self._drain_orphans()
+            if monotonic() - began > _STALE:
+                await self._vet_or_resume(vet)
             runtime.frozen = True
             await together(self._let_go(each) for each in list(runtime.templates) if each.workers)
             await self._drain_orphans()
+
+    async def _vet_or_resume(self, vet: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await vet()
+        except AprocError:
+            for group in [group for group in self._tree.groups.values() if group.resumes]:
+                group.resumes = False
+                with suppress(AprocError):  # it goes on trying
+                    await group.start()
+            raise
 
     async def _pause(self, groups: list[BaseGroup]) -> None:
         """Nobody would renew their leases."""
         for group in groups:
             if group.is_wanted:
-                self._paused.add(group)
+                group.resumes = True
                 group.stop(Wanted.STOPPED, "restart", patient=True)
         await together(group.close() for group in groups)
 
@@ -75,7 +93,6 @@ class Testament:
         estate = []
         for group in self._tree.all_groups():
             legacy = group.legacy().copy()
-            legacy["stopped"] &= group not in self._paused
             legacy["gone"] = self._tree.groups.get(group.name) is not group
             legacy["totals"] = group.totals.read()
             legacy["workers"] = group.members()

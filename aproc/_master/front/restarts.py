@@ -1,6 +1,6 @@
 """Both sides of `aproc restart` in one master: making way for a successor, and being one.
 
-Whatever can refuse a restart does so before any worker is touched.
+Whatever can refuse a restart does so before any worker is touched, and again after a long wait.
 """
 
 import asyncio
@@ -58,6 +58,17 @@ class Restarts:
         await self._tree.operate(asyncio.shield(self._task))
 
     async def _prepare(self, why: str) -> None:
+        await self._vet()
+        log.info("restarting: %s", why)
+        self._notifier.reloading()
+        try:
+            await self.testament.prepare(self._vet)
+        except AprocError:
+            self._notifier.ready()
+            raise
+        self._make_way()
+
+    async def _vet(self) -> None:
         launch, listeners = self._launch, self._runtime.listeners
         settings, groups = launch.reread(True)
         async with self._runtime.lock.reader:
@@ -67,10 +78,6 @@ class Restarts:
         if settings.metrics and port_of(settings.metrics) != self.metrics_port:
             addresses.append(settings.metrics)
         listeners.try_out(addresses)
-        log.info("restarting: %s", why)
-        self._notifier.reloading()
-        await self.testament.prepare()
-        self._make_way()
 
     def restart_if_upgraded(self) -> None:
         """This master can start no template of the new release, and that may be the trouble."""
