@@ -29,7 +29,7 @@ class Instance:
     """The master's side."""
 
     def __init__(
-        self, name: str | None, pidfile: str | None, directory: str, key: str, label: str
+        self, name: str | None, pidfile: str | None, directory: str, key: str, label: str, here: str
     ) -> None:
         """With no name and no PID file, `key` tells apart the instances of one directory."""
         self.name = name or label
@@ -47,7 +47,7 @@ class Instance:
             "name": self.name,
             "pidfile": first.path,
             "directory": directory,
-            "started_from": [*directory_names(current_directory()), *directory_names(directory)],
+            "started_from": [*directory_names(here), *directory_names(directory)],
         }
 
     def acquire(self, kept: dict[str, list[int]]) -> None:

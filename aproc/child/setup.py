@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+from contextlib import suppress
 
 from aproc._host import accounts
 from aproc._host.pidlock import TEMPLATES, join_family
@@ -41,3 +42,12 @@ def move_in(directory: str, pwd: str, user: str | None, env: dict[str, str]) -> 
         raise AprocError(f"cannot enter {pwd}: {error.strerror}") from None
     os.environ["PWD"] = pwd
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+
+
+def move_back_in(directory: str) -> None:
+    """A deploy may have removed the directory, and put another in its place."""
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        with suppress(OSError):
+            os.chdir(directory)

@@ -68,6 +68,7 @@ class TemplateProcess:
         self._private |= {self._wake, self._wake_write}
         self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)  # for the workers
         self._inherited: Inheritance | None = None
+        self._directory = ""
         self._follower: Follower | None = None
         self._alone = False  # the master has gone, been replaced, or let this template go
         self._keeps_daemons = False
@@ -183,7 +184,7 @@ class TemplateProcess:
 
     def _set_up(self, request: messages.Setup) -> Message:
         system.set_title("template")  # it loads a library, which another user may not read
-        self._inherited = setup.set_up(request)
+        self._inherited, self._directory = setup.set_up(request), request.directory
         return messages.Done()
 
     def _define(self, definition: messages.Define) -> Message:
@@ -228,6 +229,7 @@ class TemplateProcess:
         return done
 
     def _fork_all(self, wanted: list[Fork]) -> None:
+        setup.move_back_in(self._directory)
         # Nothing else happens between these forks: each page that we wrote to in the meantime
         # would become one more that the earlier workers no longer share.
         for fork, outcome in [(fork, self._fork(fork)) for fork in wanted]:

@@ -44,7 +44,7 @@ def run_command(words: list[str], given: Given) -> int:
     systemd = {key: os.environ.pop(key) for key in _SYSTEMD if key in os.environ}
     loaded = sources.load(words, given, here)
     settings = loaded.master
-    instance = _instance(loaded)
+    instance = _instance(loaded, here)
     log_file = settings.log_file
     default_log = handover["log"] if handover else instance.socket.removesuffix(".sock") + ".log"
     on_outcome: daemon.Outcome = lambda _: None  # noqa: E731
@@ -74,7 +74,7 @@ def run_command(words: list[str], given: Given) -> int:
             def reread(for_restart: bool) -> tuple[MasterSettings, list[GroupSettings]]:
                 fresh = sources.load(words, given, here)
                 if for_restart:
-                    instance.claim.try_out(_instance(fresh).claim)
+                    instance.claim.try_out(_instance(fresh, here).claim)
                     if fresh.master.log_file:
                         daemon.try_log(fresh.master.log_file)
                 return fresh.master, fresh.groups
@@ -126,9 +126,11 @@ def _read_estate(fd: int | None) -> Any:
         return json.load(file)
 
 
-def _instance(loaded: sources.Config) -> Instance:
+def _instance(loaded: sources.Config, here: str) -> Instance:
     settings = loaded.master
-    return Instance(settings.name, settings.pidfile, loaded.directory, loaded.key, loaded.label)
+    return Instance(
+        settings.name, settings.pidfile, loaded.directory, loaded.key, loaded.label, here
+    )
 
 
 def _acquire(instance: Instance, kept: dict[str, list[int]]) -> None:

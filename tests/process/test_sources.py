@@ -177,3 +177,26 @@ def test_reloads_and_restarts_follow_a_link_to_a_new_virtualenv(lab, command):
         assert [note.v for note in lab.noted("on", seen + 1)][-2:] == [[new, new]] * 2
         until(master.pids)
     assert master.stop() == 0
+
+
+def test_a_release_that_has_been_pruned_refuses_no_restart(lab):
+    for release in ("r1", "r2"):
+        lab.app(name=f"{release}/app.py")
+    (current := lab.dir / "current").symlink_to("r1")
+    master = lab.run("app:idle", "-n", 1, "--name", "x", cwd=current, env={"PWD": str(current)})
+    current.unlink()
+    current.symlink_to("r2")
+    assert master.ask("reload").returncode == 0
+    shutil.rmtree(lab.dir / "r1")
+    assert master.ask("restart").returncode == 0
+
+
+def test_old_code_respawns_after_its_directory_has_been_replaced(lab):
+    lab.app(name="home/app.py")
+    master = lab.run("app:idle", "-n", 1, "--chdir", "home", "--name", "x", "--max-backoff", 0.2)
+    shutil.rmtree(lab.dir / "home")
+    kill(master.pids()[0])
+    until(lambda: "its directory has been removed" in master.log)
+    lab.write("home/app.py", "def broken(")
+    assert master.ask("reload").returncode == 1
+    assert lab.noted("start", 2) and "FileNotFoundError" not in master.log

@@ -18,7 +18,10 @@ from aproc.errors import AprocError
 def set_path(host_path: list[str] | None, main: dict[str, str] | None) -> None:
     """Make the current directory importable, and a host's modules and script."""
     # The real directory: a lazy import must not follow a link that a deploy has since repointed.
-    here = os.getcwd()
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        raise AprocError("its directory has been removed; put that back, or reload") from None
     sys.path[:] = [*host_path, here] if host_path else [here, *sys.path]
     if main:
         # The alias too, which multiprocessing has taken if the template imported that.
