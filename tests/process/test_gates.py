@@ -199,3 +199,25 @@ def test_a_kept_program_stays_when_the_file_gains_python(lab):
     old = master.pids("store")
     lab.write("aproc.toml", text + '\nworkers.new = { run = "app:idle", count = 1 }')
     assert master.ask("reload").returncode == 0 and master.pids("store") == old
+
+
+def test_a_consumer_goes_on_past_max_jobs_while_a_release_runs(lab):
+    lab.app("""
+        async def worker(ctx):
+            async def fetch(free):
+                return [1]
+            async def handle(item):
+                await asyncio.sleep(0.01)
+                if flag("migrating"):
+                    note("handled")
+            await ctx.consume(fetch, handle)
+    """)
+    lab.write(
+        "migrate", "test -e slow || exit 0; touch migrating; until test -e go; do sleep 0.05; done"
+    )
+    master = lab.run("app:worker", "-n", 2, "--max-jobs", 5, "--release", "sh migrate")
+    lab.flag("slow")
+    client = lab.start("reload")
+    lab.noted("handled", 50)
+    lab.flag("go")
+    assert client.wait() == 0 and master.stop() == 0

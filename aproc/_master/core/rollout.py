@@ -222,10 +222,17 @@ class Recycler:
         finally:
             self._running -= 1
 
+    def _reprieve(self, first: Slot) -> None:
+        for slot in (first, *self._waiting):
+            if slot.worker and slot.worker.life.retiring:
+                slot.worker.send(Reprieve())
+
     async def _recycle(self, slot: Slot) -> float:
         """Returns how long to wait before another try, if it failed."""
         group = self._group
-        async with group.runtime.lock.reader:
+        while_kept_waiting = group.runtime.wheel.every(0.5, self._reprieve, slot)
+        async with group.runtime.lock.reader:  # which a reload holds through its `release`
+            while_kept_waiting.cancel()
             worker, generation = slot.worker, slot.generation
             if not worker or not worker.life.retiring or slot.successor:
                 return 0
