@@ -162,3 +162,37 @@ def test_force_ends_a_stop_that_is_waiting(lab):
     lab.noted("draining")
     master.ask("stop", "worker", "--force")
     assert patient.wait() == 1 and master.group()["state"] == "stopped"
+
+
+KEPT = """
+    [workers]
+    cache = { command = "while :; do echo tick $$; sleep 0.05; done", max_backoff = 60 }
+    web = { run = "app:idle", count = 1, after = ["cache"] }
+"""
+
+
+def test_a_group_that_a_restart_has_kept_can_be_stopped_and_started(lab):
+    lab.app()
+    lab.write("aproc.toml", KEPT)
+    master = lab.run()
+    assert master.ask("restart").returncode == 0 and master.group("cache")["state"] == "inherited"
+    assert master.ask("stop", "cache").returncode == master.ask("start", "cache").returncode == 0
+    assert master.group("cache")["state"] == "running" and master.pids("cache")
+
+
+def test_a_slow_stop_of_one_group_holds_no_other_up(lab):
+    lab.app("async def slow(ctx):\n    await idle(ctx); await wait_for_flag('go')")
+    lab.write("aproc.toml", """
+        [workers]
+        slow = { run = "app:slow", count = 1, grace = "10m" }
+        other = { run = "app:idle", count = 1 }
+    """)  # fmt: skip
+    master = lab.run()
+    stop = lab.start("stop", "slow")
+    until(lambda: master.group("slow")["state"] == "stopping")
+    start = lab.start("start", "slow")
+    until(start.is_connected)
+    assert master.ask("scale", 2, "-g", "other").returncode == 0
+    assert master.ask("stop", "other").returncode == 0
+    lab.flag("go")
+    assert stop.wait() == start.wait() == 0 and master.pids("slow")

@@ -52,6 +52,7 @@ class Elders(BaseGroup):
         spec = Spec.of(GroupSettings.restore(legacy["settings"]))
         super().__init__(Generation(runtime, spec, legacy["generation"]), totals)
         self.short = asyncio.Event()  # it is doing less than the group should
+        self.heir = spec  # what to start in its place
         self._legacy = legacy
         self._lines = lines
         self._members = legacy["workers"].copy()

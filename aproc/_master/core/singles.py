@@ -1,5 +1,6 @@
 """Stopping and starting some groups of a tree, while the others and the master go on."""
 
+from aproc._master.core.elders import Elders
 from aproc._master.core.group import BaseGroup
 from aproc._master.core.tasks import together
 from aproc._master.core.tree import Tree
@@ -19,15 +20,20 @@ def _in_order(tree: Tree, names: list[str]) -> list[list[BaseGroup]]:
 async def stop_groups(tree: Tree, names: list[str], force: bool = False) -> None:
     """They keep their code and their listeners. Raises if work had to be cut off."""
     running = {group for group in map(tree.find, names) if group.state != "stopped"}
-    for group in running if force else ():  # at once, since another stop may hold the lock
+    for group in running if force else ():  # at once, since a reload or a stop may hold a lock
         group.pause()
         group.kill("the stop was forced by `aproc stop --force`")
-    async with tree.runtime.lock.writer:
+
+    async def stop(name: str) -> None:
+        async with tree.turns[name]:
+            if (group := tree.find(name)).is_wanted:
+                running.add(group)
+            group.pause()
+            await group.close()
+
+    async with tree.runtime.lock.reader:
         for wave in reversed(_in_order(tree, names)):
-            running.update(group for group in wave if group.is_wanted)
-            for group in wave:
-                group.pause()
-            await together(group.close() for group in wave)
+            await together(stop(group.name) for group in wave)
     own_up([loss for group in running for loss in group.losses])
 
 
@@ -37,9 +43,17 @@ def own_up(losses: list[str], done: str = "stopped") -> None:
 
 
 async def start_groups(tree: Tree, names: list[str]) -> None:
-    async with tree.runtime.lock.writer:
+    async def start(name: str) -> None:
+        async with tree.turns[name]:
+            if (group := tree.find(name)).is_wanted and not group.finished.is_set():
+                return
+            group.pause()  # one that is done has slots to clear
+            if isinstance(group, Elders):
+                group.legacy()["stopped"] = False
+                await tree.apply([group.heir])
+            else:
+                await group.start()
+
+    async with tree.runtime.lock.reader:
         for wave in _in_order(tree, names):
-            stopped = [g for g in wave if not g.is_wanted or g.finished.is_set()]
-            for group in stopped:
-                group.pause()  # one that is done has slots to clear
-            await together(group.start() for group in stopped)
+            await together(start(group.name) for group in wave)

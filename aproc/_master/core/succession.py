@@ -138,7 +138,8 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
         except AprocError as error:
             failures[name] = error
         if isinstance(elders := tree.groups.get(name), Elders):
-            tree.runtime.launch(_stand_by(tree, spec, elders))
+            elders.heir = spec
+            tree.runtime.launch(_stand_by(tree, elders))
         settled[name].set()
 
     async with tree.reloading():
@@ -163,12 +164,13 @@ def _is_in_the_way(old: GroupSettings, new: GroupSettings) -> bool:
     )
 
 
-async def _stand_by(tree: Tree, spec: Spec, elders: Elders) -> None:
+async def _stand_by(tree: Tree, elders: Elders) -> None:
     """Nothing respawns an elder, so once one is lost the group is started after all."""
     await elders.short.wait()
+    spec = elders.heir
     for failures in count(2):
         await asyncio.sleep(rules.backoff(failures, spec.settings.max_backoff, random.random()))
-        async with tree.runtime.lock.reader:
+        async with tree.runtime.lock.reader, tree.turns[elders.name]:
             if tree.groups.get(elders.name) is not elders:
                 return
             try:

@@ -42,6 +42,8 @@ class Tree:
         self.on_fault: Callable[[AprocError], None] = lambda _: None
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)
         self.incoming: set[BaseGroup] = set()  # started, and not yet committed
+        # For who starts or stops one group while sharing the runtime's lock; by name.
+        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._leaving: dict[BaseGroup, asyncio.Task[None]] = {}
         self._waiting_reloads: dict[str | None, asyncio.Task[None]] = {}
         self._phase: Literal["starting", "running", "reloading"] = "running"
