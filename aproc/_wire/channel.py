@@ -92,9 +92,11 @@ class Decoder:
         self._pending = bytearray()
         self._enclosures: deque[list[int]] = deque()
 
-    def receive(self, sock: socket.socket) -> list[Message] | None:
+    def receive(self, sock: socket.socket, with_descriptors: bool = True) -> list[Message] | None:
         """The messages that one read completes, with their descriptors; None at the end."""
         try:
+            if not with_descriptors:  # the kernel then closes any that were sent
+                return self.feed(data) if (data := sock.recv(65536)) else None
             data, fds, flags, _ = socket.recv_fds(sock, 65536, 253)
         except ConnectionError:
             return None

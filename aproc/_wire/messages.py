@@ -151,7 +151,7 @@ class Deadlines(NamedTuple):
 
 
 class Bequeath(NamedTuple):
-    """The master is about to exec its successor, which knows only `Dismiss` and `Exited`.
+    """The master is about to exec its successor, which knows only what crosses releases.
 
     A template takes over its workers' output, and answers `Done`. A worker stops listening.
     """
@@ -164,6 +164,12 @@ class Dismiss(NamedTuple):
     patient: bool = False
     grace: float = inf
     kill_after: float = inf
+
+
+class Reclaim(NamedTuple):
+    """From that successor: give up this worker's output, until `Bequeath`. Crosses releases."""
+
+    worker: int
 
 
 class Load(NamedTuple):
@@ -225,6 +231,13 @@ class Exited(NamedTuple):
     worker: int
     code: int
     forced: bool = False  # the template had to cancel or kill it
+
+
+class Reclaimed(NamedTuple):
+    """The answer to `Reclaim`. Crosses releases."""
+
+    worker: int
+    output: list[Fd]
 
 
 # From the master to a worker.
@@ -329,7 +342,7 @@ class Backlog(NamedTuple):
 
 TO_TEMPLATE = (
     *(Setup, Define, Forget, Learn, Importing, Imported, Seal, Fork),
-    *(Deadlines, Bequeath, Dismiss, Load),
+    *(Deadlines, Bequeath, Dismiss, Reclaim, Load),
 )
 FROM_TEMPLATE = (Done, Failed, Forked, ForkFailed, Suspended, Exited)
 TO_WORKER = (PleaseDrain, Reprieve, Page, Bequeath)

@@ -104,17 +104,17 @@ class Children:
         self._tell = tell
         self._on_end = on_end
 
-    def _find(self, worker: int) -> list[Child]:
+    def find(self, worker: int) -> list[Child]:
         found = [child for child in self.by_pid.values() if child.fork.worker == worker]
         self._timed.update(found)
         return found
 
     def set_deadlines(self, deadlines: messages.Deadlines) -> None:
-        for child in self._find(deadlines.worker):
+        for child in self.find(deadlines.worker):
             child.cancel_at, child.kill_at = deadlines.cancel_at, deadlines.kill_at
 
     def dismiss(self, order: messages.Dismiss) -> None:
-        for child in self._find(order.worker):
+        for child in self.find(order.worker):
             child.drain(order.patient, order.grace, order.kill_after)
 
     def drain_all(self, only_helpers: bool = False) -> None:

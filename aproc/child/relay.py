@@ -19,7 +19,7 @@ class Relay:
 
     def add(self, fd: int, target: int) -> None:
         os.set_blocking(fd, False)
-        self._pipes[fd] = target, bytearray()
+        self._pipes.setdefault(fd, (target, bytearray()))
         self._poll.register(fd, select.POLLIN)
 
     def pass_on(self, fd: int) -> bool:

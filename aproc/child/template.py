@@ -143,6 +143,10 @@ class TemplateProcess:
                 self._tell(messages.Done())
             case messages.Dismiss():
                 self._children.dismiss(message)
+            case messages.Reclaim(worker):
+                for child in self._children.find(worker):
+                    self._finish_relaying(child)
+                    self._tell(messages.Reclaimed(worker, child.fork.output_read))
             case messages.Load():
                 from aproc.child.upgrade import try_app
 
@@ -276,14 +280,19 @@ class TemplateProcess:
         finally:
             os._exit(1)
 
-    def _tidy_after(self, child: Child) -> None:
+    def _finish_relaying(self, child: Child) -> None:
         for fd in child.fork.output_read:
             self._relay.finish(fd)
+
+    def _tidy_after(self, child: Child) -> None:
+        self._finish_relaying(child)
         self._close(child.fork.for_template)
 
     def _tell(self, message: Message) -> None:
+        data, fds = channel.encode(message)
         with suppress(OSError):
-            self._sock.sendall(channel.line(message))
+            data = data[channel.send(self._sock, data, fds) :] if fds else data
+            self._sock.sendall(data)
 
     def _close(self, fds: list[int]) -> None:
         for fd in self._private.intersection(fds):
@@ -293,8 +302,6 @@ class TemplateProcess:
     def _take_over(self, drain: bool) -> None:
         """The master is gone, or is about to be replaced. We end when our last worker has."""
         self._children.drain_all(only_helpers=not drain)
-        if self._alone:
-            return
         self._alone = True
         os.dup2(messages.LAST_OUT_FD, 1)
         os.dup2(messages.LAST_ERR_FD, 2)

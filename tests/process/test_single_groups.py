@@ -1,6 +1,8 @@
 """Stopping, starting, reloading, scaling, triggering and reading one group of a service."""
 
 import os
+import re
+import signal
 import socket
 import subprocess
 
@@ -196,3 +198,19 @@ def test_a_slow_stop_of_one_group_holds_no_other_up(lab):
     assert master.ask("stop", "other").returncode == 0
     lab.flag("go")
     assert stop.wait() == start.wait() == 0 and master.pids("slow")
+
+
+def test_a_kept_groups_output_follows_the_log_through_restarts(lab):
+    lab.app()
+    lab.write("aproc.toml", KEPT.replace("echo tick $$", "echo tick $((n=n+1))"))
+    master = lab.run("--log-file", "out")
+    for turn in range(2):
+        assert master.ask("restart").returncode == 0
+        (lab.dir / "out").rename(lab.dir / f"out{turn}")
+        master.signal(signal.SIGUSR1)
+        until(lambda: (lab.dir / "out").exists() and "tick" in (lab.dir / "out").read_text())
+        assert "tick" in master.ask("logs", "cache").stdout
+    assert master.group("cache")["workers"][0]["memory"] and master.stop() == 0
+    text = "".join(path.read_text() for path in lab.dir.glob("out*"))
+    ticks = sorted(map(int, re.findall(r"tick (\d+)", text)))
+    assert ticks == list(range(1, len(ticks) + 1))

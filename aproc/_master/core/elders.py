@@ -1,7 +1,8 @@
 """The workers that a master inherits from the one that it was before `aproc restart`.
 
 They go on serving until their successors are ready. They may be of another release, so all that
-this master can do is to have their template dismiss them, and to hear that they have ended.
+this master can do is to take their output, to have their template dismiss them, and to hear that
+they have ended.
 """
 
 import asyncio
@@ -9,16 +10,19 @@ import logging
 import os
 import socket
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from aproc._config.settings import GroupSettings
+from aproc._host import system
 from aproc._master.core import rules
 from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Legacy, Totals, Wanted
 from aproc._master.core.runtime import Runtime, Spec, log
 from aproc._master.core.verdicts import describe_code
-from aproc._master.process.link import Link
+from aproc._master.io.output import Pipe
+from aproc._master.process.link import Link, close_all
 from aproc._wire import messages, signals
 from aproc._wire.channel import Message
 from aproc.errors import SettingsError
@@ -31,12 +35,16 @@ class ElderLink:
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
         self.on_exit: dict[int, Callable[[messages.Exited | None], None]] = {}  # by worker id
-        self.link = Link(socket.socket(fileno=fd), [messages.Exited], self._hear, self._on_hangup)
+        self.on_output: dict[int, Callable[[list[int]], None]] = {}
+        types = messages.Exited, messages.Reclaimed
+        self.link = Link(socket.socket(fileno=fd), types, self._hear, self._on_hangup, True)
         self.link.listen()
 
     def _hear(self, message: Message) -> None:
         if isinstance(message, messages.Exited) and message.worker in self.on_exit:
             self.on_exit.pop(message.worker)(message)
+        elif isinstance(message, messages.Reclaimed):
+            self.on_output.pop(message.worker, close_all)([fd for fd in message.output if fd >= 0])
 
     def _on_hangup(self) -> None:
         while self.on_exit:  # it held their lifelines, so they have died with it
@@ -56,6 +64,7 @@ class Elders(BaseGroup):
         self._legacy = legacy
         self._lines = lines
         self._members = legacy["workers"].copy()
+        self._pipes: dict[int, list[Pipe]] = {}  # by PID
         self._vacant = asyncio.Event()
         self._done = 0  # those that have ended, and are not to be restarted
         for member in self._members:
@@ -67,12 +76,35 @@ class Elders(BaseGroup):
     def _await_exit(self, member: dict[str, Any]) -> None:
         def on_exit(word: messages.Exited | None) -> None:
             self._members.remove(member)
+            self._close_pipes(member)
             failed = self._report(member, word)
             if not member["draining"] and not rules.restarts(self.settings.restart, failed):
                 self._done += 1
             self._take_stock()
 
         self._lines[member["line"]].on_exit[member["id"]] = on_exit
+
+    def take_output(self) -> None:
+        """For those that will stay. Their template knows no label, and no log that was rotated."""
+        for member in self._members:
+            line = self._lines[member["line"]]
+            line.on_output[member["id"]] = partial(self._relay, member)
+            line.link.send(messages.Reclaim(member["id"]))
+
+    def _relay(self, member: dict[str, Any], fds: list[int]) -> None:
+        source = self.name, f"{self.name}.{member['index']}"
+        self._pipes[member["pid"]] = self.runtime.output.relay(fds, source)
+
+    def _close_pipes(self, member: dict[str, Any]) -> None:
+        self._lines[member["line"]].on_output.pop(member["id"], None)
+        for pipe in self._pipes.pop(member["pid"], ()):
+            pipe.close()
+
+    def bequeath(self) -> None:
+        """At the next restart, their template must take their output back."""
+        for member in self._members:
+            self._close_pipes(member)
+            self._lines[member["line"]].link.send(messages.Bequeath())
 
     def _report(self, member: dict[str, Any], word: messages.Exited | None) -> bool:
         """Returns whether it failed."""
@@ -160,6 +192,7 @@ class Elders(BaseGroup):
                 0,
                 None,
                 uptime=round(monotonic() - member["born"], 3),
+                memory=process.memory if (process := system.process(member["pid"])) else 0,
             )
             for member in self._members
         ]

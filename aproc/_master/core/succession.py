@@ -47,6 +47,9 @@ class Testament:
             if monotonic() - began > _STALE:
                 await self._vet_or_resume(vet)
             runtime.frozen = True
+            for group in tree.all_groups():
+                if isinstance(group, Elders):
+                    group.bequeath()
             await together(self._let_go(each) for each in list(runtime.templates) if each.workers)
             await self._drain_orphans()
 
@@ -151,6 +154,8 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
         await together(map(replace, sorted(specs, key=need)))
         for name in () if failures else tree.groups.keys() - settled.keys():  # one may be renamed
             tree.remove(tree.groups[name], "restart", patient=True)
+        for elders in [each for each in tree.groups.values() if isinstance(each, Elders)]:
+            elders.take_output()
         await see_off(group.finished for group in before if group.wanted is Wanted.GONE)
     return list(failures.values())
 

@@ -17,6 +17,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import cycle
 from time import monotonic
 
 from aproc._host import system
@@ -272,7 +273,7 @@ class Output:
         muted: Muted | None = None,
         on_pause: Callable[[], None] = lambda: None,
     ) -> list[Pipe]:
-        pairs = zip(fds, self._sinks, strict=False)
+        pairs = zip(fds, cycle(self._sinks))  # an elder may have two, where we now have one
         return [Pipe(fd, muted or sink, source, self, on_pause) for fd, sink in pairs]
 
     def make_room(self) -> None:

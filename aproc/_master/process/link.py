@@ -20,6 +20,7 @@ class Link:
         types: Iterable[type],
         on_message: Callable[[Message], None],
         on_close: Callable[[], None] = lambda: None,
+        takes_descriptors: bool = False,
     ) -> None:
         sock.setblocking(False)
         self._sock = sock
@@ -27,6 +28,7 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self._on_message = on_message
         self._on_close = on_close
+        self._takes_descriptors = takes_descriptors
         self._decoder = channel.Decoder(types)
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
         self.closed = False
@@ -66,18 +68,17 @@ class Link:
 
     def _read(self) -> bool:
         try:
-            data = self._sock.recv(65536)
-            messages = self._decoder.feed(data)
+            messages = self._decoder.receive(self._sock, self._takes_descriptors)
         except BlockingIOError:
             return False
         except (OSError, ValueError):
-            data, messages = b"", []
-        for message in messages:
+            messages = None
+        for message in messages or ():
             self._on_message(message)
-        if not data and not self.closed:
+        if messages is None and not self.closed:
             self.close()
             self._on_close()
-        return bool(data)
+        return messages is not None
 
     def catch_up(self) -> None:
         """Take in what the child sent before it ended."""
