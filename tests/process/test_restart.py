@@ -314,3 +314,16 @@ def test_a_group_that_is_stopped_while_a_restart_waits_stays_stopped(lab, held_u
     stop = lab.start("stop", "n", "--force")
     assert client.wait() == 0 and stop.wait() is not None
     assert master.group()["state"] == "stopped"
+
+
+def test_a_run_that_spans_a_restart_is_recorded(lab):
+    lab.app("async def job():\n    note('run'); await wait_for_flag('go')")
+    master = lab.run("app:job", "--cron", "@yearly")
+    trigger = lab.start("trigger", master.group()["name"])
+    lab.noted("run")
+    assert master.ask("restart").returncode == 0
+    assert trigger.wait() == 1 and "a run or a drain that had begun goes on" in trigger.log
+    lab.flag("go")
+    until(lambda: master.group()["last_success"])
+    assert master.ask("restart").returncode == 0
+    assert (master.group()["last_outcome"], master.group()["jobs"]) == ("finished", 1)

@@ -86,7 +86,6 @@ class Cron(Batch):
         super().__init__(generation, totals)
         self._timer: Timer | None = None
         self._running: asyncio.Task[None] | None = None
-        self._last: str | None = None
         self._plan()
 
     def _plan(self) -> None:
@@ -112,11 +111,10 @@ class Cron(Batch):
             self._plan()
 
     def legacy(self) -> Legacy:
-        return super().legacy() | {"next_run": self._schedule.next, "last_outcome": self._last}
+        return super().legacy() | {"next_run": self._schedule.next}
 
     def inherit(self, legacy: Legacy) -> None:
         super().inherit(legacy)
-        self._last = legacy["last_outcome"]
         before = legacy["settings"]["cron"], legacy["settings"]["timezone"]
         if legacy["next_run"] and before == (self.settings.cron, self.settings.timezone):
             self._schedule.next = legacy["next_run"]
@@ -174,7 +172,7 @@ class Cron(Batch):
             self._skip(refusal)
             tell(refusal)
         except AprocError as error:
-            self._last = f"did not start: {error}"
+            self.totals.last_outcome = f"did not start: {error}"
             self._skip(error)
             tell(error)
         finally:
@@ -186,12 +184,7 @@ class Cron(Batch):
 
     def _record(self, worker: Worker, run: Run) -> None:
         counter = "timed_out" if run.timed_out else "failed" if run.exit.failed else "jobs"
-        self.totals.past[counter] += 1
-        self.totals.time_a_run(run.took)
-        self._last = run.exit.reason
-        # Times never fall either, so they are kept as the counters are.
-        for key in ("last_run", *["last_success"] * (not run.exit.failed)):
-            self.totals.past[key] = int(time.time())
+        self.totals.count_a_run(counter, run.took, run.exit.reason)
         outlook = (
             f"the next run is at {self._next_in_words()}" if self.is_wanted else "no further run"
         )
@@ -213,7 +206,7 @@ class Cron(Batch):
         return super()._details() | {
             "next_run": self._schedule.next if self.is_wanted else None,
             "next_run_local": self._next_in_words() if self.is_wanted else None,
-            "last_outcome": self._last,
+            "last_outcome": self.totals.last_outcome,
             **{key: self.totals.past[key] or None for key in ("last_run", "last_success")},
             "skipped": self.totals.past["skipped"],
         }

@@ -11,6 +11,7 @@ import os
 import socket
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -118,7 +119,10 @@ class Elders(BaseGroup):
         )
         log.log(logging.ERROR if failed else logging.INFO, "%s", text)
         if self.settings.cron:
-            self.totals.past["failed" if failed else "jobs"] += 1
+            took = monotonic() - member["born"]
+            is_late = word and word.forced and took >= (self.settings.job_timeout or inf)
+            counter = "timed_out" if is_late else "failed" if failed else "jobs"
+            self.totals.count_a_run(counter, took, how if failed else "finished")
         if failed:
             self._note_loss(text, bool(word and word.forced))
         return failed

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
@@ -57,12 +58,18 @@ class Totals:
     def __init__(self) -> None:
         self.past: Counter[str] = Counter()
         self.live: set[Worker] = set()
+        self.last_outcome: str | None = None  # of a cron group
 
     def fold_in(self, worker: Worker) -> None:
         self.live.discard(worker)
         self.past.update(_counts(worker))
 
-    def time_a_run(self, seconds: float) -> None:
+    def count_a_run(self, counter: str, seconds: float, outcome: str) -> None:
+        self.past[counter] += 1
+        self.last_outcome = outcome
+        # Times never fall either, so they are kept as the counters are.
+        for key in ("last_run", *["last_success"] * (counter == "jobs")):
+            self.past[key] = int(time.time())
         self.past[f"bucket {board.bucket_of(seconds) - board.BUCKETS.start}"] += 1
         self.past["microseconds"] += int(seconds * 1e6)
 

@@ -98,6 +98,7 @@ class Testament:
             legacy = group.legacy().copy()
             legacy["gone"] = self._tree.groups.get(group.name) is not group
             legacy["totals"] = group.totals.read()
+            legacy["last_outcome"] = group.totals.last_outcome
             legacy["workers"] = group.members()
             estate.append(legacy)
         return estate
@@ -110,6 +111,7 @@ def inherit(tree: Tree, estate: list[Legacy]) -> None:
     for legacy in estate:
         totals = tree.totals[legacy["settings"]["name"]]
         totals.past |= legacy["totals"]
+        totals.last_outcome = legacy["last_outcome"]
         elders = Elders(tree.runtime, legacy, lines, totals)
         if legacy["gone"]:
             tree.remove(elders, "restart", patient=True)

@@ -30,7 +30,8 @@ class Control:
         self._carry_out = answer
         self._server: asyncio.Server | None = None
         self._clients: set[asyncio.Task[Any]] = set()
-        self._answering: set[asyncio.Task[Any]] = set()
+        self._answering: dict[asyncio.Task[Any], asyncio.StreamWriter] = {}
+        self.last_word = "the master ended before it answered"
 
     async def open(self) -> None:
         """The caller holds the instance's lock, so a socket that is there is a leftover."""
@@ -58,7 +59,7 @@ class Control:
         task = asyncio.create_task(self._converse(reader, writer))
         self._clients.add(task)
         task.add_done_callback(self._clients.discard)
-        task.add_done_callback(self._answering.discard)
+        task.add_done_callback(lambda _: self._answering.pop(task, None))
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
@@ -67,7 +68,7 @@ class Control:
                 return
             async with asyncio.timeout(_PATIENCE):
                 (request,) = channel.Decoder(requests.REQUESTS).feed(await reader.readuntil())
-            self._answering |= {task for task in [asyncio.current_task()] if task}
+            self._answering |= {task: writer for task in [asyncio.current_task()] if task}
             writer.write(channel.line(requests.Accepted()))
             writer.write(channel.line(await self._answer(request)))
             writer.close()
@@ -97,5 +98,8 @@ class Control:
                 os.unlink(self._path)
         if self._answering:
             await asyncio.wait(self._answering, timeout=1)
+        for writer in self._answering.values():
+            if not writer.is_closing():
+                writer.write(channel.line(requests.Error(self.last_word)))
         for task in self._clients:
             task.cancel()

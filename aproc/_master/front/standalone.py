@@ -187,6 +187,9 @@ class Standalone:
 
     def _make_way(self) -> None:
         self.restarting = True
+        self._control.last_word = (
+            "the master has restarted; a run or a drain that had begun goes on"
+        )
         self._ending.set()
 
     def _on_loop_error(self, _: object, context: dict[str, Any]) -> None:
