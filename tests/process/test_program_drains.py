@@ -113,3 +113,20 @@ def test_a_program_that_cannot_start_shows_its_last_words(lab):
     lab.flag("down")
     complaint = master.ask("reload").stderr
     assert "no such table" in complaint and "was stopped first" in complaint
+
+
+@pytest.mark.parametrize("verb", ["reload", "restart"])
+def test_a_renamed_program_never_runs_beside_itself(lab, verb):
+    lab.app("""
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3), note("end"), os._exit(0)))
+        note("start")
+        time.sleep(600)
+    """)
+    config = f'[workers.beat]\ncommand = ["{sys.executable}", "app.py"]\nready_check = ["true"]'
+    lab.write("aproc.toml", config)
+    master = lab.run()
+    lab.noted("start")
+    lab.write("aproc.toml", config.replace("beat", "clock"))
+    assert master.ask(verb).returncode == 0
+    lab.noted("start", 2)
+    assert [note.kind for note in lab.notes()] == ["start", "end", "start"]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from aproc._config.settings import GroupSettings
 from aproc._master.core.batch import Batch, Cron
 from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Totals, Wanted
@@ -21,10 +22,14 @@ if TYPE_CHECKING:
 
 
 class Changeover:
-    """One attempt. A group stays and is rolled if it can be, and otherwise a new one is made."""
+    """One attempt. A group stays and is rolled if it can be, and otherwise a new one is made.
 
-    def __init__(self, tree: "Tree", specs: list[Spec]) -> None:
+    The caller will remove the `outgoing` groups if it succeeds.
+    """
+
+    def __init__(self, tree: "Tree", specs: list[Spec], outgoing: Iterable[BaseGroup]) -> None:
         self._tree = tree
+        self._outgoing = list(outgoing)
         self._generations: dict[str, Generation] = {}
         self._groups: dict[str, BaseGroup] = {}
         self._new: set[BaseGroup] = set()
@@ -67,17 +72,21 @@ class Changeover:
     async def _bring_up(self, name: str) -> None:
         group, old = self._groups[name], self._tree.groups.get(name)
         settings = self._generations[name].settings
-        trials = self._harmless if old and is_stop_first(settings) else ()
+        rivals = [old] if old else former_selves(settings, self._outgoing)
+        trials = self._harmless if rivals and is_stop_first(settings) else ()
         for other in self._up.keys() & {*settings.after, *trials}:
             await self._up[other].wait()
         if group not in self._new:
             await group.roll(self._generations[name])
         elif group.is_wanted:
-            is_a_successor = old and old.is_wanted and old.ready and not old.finished.is_set()
-            if old and any(is_stop_first(each.settings) for each in (old, group)):
-                self._displaced.append(old)
-                old.stop(Wanted.STOPPED, "reload", patient=True)
-                await old.close()
+            is_a_successor = any(
+                r.is_wanted and r.ready and not r.finished.is_set() for r in rivals
+            )
+            for rival in rivals:
+                if is_stop_first(rival.settings) or is_stop_first(settings):
+                    self._displaced += [rival] * rival.is_wanted
+                    rival.stop(Wanted.STOPPED, "reload", patient=True)
+                    await rival.close()
             await group.start()
             if is_a_successor:
                 await group.prove()
@@ -127,6 +136,11 @@ async def try_out(runtime: Runtime, specs: list[Spec]) -> None:
     finally:
         for generation in generations:
             generation.retire()
+
+
+def former_selves(new: GroupSettings, outgoing: Iterable[BaseGroup]) -> list[BaseGroup]:
+    """Those that a new stop-first group may have been renamed from, and so must not run beside."""
+    return [old for old in outgoing if is_stop_first(new) and is_stop_first(old.settings)]
 
 
 def need(spec: Spec) -> tuple[bool, bool]:

@@ -12,7 +12,7 @@ from time import monotonic
 
 from aproc._config.settings import GroupSettings
 from aproc._master.core import rules
-from aproc._master.core.changeover import need
+from aproc._master.core.changeover import former_selves, need
 from aproc._master.core.elders import ElderLink, Elders
 from aproc._master.core.group import BaseGroup, Legacy, Wanted
 from aproc._master.core.rollout import is_stop_first, see_off, start_first_groups
@@ -129,17 +129,20 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
     kept = {spec.settings.name for spec in specs if tree.is_kept(spec.settings.name, specs)}
     harmless = start_first_groups([s.settings for s in specs if s.settings.name not in kept])
     settled = {spec.settings.name: asyncio.Event() for spec in specs}
+    outgoing = [group for name, group in tree.groups.items() if name not in settled]
 
     async def replace(spec: Spec) -> None:
         name = spec.settings.name
         old = tree.groups.get(name)
         must_stop = old and old.ready and is_stop_first(spec.settings) and name not in kept
-        trials = harmless if must_stop else set()
+        trials = (
+            harmless if must_stop or (not old and former_selves(spec.settings, outgoing)) else set()
+        )
         for other in (*spec.settings.after, *trials):
             await settled[other].wait()
         try:
             if trials.isdisjoint(failures) and not tree.is_kept(name, specs):
-                await tree.apply([spec])
+                await tree.apply([spec], outgoing)
         except AprocError as error:
             failures[name] = error
         if isinstance(elders := tree.groups.get(name), Elders):
@@ -154,8 +157,8 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
                 await group.close()
                 group.generation.retire()
         await together(map(replace, sorted(specs, key=need)))
-        for name in () if failures else tree.groups.keys() - settled.keys():  # one may be renamed
-            tree.remove(tree.groups[name], "restart", patient=True)
+        for group in () if failures else outgoing:  # the one that failed may have been renamed
+            tree.remove(group, "restart", patient=True)
         for elders in [each for each in tree.groups.values() if isinstance(each, Elders)]:
             elders.take_output()
         await see_off(group.finished for group in before if group.wanted is Wanted.GONE)

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import Any, Literal, TypeVar
@@ -138,10 +138,11 @@ class Tree:
             is_behind = new.env != self.groups[new.name].settings.env
             note = f"; `aproc reload {new.name}` would give it the new variables" * is_behind
             log.info("keeping %s as it is (on_reload)%s", new.name, note)
-        await self.apply([spec for spec in specs if spec.settings.name not in kept])
-        for name in [name for name in self.groups if complete and name not in wanted]:
-            log.info("removing %s", name)
-            self.remove(self.groups[name], "reload", patient=True)
+        outgoing = [group for name, group in self.groups.items() if complete and name not in wanted]
+        await self.apply([spec for spec in specs if spec.settings.name not in kept], outgoing)
+        for group in outgoing:
+            log.info("removing %s", group.name)
+            self.remove(group, "reload", patient=True)
         for name in (wanted - kept) & set(self.groups):
             number = self.groups[name].generation.number
             log.info("reloaded %s; it is at generation %d", name, number)
@@ -166,9 +167,9 @@ class Tree:
                     self.remove(batch)
         return [spec for spec in specs if spec.kind is not RELEASE]
 
-    async def apply(self, specs: list[Spec]) -> None:
+    async def apply(self, specs: list[Spec], outgoing: Iterable[BaseGroup] = ()) -> None:
         """Bring all these groups to these specs, or none. The caller holds the lock."""
-        await Changeover(self, await self.release(specs)).carry_out()
+        await Changeover(self, await self.release(specs), outgoing).carry_out()
 
     def find(self, name: str | None) -> BaseGroup:
         """The group of that name, or with no name the only one that can be scaled."""
