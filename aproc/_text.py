@@ -23,3 +23,7 @@ def redact(message: str) -> str:
     message = re.sub(r"(://[^\s:/@]{0,256}:)\S{1,1024}@", r"\1***@", message)
     message = re.sub(r"((?:redis|amqp|nats)[\w+]{0,16}://)[^\s:/@]{1,1024}@", r"\1***@", message)
     return re.sub(r"(password=)[^&\s]+", r"\1***", message)
+
+
+def cut_off(done: str, losses: list[str]) -> str:
+    return "\n  ".join([f"{done}, but work was cut off:", *losses])

@@ -7,6 +7,7 @@ class AprocError(Exception):
     """A failure whose message is meant for the user as it stands."""
 
     exit_code = 1
+    is_done = False  # what was asked has been done, but at a loss
 
     def __init__(self, message: str, trace: str = "") -> None:
         super().__init__(message)

@@ -84,6 +84,7 @@ class Error(NamedTuple):
 
     message: str
     code: int = 1
+    is_done: bool = False  # it was carried out, but at a loss
 
 
 REQUESTS = (Status, Health, Dump, Stop, Reload, Restart, Scale, Step, Single, Trigger, Logs)

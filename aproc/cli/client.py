@@ -81,7 +81,7 @@ def ask(instance: Running, request: Message, waiting: Callable[[], None] = lambd
                     return reply.result
                 if isinstance(reply, requests.Error):
                     error = AprocError(reply.message)
-                    error.exit_code = reply.code
+                    error.exit_code, error.is_done = reply.code, reply.is_done
                     raise error
                 accepted = True
                 sock.settimeout(0.25)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from aproc._config import values
 from aproc._host import system
 from aproc._host.instance import Running, running
+from aproc._text import cut_off
 from aproc._wire import requests
 from aproc.cli.client import NoSocket, ask, find
 from aproc.cli.commands import Given
@@ -52,6 +53,9 @@ def _single(verb: str, past: str, words: list[str], given: Given) -> int:
     with _progress(instance, f"waiting for {', '.join(words)}") as show:
         ask(instance, requests.Single(verb, words, bool(given.get("force"))), show)
     print(past, ", ".join(words))
+    for group in ask(instance, requests.Status())["groups"] if verb == "reload" else ():
+        if group["name"] in words and group["state"] == "stopped":
+            print(f"{group['name']} is still stopped; `aproc start {group['name']}` runs it")
     return 0
 
 
@@ -87,7 +91,7 @@ def stop_command(words: list[str], given: Given) -> int:
         if (now := instance.pidfile.holder()) and now.pid == instance.holder.pid:
             instance.pidfile.signal(signal.SIGQUIT if given.get("force") else signal.SIGTERM)
     except AprocError as error:
-        if error.message.startswith("stopped"):
+        if error.is_done:
             _await_end(instance)
         raise
     _await_end(instance)
@@ -105,7 +109,7 @@ def reload_command(words: list[str], given: Given) -> int:
     except NotRunning:
         raise
     except AprocError as error:
-        if error.message.startswith("reloaded"):
+        if error.is_done:
             raise
         raise AprocError(f"the reload failed: {error}") from None
     print("reloaded:", ", ".join(f"{name} is at generation {n}" for name, n in generations.items()))
@@ -144,7 +148,7 @@ def restart_command(words: list[str], given: Given) -> int:
     if now.get("failures"):
         raise AprocError("\n".join(["the restart failed; any old workers go on", *now["failures"]]))
     if losses := old["losses"] + now.get("losses", []):
-        raise AprocError("\n  ".join(["restarted, but work was cut off:", *losses]))
+        raise AprocError(cut_off("restarted", losses))
     print("restarted")
     return 0
 

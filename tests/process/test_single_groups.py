@@ -214,3 +214,8 @@ def test_a_kept_groups_output_follows_the_log_through_restarts(lab):
     text = "".join(path.read_text() for path in lab.dir.glob("out*"))
     ticks = sorted(map(int, re.findall(r"tick (\d+)", text)))
     assert ticks == list(range(1, len(ticks) + 1))
+
+
+def test_a_restart_of_a_stopped_group_says_that_it_stays_so(master):
+    assert master.ask("stop", "mail").returncode == 0
+    assert "mail is still stopped" in master.ask("restart", "mail").stdout

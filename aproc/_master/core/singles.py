@@ -4,6 +4,7 @@ from aproc._master.core.elders import Elders
 from aproc._master.core.group import BaseGroup
 from aproc._master.core.tasks import together
 from aproc._master.core.tree import Tree
+from aproc._text import cut_off
 from aproc.errors import AprocError
 
 
@@ -39,7 +40,9 @@ async def stop_groups(tree: Tree, names: list[str], force: bool = False) -> None
 
 def own_up(losses: list[str], done: str = "stopped") -> None:
     if losses:
-        raise AprocError("\n  ".join([f"{done}, but work was cut off:", *losses]))
+        error = AprocError(cut_off(done, losses))
+        error.is_done = True
+        raise error
 
 
 async def start_groups(tree: Tree, names: list[str]) -> None:

@@ -85,7 +85,7 @@ class Control:
         try:
             return requests.Done(await self._carry_out(request))
         except AprocError as error:
-            return requests.Error(str(error), error.exit_code)
+            return requests.Error(str(error), error.exit_code, error.is_done)
         except Exception as error:
             log.exception("a control request failed")
             return requests.Error(f"the request failed: {error!r}")
