@@ -186,3 +186,14 @@ def test_the_lock_is_withheld_from_another_user(lab, root):
     secret = "redis://:hunter2@127.0.0.1:9"
     result = lab.aproc("run", "--user", 65534, "--", "env", env={"APROC_LOCK": secret})
     assert "APROC_WORKER_INDEX=0" in result.stdout and "hunter2" not in result.stdout
+
+
+def test_watch_follows_an_env_file_that_is_added_later(lab):
+    lab.app("async def worker(ctx):\n    note(os.environ.get('WORD', 'none')); await idle(ctx)")
+    lab.write("aproc.toml", config := '[workers.w]\nrun = "app:worker"\ncount = 1')
+    lab.run("--watch")
+    lab.write("local", "WORD=first")
+    lab.write("aproc.toml", f'env_file = "local"\n{config}')
+    lab.noted("first")
+    lab.write("local", "WORD=second")
+    lab.noted("second")

@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 from aproc._config import values
+from aproc._config.settings import GroupSettings
 from aproc._host import system
 from aproc._master.core import rules, succession
 from aproc._master.core.group import Legacy
@@ -66,6 +67,7 @@ class Standalone:
         self._code = 0
         self._up = False
         self._needs_restart: list[str] = []  # the master's settings that a reload found changed
+        self._on_reread: Callable[[list[GroupSettings]], None] = lambda _: None
         self._quiet_until = 0.0
         self.restarting = False
 
@@ -137,15 +139,12 @@ class Standalone:
             self._restarts.metrics_port = port_of(metrics.address)
             log.info("metrics are at http://%s/metrics", metrics.address)
         if launch.settings.watch:
-            from aproc._master.front.watch import watch
+            from aproc._master.front.watch import Watcher
 
-            places = {launch.directory, *(group.chdir for group in launch.groups)}
-            files = {path for group in launch.groups for path in group.env_file}
-            watcher = asyncio.create_task(
-                watch(places, files, self._on_save, over := asyncio.Event())
-            )
-            services.push_async_callback(asyncio.wait, [watcher])
-            services.callback(over.set)
+            watcher = Watcher(launch.directory, lambda: self._in_background(self._reload()))
+            watcher.follow(launch.groups)
+            self._on_reread = watcher.follow
+            services.push_async_callback(watcher.close)
 
     async def _supervise(self) -> None:
         launch, tree, restarts = self._launch, self._tree, self._restarts
@@ -259,9 +258,6 @@ class Standalone:
         self._flush_by = monotonic()
         self._tree.kill(f"the stop was forced by {why}")
 
-    def _on_save(self) -> None:
-        self._in_background(self._reload())
-
     def _in_background(self, work: Coroutine[Any, Any, object]) -> None:
         async def quietly() -> None:
             with suppress(AprocError):  # it has been logged, and there is nobody else to tell
@@ -345,6 +341,7 @@ class Standalone:
     async def _reload(self, names: Sequence[str] = ()) -> object:
         def read() -> list[Spec]:
             settings, groups = self._launch.reread(False)
+            self._on_reread(groups)
             now = vars(self._launch.settings)
             changed = [k for k, v in vars(settings).items() if v != now[k] and k != "release"]
             self._needs_restart = changed
