@@ -245,3 +245,12 @@ async def test_a_restart_reads_the_env_file_again(lab):
         lab.write(".env", "GREETING=goodbye\nWHOM=nobody")
         await group.restart()
     assert [mark for mark in work.marks() if "-" in mark] == ["hello-you", "goodbye-you"]
+
+
+async def test_a_group_comes_back_with_the_count_that_it_was_scaled_to():
+    async with aproc.Supervisor() as supervisor:
+        group = await supervisor.start(command=["sleep", "600"], count=1)
+        await group.scale(2)
+        await group.stop()
+        await group.start()
+        assert len(group.status().workers) == 2

@@ -52,8 +52,11 @@ class Group:
     async def start(self) -> None:
         """After `stop`: run it again, from the code that is on disk now."""
         if self._group.wanted is Wanted.GONE:
+            count = self._group.legacy()["count"]
             await self._tree.start([self._spec()])
-            self._group = self._tree.groups[self.name]
+            self._group = group = self._tree.groups[self.name]
+            if count != group.legacy()["count"] and not group.settings.scale:
+                await self.scale(count)
 
     async def reload(self) -> None:
         """Move to the code that is on disk now. On StartError the old workers go on."""
