@@ -200,3 +200,24 @@ def test_old_code_respawns_after_its_directory_has_been_replaced(lab):
     lab.write("home/app.py", "def broken(")
     assert master.ask("reload").returncode == 1
     assert lab.noted("start", 2) and "FileNotFoundError" not in master.log
+
+
+def test_an_import_hook_of_the_apps_is_asked_about_its_modules(lab):
+    lab.write("hooked.py", "V = 1")
+    lab.app("""
+        from importlib import machinery
+        class Loader(machinery.SourceFileLoader):
+            def exec_module(self, module):
+                super().exec_module(module)
+                module.seen = True
+        natives = machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES
+        sys.path_hooks.insert(-1, machinery.FileFinder.path_hook(natives, (Loader, [".py"])))
+        sys.path_importer_cache.clear()
+        import hooked
+        async def worker(ctx):
+            note("found", value=[hooked.seen, hooked.V]); await idle(ctx)
+    """)
+    master = lab.run("app:worker", "-n", 1)
+    lab.write("hooked.py", "V = 22")
+    kill(master.pids()[0])
+    assert [each.value for each in lab.noted("found", 2)] == [[True, 1]] * 2

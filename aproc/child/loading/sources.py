@@ -85,6 +85,15 @@ def _is_outdated(bytecode: str, source: str) -> bool:
     return edited.st_mtime_ns > made.st_mtime_ns or edited_since
 
 
+def _disk_finder(path: str) -> Any:
+    """The one that Python would use, which may be of a hook such as beartype's."""
+    for hook in sys.path_hooks:
+        with suppress(ImportError):
+            if hook is not _Finder:
+                return hook(path)
+    return machinery.FileFinder(path)  # the folder has gone
+
+
 class _Finder:
     """Finds the modules that one pinned folder had."""
 
@@ -94,13 +103,8 @@ class _Finder:
         self._folder = os.path.abspath(path)
         if self._folder not in self._sources.folders:
             raise ImportError("not a pinned folder")
-        self._disk = machinery.FileFinder(
-            path,
-            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-            (_Loader, machinery.SOURCE_SUFFIXES),
-            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
-        )
-        self.path = self._disk.path
+        self._disk = _disk_finder(path)
+        self.path = getattr(self._disk, "path", path)
         self._expects_more = False
 
     def invalidate_caches(self) -> None:
@@ -111,16 +115,16 @@ class _Finder:
     def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
         sources, tail = self._sources, name.rpartition(".")[2]
         known, shown = os.path.join(self._folder, tail), os.path.join(self.path, tail)
-        on_disk = self._disk.find_spec(name, target)
+        on_disk: machinery.ModuleSpec | None = self._disk.find_spec(name, target)
         if on_disk and isinstance(on_disk.loader, machinery.ExtensionFileLoader):
             return on_disk
-        if os.path.join(known, "__init__.py") in sources.files:
-            return spec_from_file_location(name, os.path.join(shown, "__init__.py"))
-        if known + ".py" in sources.files:
-            return spec_from_file_location(name, shown + ".py")
+        for ending in (f"{os.sep}__init__.py", ".py"):
+            if known + ending in sources.files:
+                is_there = on_disk and on_disk.origin == shown + ending
+                return on_disk if is_there else spec_from_file_location(name, shown + ending)
         unsearched = known not in sources.folders and tail in sources.folders[self._folder]
-        sourceless = on_disk and isinstance(on_disk.loader, machinery.SourcelessFileLoader)
-        if unsearched or sourceless or (on_disk and self._expects_more):
+        is_of_another_sort = on_disk and not (on_disk.origin or ".py").endswith(".py")
+        if unsearched or is_of_another_sort or (on_disk and self._expects_more):
             return on_disk
         if known not in sources.folders:
             return None
