@@ -320,10 +320,9 @@ class Imported(NamedTuple):
     """From a scout: that import is over."""
 
     modules: list[str]  # what it brought in, in the order in which they ended
-    fragile: list[
-        str
-    ]  # and apart from those, the ones that came in under conditions of its own making
+    fragile: list[str]  # the others, which came in under conditions of its own making
     files: list[str]  # the other files that it read
+    hooks: list[str]  # the import hooks that it installed
 
 
 class Unfit(NamedTuple):

@@ -10,7 +10,7 @@ from lab import get, kill, until
 WITNESS = "importer = int(open('/proc/self/stat').read().split()[0])\n"
 REPORT = """
 async def worker(ctx):
-    shared = [n for n, m in sys.modules.copy().items() if vars(m).get("importer", os.getpid()) != os.getpid()]
+    shared = [n for n, m in sys.modules.copy().items() if m and vars(m).get("importer", os.getpid()) != os.getpid()]
     note("report", value=value(), shared=sorted(shared))
     await idle(ctx)
 """
@@ -382,3 +382,24 @@ def test_large_garbage_that_an_import_leaves_is_not_kept(lab):
     """)
     assert lab.aproc("run", "app:worker", "-n", 1, "--preload", "true").returncode == 0
     assert [note.found for note in lab.notes("kept")] == [False]
+
+
+@pytest.mark.parametrize(
+    "interference",
+    [
+        "sys.modules['extra'] = None",
+        "class Veto:\n    def find_spec(name, *_):\n        if name == 'extra': raise ImportError\n"
+        "sys.meta_path.insert(0, Veto)",
+    ],
+    ids=["a blocked module", "an import hook"],
+)
+def test_what_is_imported_after_a_hook_meets_it_though_a_template_had_it(lab, interference):
+    lab.library("early.py", WITNESS)
+    lab.library("extra.py")
+    lab.library("lib.py", f"{WITNESS}try: import extra\nexcept ImportError: extra = None")
+    project(lab, source := "import early\nimport lib\nvalue = lambda: bool(lib.extra)")
+    master = lab.run("app:worker", "-n", 1)
+    project(lab, source.replace("import lib", f"{interference}\nimport lib"))
+    assert master.ask("reload").returncode == 0
+    found = [(each.value, each.shared) for each in lab.notes("report")]
+    assert found == [(True, ["early", "lib"]), (False, ["early"])]

@@ -2,7 +2,9 @@
 
 import os
 import sys
-from typing import NamedTuple, Self
+from itertools import compress, repeat
+from operator import is_
+from typing import Any, NamedTuple, Self
 
 from aproc._config.variables import SLOT_VARIABLE
 from aproc._wire.messages import Conditions
@@ -65,3 +67,17 @@ def patches() -> list[object]:
     found = [getattr(modules.get(module), name, None) for module, name in _PATCHABLE]
     sqlite = getattr(modules.get("sqlite3"), "__name__", "sqlite3")
     return [*found, sqlite, modules["logging"].getLoggerClass()]
+
+
+def hooks() -> set[str]:
+    """What has a say in each import. A library that is already there would get past a new one."""
+    given: list[Any] = [*sys.meta_path, *sys.path_hooks]
+    found = (each if hasattr(each, "__qualname__") else type(each) for each in given)
+    names = [each.__qualname__ for each in found if not str(each.__module__).startswith("aproc.")]
+    return {f"{name} {names[:at].count(name)}" for at, name in enumerate(names)}
+
+
+def blocked() -> set[str]:
+    """The modules that cannot be imported for now. Only for a scout: it touches every module."""
+    modules = sys.modules.copy()
+    return set(compress(modules, map(is_, modules.values(), repeat(None))))

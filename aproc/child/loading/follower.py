@@ -70,6 +70,7 @@ class Follower:
 
     def end(self, report: Imported) -> None:
         self._warmth.known.update(report.modules, report.fragile)
+        self._warmth.hooks.update(report.hooks)
         if not (lesson := self._open.pop()):
             return
         conditions.impose(lesson.before.against(self._base))

@@ -19,6 +19,10 @@ from aproc.child.worker.stacks import is_machinery
 _NOT_INPUT = ("/proc/", "/sys/", "/dev/")
 
 
+def _patches() -> object:
+    return conditions.patches(), conditions.hooks(), conditions.blocked()
+
+
 class Recorder:
     """Reports an import as it begins, so that the template can do the same on another core."""
 
@@ -31,7 +35,7 @@ class Recorder:
         self._thread = get_ident()
         self._open: Imported | None = None  # of the library import that is running now
         self._env = cpython.environment()  # as that began
-        self._patches = conditions.patches()
+        self._patches = _patches()
         self._patched = False
 
     @contextmanager
@@ -66,15 +70,17 @@ class Recorder:
 
     def _load_outermost(self, spec: ModuleSpec, load: Callable[[ModuleSpec], Any]) -> Any:
         # The template cannot repeat a patch, so what comes after one is for each worker to import.
-        self._patched |= conditions.patches() != self._patches
+        self._patched |= _patches() != self._patches
+        hooks = conditions.hooks()
         under = None if self._patched else Surroundings.now().against(self._base)
         self._tell(Importing(spec.name, under, self._is_direct()))
-        self._open = report = Imported([], [], [])
+        self._open = report = Imported([], [], [], [])
         self._env = cpython.environment()
         try:
             return load(spec)
         finally:
-            self._patches = conditions.patches()  # a library's own patches, it can
+            self._patches = _patches()  # a library's own patches, it can
+            report.hooks.extend(conditions.hooks() - hooks)
             self._tell(report)
 
     def _is_direct(self) -> bool:

@@ -91,6 +91,7 @@ class Warmth:
         self.lessons: list[Lesson] = []
         self.lesson_of: dict[str, Lesson] = {}
         self.known: set[str] = set()  # each module that the scout imported, held here or not
+        self.hooks: set[str] = set()  # the import hooks that those installed
         self.stamps: dict[str, pinned.Stamp] = {}
         self.generators: list[random.Random] = []
         self.canary = _Canary()
@@ -139,6 +140,7 @@ class Gate:
         self._replayed = 0  # this many lessons, from the first
         self._last = Surroundings.now()
         self._patches = conditions.patches()
+        self._hooks = conditions.hooks() | warmth.hooks
         self._open = False
 
     @contextmanager
@@ -170,6 +172,8 @@ class Gate:
             self._require(lesson, Surroundings.now())
             if conditions.patches() != self._patches:
                 self._unfit(f"the standard library was patched before {lesson.module} was imported")
+            if conditions.hooks() - self._hooks:
+                self._unfit(f"an import hook was installed before {lesson.module} was imported")
             self._catch_up(lesson.place + 1, lesson.before)
 
     def _catch_up(self, count: int, now: Surroundings) -> None:

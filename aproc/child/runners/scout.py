@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from aproc._wire.messages import Errand, Unfit
 from aproc.child import cold
 from aproc.child.compat import cpython
-from aproc.child.loading import entering
+from aproc.child.loading import conditions, entering
 from aproc.child.loading.conditions import Surroundings
 from aproc.child.loading.project import is_library, is_third_party
 from aproc.child.loading.recorder import Recorder
@@ -92,6 +92,8 @@ def _check(plan: Plan, internals: Internals, warmth: Warmth) -> None:
             _import_app(plan)
     if name := _hidden_library(plan, warmth):  # again, since the import may have added folders
         unfit(f"the project has a {name} of its own")
+    if blocked := conditions.blocked() & warmth.lesson_of.keys():
+        unfit(f"the app blocks the import of {min(blocked)}")
     if unused := gate and gate.unused():
         internals.tell(Unfit(f"the app does not import {min(unused)}"))
     elif added and birth.fork.errand is Errand.CHECK:
