@@ -24,7 +24,10 @@ def stamp(path: str | int) -> Stamp:
 
 
 def write(
-    fd: int, files: Iterable[tuple[str, Stamp, bytes]], folders: dict[str, list[str]]
+    fd: int,
+    files: Iterable[tuple[str, Stamp, bytes]],
+    folders: dict[str, list[str]],
+    read: list[str],
 ) -> None:
     """`folders` has the subfolders of each folder whose sources are all among `files`."""
     index, size = {}, 0
@@ -33,7 +36,7 @@ def write(
         for path, seen, source in files:
             index[path] = size, len(source), seen
             size += out.write(source)
-        out.write(marshal.dumps((index, folders)) + size.to_bytes(8))
+        out.write(marshal.dumps((index, folders, read)) + size.to_bytes(8))
 
 
 class Pinned:
@@ -45,7 +48,8 @@ class Pinned:
         self.fd = fd
         self.files: dict[str, tuple[int, int, Stamp]]
         self.folders: dict[str, list[str]]
-        self.files, self.folders = marshal.loads(os.pread(fd, end - start, start))
+        self.read: list[str]  # the files that the app may open by itself
+        self.files, self.folders, self.read = marshal.loads(os.pread(fd, end - start, start))
 
     def source(self, path: str) -> bytes:
         offset, size, _ = self.files[path]

@@ -88,12 +88,12 @@ class Plan:
         self.open_sources()
         sources.use(self._sources)
 
-    def pin(self) -> None:
+    def pin(self, read: list[str] | None) -> None:
         """Pin the project's sources as they are on disk, unless that has been done."""
         from aproc.child.loading import pinning
 
         if self.definition.sources is not None and not self._sources:
-            pinning.pin(self.definition.sources, self.project)
+            pinning.pin(self.definition.sources, self.project, read)
 
     def load(self, kind: Kind) -> Entry:
         """Import what a worker of this kind runs, unless the template has."""

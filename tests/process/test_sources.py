@@ -221,3 +221,20 @@ def test_an_import_hook_of_the_apps_is_asked_about_its_modules(lab):
     lab.write("hooked.py", "V = 22")
     kill(master.pids()[0])
     assert [each.value for each in lab.noted("found", 2)] == [[True, 1]] * 2
+
+
+@pytest.mark.parametrize("preload", ["auto", "false"])
+def test_a_file_that_the_app_reads_and_runs_by_itself_is_pinned_too(lab, preload):
+    lab.write("settings.py", "V = 'old'")
+    lab.app("""
+        import flask, pathlib, runpy
+        (config := flask.Config(".")).from_pyfile("settings.py")
+        found = [config["V"], runpy.run_path("settings.py")["V"], pathlib.Path("settings.py").read_text()]
+        async def worker(ctx):
+            note("found", value=found); await idle(ctx)
+    """)
+    master = lab.run("app:worker", "-n", 1, "--preload", preload)
+    lab.write("settings.py", "V = refused")
+    assert master.ask("reload").returncode == 1
+    kill(master.pids()[0])
+    assert [each.value for each in lab.noted("found", 2)] == [["old", "old", "V = 'old'"]] * 2

@@ -22,7 +22,8 @@ _BUDGET = 5000  # directory entries, in the folders that may hold no code at all
 _NEVER = ("__pycache__", "node_modules")
 
 
-def pin(fd: int, project: Project) -> None:
+def pin(fd: int, project: Project, read: list[str] | None) -> None:
+    """`read` are the files that the app opened by itself, or None if that is not known."""
     roots = [os.path.abspath(entry) for entry in sys.path]
     roots += [importing.locate(source)[1] for source in project.targets if names_a_file(source)]
     roots = [root for root in roots if not is_library(root)]
@@ -34,7 +35,8 @@ def pin(fd: int, project: Project) -> None:
     roots += [os.path.dirname(path) for path in loose if not _is_lone_install(path)]
     search = _Search()
     search.run(roots)
-    pinned.write(fd, _read(dict.fromkeys([*search.files, *loose])), search.folders)
+    read = search.files if read is None else sorted(set(read))
+    pinned.write(fd, _read(dict.fromkeys([*search.files, *loose, *read])), search.folders, read)
 
 
 def _imported_files(project: Project) -> list[str]:

@@ -16,7 +16,7 @@ def import_app(plan: Plan) -> Done:
         with kept_open(CHANNEL_FD):
             for kind in plan.python_kinds:
                 plan.load(kind)
-        plan.pin()
+        plan.pin(read=[])  # no worker imports it again
         plan.use_sources()
         leftovers.look(plan.settings.job, closely=True)
         found = leftovers.lasting()

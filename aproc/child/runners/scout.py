@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from aproc._wire.messages import Errand, Unfit
 from aproc.child import cold
 from aproc.child.compat import cpython
-from aproc.child.loading import conditions, entering
+from aproc.child.loading import conditions, entering, reading
 from aproc.child.loading.conditions import Surroundings
 from aproc.child.loading.project import is_library, is_third_party
 from aproc.child.loading.recorder import Recorder
@@ -39,6 +39,7 @@ def _scout(plan: Plan, internals: Internals) -> NoReturn:
     sys.addaudithook(
         lambda event, _: made_a_file.append(True) if event == "tempfile.mkstemp" else None
     )
+    read = None if errand is Errand.PIN else reading.take_note()
     if errand is Errand.PIN:
         plan.enter()
     elif errand is Errand.LEARN or not warmth:
@@ -46,7 +47,7 @@ def _scout(plan: Plan, internals: Internals) -> NoReturn:
     else:
         _check(plan, internals, warmth)
     gc.disable()
-    plan.pin()
+    plan.pin(read)
     internals.ctx.ready()
     # These may undo what the import did. Looking for finalizers too would add a tenth to a start.
     exits.run_hooks() if made_a_file else cpython.run_exit_hooks()
