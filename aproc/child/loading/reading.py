@@ -6,7 +6,6 @@ The scout notes which there are. A worker's `open` is touched only if one of the
 import builtins
 import io
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,21 +13,6 @@ from typing import Any
 from aproc._host import system
 from aproc._wire import pinned
 from aproc.child.compat import cpython
-from aproc.child.loading.project import is_library
-
-
-def take_note() -> list[str]:
-    """A list that grows for as long as this process lives."""
-    found: list[str] = []
-
-    def on_audit(event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and type(path := args[0]) is str and path.endswith(".py"):
-            is_an_import = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
-            if not is_an_import and not is_library(path := os.path.abspath(path)):
-                found.append(path)
-
-    sys.addaudithook(on_audit)
-    return found
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from aproc._wire.messages import Errand, Unfit
 from aproc.child import cold
 from aproc.child.compat import cpython
-from aproc.child.loading import conditions, entering, reading
+from aproc.child.loading import conditions, entering
 from aproc.child.loading.conditions import Surroundings
 from aproc.child.loading.project import is_library, is_third_party
 from aproc.child.loading.recorder import Recorder
@@ -23,6 +23,23 @@ from aproc.child.loading.warmth import Warmth
 from aproc.child.plan import Entry, Plan
 from aproc.child.worker import exits
 from aproc.child.worker.internals import Internals
+
+
+class _Files:
+    """What the import does with files. One hook, since each slows the whole import down."""
+
+    def __init__(self) -> None:
+        self.made_one = False  # a temporary one
+        self.read: list[str] = []  # the project's sources that it opened by itself
+        sys.addaudithook(self._on_audit)
+
+    def _on_audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "tempfile.mkstemp":
+            self.made_one = True
+        elif event == "open" and type(path := args[0]) is str and path.endswith(".py"):
+            is_an_import = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
+            if not is_an_import and not is_library(path := os.path.abspath(path)):
+                self.read.append(path)
 
 
 def load(plan: Plan) -> Entry:
@@ -35,11 +52,7 @@ def _scout(plan: Plan, internals: Internals) -> NoReturn:
     if errand is not Errand.LEARN and warmth and (path := warmth.changed_file()):
         internals.tell(Unfit(f"{path} has changed", stale=True))
         os._exit(0)
-    made_a_file: list[bool] = []
-    sys.addaudithook(
-        lambda event, _: made_a_file.append(True) if event == "tempfile.mkstemp" else None
-    )
-    read = None if errand is Errand.PIN else reading.take_note()
+    files = _Files()
     if errand is Errand.PIN:
         plan.enter()
     elif errand is Errand.LEARN or not warmth:
@@ -47,10 +60,10 @@ def _scout(plan: Plan, internals: Internals) -> NoReturn:
     else:
         _check(plan, internals, warmth)
     gc.disable()
-    plan.pin(read)
+    plan.pin(None if errand is Errand.PIN else files.read)
     internals.ctx.ready()
     # These may undo what the import did. Looking for finalizers too would add a tenth to a start.
-    exits.run_hooks() if made_a_file else cpython.run_exit_hooks()
+    exits.run_hooks() if files.made_one else cpython.run_exit_hooks()
     os._exit(0)
 
 
