@@ -403,3 +403,17 @@ def test_what_is_imported_after_a_hook_meets_it_though_a_template_had_it(lab, in
     assert master.ask("reload").returncode == 0
     found = [(each.value, each.shared) for each in lab.notes("report")]
     assert found == [(True, ["early", "lib"]), (False, ["early"])]
+
+
+@pytest.mark.parametrize("length", [0.5, 600])
+def test_the_scout_finishes_a_job_that_the_import_began_or_says_so(lab, length):
+    lab.app(f"""
+        from concurrent.futures import ThreadPoolExecutor
+        def job():
+            note("began"); time.sleep({length}); note("ended")
+        (pool := ThreadPoolExecutor()).submit(job)
+    """)
+    master = lab.run("app:idle", "-n", 1, "--kill-after", 3)
+    scout = lab.notes("began")[0].pid
+    assert (scout in [each.pid for each in lab.notes("ended")]) == (length < 3)
+    assert ("cut off after kill_after" in master.log) == (length > 3)

@@ -76,6 +76,16 @@ def test_threads_are_joined_and_exit_hooks_run_on_request():
     """) == ["thread", "hook"]
 
 
+def test_thread_pools_can_be_waited_for():
+    script = """if True:
+        import concurrent.futures, time
+        from aproc.child.compat import cpython
+        call = concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 0.2)
+        print(cpython.finish_pools(30), call.done())
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True True\n"
+
+
 def test_finalizers_made_so_far_can_be_disowned():
     assert printed_by("""
         import weakref

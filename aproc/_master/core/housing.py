@@ -188,6 +188,8 @@ async def _scout(
         # It must be gone before any worker starts, since it may hold a port or a lock.
         scout.kill("its work is over")
     await scout.gone.wait()
+    if scout.trouble:
+        log.warning("the trial import of %s began %s", generation.settings.name, scout.trouble)
     if scout.life.was_ready or (unfit and (errand is not Errand.TRY or unfit[0].stale)):
         return unfit[0] if unfit else None
     scout.show_output()

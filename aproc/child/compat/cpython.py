@@ -21,6 +21,16 @@ def join_threads() -> None:
         threading._shutdown()
 
 
+def finish_pools(timeout: float) -> bool:
+    """Wait for the calls in thread pools, as the interpreter does at its end. False if too long."""
+    pools = sys.modules.get("concurrent.futures.thread")
+    if not pools or not pools._threads_queues:
+        return True
+    (waiter := pools.threading.Thread(target=pools._python_exit, daemon=True)).start()
+    waiter.join(timeout)
+    return not waiter.is_alive()
+
+
 def run_exit_hooks() -> None:
     atexit._run_exitfuncs()
 

@@ -12,7 +12,7 @@ from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, NoReturn
 
-from aproc._wire.messages import Errand, Unfit
+from aproc._wire.messages import Errand, Trouble, Unfit
 from aproc.child import cold
 from aproc.child.compat import cpython
 from aproc.child.loading import conditions, entering
@@ -61,6 +61,8 @@ def _scout(plan: Plan, internals: Internals) -> NoReturn:
         _check(plan, internals, warmth)
     gc.disable()
     plan.pin(None if errand is Errand.PIN else files.read)
+    if not cpython.finish_pools(plan.settings.kill_after):
+        internals.tell(Trouble("work on a thread, which was cut off after kill_after"))
     internals.ctx.ready()
     # These may undo what the import did. Looking for finalizers too would add a tenth to a start.
     exits.run_hooks() if files.made_one else cpython.run_exit_hooks()
