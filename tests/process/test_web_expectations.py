@@ -3,8 +3,10 @@
 import http.client
 import json
 import os
+import signal
 import ssl
 import stat
+import time
 
 import pytest
 from lab import get, kill, talk, until
@@ -159,3 +161,34 @@ def test_another_user_has_a_key_that_only_root_reads_and_its_own_stdout(lab, nee
         "cannot read gone"
         in lab.aproc("check", *ASGI, "-b", 0, "--uvicorn", "ssl_certfile=gone").stderr
     )
+
+
+def test_a_task_that_a_request_leaves_behind_ends_before_the_lifespan(lab):
+    lab.app("""
+        import contextlib, fastapi
+        async def for_ever():
+            await asyncio.Queue().get()
+        async def refresh():
+            while True:
+                await asyncio.sleep(0.01)
+        async def mail():
+            await asyncio.sleep(0)
+            await wait_for_flag("go")
+            note("sent")
+        @contextlib.asynccontextmanager
+        async def lifespan(app):
+            task = asyncio.create_task(for_ever())
+            yield
+            note("shut down")
+        app, tasks = fastapi.FastAPI(lifespan=lifespan), []
+        @app.get("/")
+        async def home():
+            tasks.extend(map(asyncio.create_task, [refresh(), mail()]))
+    """)
+    master = lab.run("app:app", "--asgi", "-b", 0, "-n", 1, "--grace", "10m")
+    assert get(master.port())[0] == 200
+    master.signal(signal.SIGTERM)
+    until(lambda: master.group()["state"] == "stopping")
+    time.sleep(0.3)
+    lab.flag("go")
+    assert master.wait() == 0 and [note.kind for note in lab.notes()] == ["sent", "shut down"]

@@ -140,12 +140,13 @@ async def serve(internals: Internals, config: Config, threads: Threads | None = 
         if isinstance(path := internals.settings.ready_check, str):
             with internals.jobs.off_the_record():
                 await check_path(protocol, path)
+        lasting = internals.tasks()
         await acceptor.start()
         internals.imply_ready()
         drain.targets = lambda: engine.requests  # so that the lifespan ends even after grace
         await internals.ctx.wait_stop()
         await acceptor.stop()
-        await _see_out(internals, engine, requests, config.timeout_keep_alive)
+        await _see_out(internals, engine, requests, config.timeout_keep_alive, lasting)
     finally:
         acceptor.close()
         drain.targets = drain.targets if drain.was_cut else None
@@ -167,15 +168,26 @@ async def _quietly(step: Awaitable[Any]) -> Any:
 
 
 async def _see_out(
-    internals: Internals, engine: Engine, requests: _Requests, keep_alive: float
+    internals: Internals,
+    engine: Engine,
+    requests: _Requests,
+    keep_alive: float,
+    lasting: set[asyncio.Task[Any]],
 ) -> None:
     # An idle client may be about to send, so it keeps the time that keep-alive promised it.
-    close_idle_at = monotonic() + min(keep_alive, internals.settings.grace / 2)
+    patience = internals.settings.grace / 2
+    close_idle_at, give_up_at = monotonic() + min(keep_alive, patience), monotonic() + patience
     told: set[object] = set()
     while engine.requests or (engine.connections and not internals.drain.was_cut):
+        give_up_at = monotonic() + patience if engine.requests else give_up_at
         requests.end_streams()
         due = engine.connections if monotonic() >= close_idle_at else engine.open_websockets()
         for connection in set(due) - told:
             told.add(connection)
             engine.close_gently(connection)
         await asyncio.sleep(0.005)
+    while internals.loops.has_offshoots(apart_from=lasting):  # one of which may never end
+        if internals.drain.was_cut or monotonic() >= give_up_at:
+            internals.ctx.log.warning("cancelling the tasks that requests started and left running")
+            return
+        await asyncio.sleep(0.01)

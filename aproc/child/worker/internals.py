@@ -68,8 +68,8 @@ class Internals:
         )
         self.tasks = tasks  # all that are this worker's
         self.driver = Driver(loop)
-        self._loops = Loops(self.jobs, self.driver, project, tasks, settings.grace)
-        self.drain = Drain(self.jobs, self.timers, self._loops, on_stop, settings.grace)
+        self.loops = Loops(self.jobs, self.driver, project, tasks, settings.grace)
+        self.drain = Drain(self.jobs, self.timers, self.loops, on_stop, settings.grace)
         self.drain.on_claim = lambda: self.reach(Milestone.WORKING)
         self.reprieved = False  # it cannot be replaced for now, so max_jobs is waived
         self.ctx: Context = Context(self)
@@ -77,7 +77,7 @@ class Internals:
 
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Make the main task."""
-        self._loops.main = task = self.loop.create_task(work, name=self.settings.name)
+        self.loops.main = task = self.loop.create_task(work, name=self.settings.name)
         self.loop.call_later(
             _FIRST_LOOK, self._look_for_loop, monotonic() + self.settings.start_timeout
         )
@@ -87,7 +87,7 @@ class Internals:
         main = self.drain.main
         if self.drain.cooperative or self.drain.begun or not main or main.done():
             return
-        if self._loops.find_consumers():
+        if self.loops.find_consumers():
             self.reach(Milestone.WORKING)
         elif monotonic() < until:  # until a task wakes, there is nothing new to see
             again = partial(self.loop.call_later, _NEXT_LOOK, self._look_for_loop, until)

@@ -111,6 +111,10 @@ class Loops:
         tasks = self._own_tasks() - self._stopped - {than, asyncio.current_task(self._jobs.loop)}
         return {task: seen for task in tasks if (seen := self._sight(task))}
 
+    def has_offshoots(self, apart_from: set[Task]) -> bool:
+        tasks = self._own_tasks() - apart_from
+        return bool(self._offshoots.among({t: s for t in tasks if (s := self._sight(t))}))
+
     def _has_waited(self, task: Task, seen: Sighting) -> bool:
         awaiting, since = self._since.get(task, (None, 0.0))
         if awaiting is not seen.awaiting or not since:

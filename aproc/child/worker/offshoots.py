@@ -34,7 +34,8 @@ class Offshoots:
         if seen.stance is not Stance.IN_HAND or seen.stops:
             return False
         # What a server or a client calls, or what loops, may go on until that `finally` ends it.
-        is_plain = seen.root and not seen.loops and not is_connection(seen.root)
+        loops = any(frame is seen.root and loop.kind != "for" for frame, loop in seen.loops)
+        is_plain = seen.root and not loops and not is_connection(seen.root)
         return bool(is_plain) or seen.entry.f_code.co_name in self._handlers
 
     def hold(self, task: Task, offshoots: set[Task]) -> None:
