@@ -367,3 +367,16 @@ def test_djangos_views_are_imported_before_a_deploy_passes(lab, interface):
     result = master.ask("reload")
     assert result.returncode == 1 and "not_installed" in result.stderr
     assert get(master.port()) == (200, "old")
+
+
+@pytest.mark.parametrize("parser", ["httptools", "h11"])
+@pytest.mark.parametrize("loop", ["uvloop", "asyncio"])
+def test_a_client_that_closes_its_half_gets_its_answer(lab, serve, loop, parser):
+    master, port = serve("--loop", loop, "--uvicorn", f"http={parser}", target="app:raw")
+    with begin(port, "GET /hang HTTP/1.1\r\nHost: h\r\n\r\n") as client:
+        lab.noted("hang")
+        client.shutdown(socket.SHUT_WR)
+        time.sleep(0.1)
+        lab.flag("go")
+        assert b"".join(iter(partial(client.recv, 1 << 16), b"")).startswith(b"HTTP/1.1 200")
+    assert master.stop() == 0 and "Traceback" not in master.log

@@ -37,7 +37,9 @@ class Engine:
         # Whether a connection may begin as a `Brief`, which cannot change to another protocol.
         self.allows_brief = self._is_http_1 and not (config.ssl or config.ws_protocol_class)
 
-    def protocol_factory(self, call_later: Callable[..., Any]) -> Callable[[], asyncio.Protocol]:
+    def protocol_factory(
+        self, call_later: Callable[..., Any], is_wsgi: bool = False
+    ) -> Callable[[], asyncio.Protocol]:
         """uvicorn arms and cancels a timer for each request, so it is given a quicker way to."""
         loop = asyncio.get_running_loop()
         names = (name for name in vars(asyncio.AbstractEventLoop) if not name.startswith("_"))
@@ -46,6 +48,8 @@ class Engine:
         quicker = SimpleNamespace(**methods | {"call_later": call_later})
         make: Any = self._config.http_protocol_class
         make = joining(make, loop) if self._is_http_1 else make
+        if is_wsgi and self._is_http_1 and not self._config.ssl:
+            make.eof_received = _answer_before_closing
         return partial(make, self._config, self._state, self._lifespan.state, quicker)
 
     async def start_up(self) -> bool:
@@ -77,6 +81,13 @@ class Engine:
     def close_gently(connection: Any) -> None:
         """Lets a request finish, and closes a WebSocket with 1012."""
         connection.shutdown()
+
+
+def _answer_before_closing(protocol: Any) -> bool:
+    """A client may close its half once it has asked, and WSGI servers still answer it."""
+    if is_owed := has_a_whole_request(protocol) and not protocol.cycle.response_complete:
+        protocol.cycle.keep_alive = False
+    return is_owed
 
 
 def has_a_whole_request(protocol: Any) -> bool:

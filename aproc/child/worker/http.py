@@ -128,7 +128,7 @@ async def serve(internals: Internals, config: Config, threads: Threads | None = 
     """With `threads`, the app keeps its own time, and a connection is taken only for a free one."""
     requests = _Requests(internals, config.loaded_app, timed=not threads)
     engine, drain = Engine(config, requests.handle), internals.drain
-    protocol = engine.protocol_factory(TimerWheel().call_later)
+    protocol = engine.protocol_factory(TimerWheel().call_later, is_wsgi=bool(threads))
     acceptor = Acceptor(internals, protocol, ssl=config.ssl)
     if threads:
         acceptor = ChoosyAcceptor(internals, protocol, threads, engine.allows_brief, ssl=config.ssl)
