@@ -59,11 +59,12 @@ class Timer:
             bucket.remove(self)
             self._bucket = None
             self._floor = inf
-            wheel = self._wheel
-            if bucket is not wheel._inbox:
-                wheel._placed -= 1
-            if not wheel._placed and not wheel._inbox:
-                wheel._rest()
+            if not bucket:
+                wheel = self._wheel
+                if bucket is not wheel._inbox:
+                    wheel._filled -= 1
+                if not wheel._filled and not wheel._inbox:
+                    wheel._rest()
 
 
 class Periodic:
@@ -119,7 +120,8 @@ class TimerWheel:
         self._buckets: dict[float, set[Timer]] = {}
         self._keys: list[float] = []
         self._inbox: set[Timer] = set()
-        self._placed = 0  # timers in buckets
+        self._due: set[Timer] = set()  # the bucket of the turn that is under way
+        self._filled = 0  # buckets that are not empty, apart from the inbox
         self._handle: asyncio.TimerHandle | None = None
         self._wake_at = inf
         self._periodic: set[Periodic] = set()
@@ -127,12 +129,12 @@ class TimerWheel:
         self._tasks: set[asyncio.Future[Any]] = set()
 
     def __len__(self) -> int:
-        return self._placed + len(self._inbox)
+        return sum(map(len, (self._inbox, self._due, *self._buckets.values())))
 
     @property
     def now(self) -> float:
         """The monotonic time; with a `resolution`, as of the last tick."""
-        return self._now if self.resolution and len(self) else self._clock()
+        return self._now if self.resolution and (self._filled or self._inbox) else self._clock()
 
     def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> Timer:
         """Call `callback(*args)` in `delay` seconds. An async callback runs as a task."""
@@ -188,7 +190,7 @@ class TimerWheel:
     def close(self) -> None:
         """Cancel every timer."""
         self.finish()
-        for bucket in (self._inbox, *self._buckets.values()):
+        for bucket in (self._inbox, self._due, *self._buckets.values()):
             for timer in list(bucket):
                 timer.cancel()
 
@@ -198,7 +200,7 @@ class TimerWheel:
         key = min(map(attrgetter("_floor"), bucket)) - self._tick
         while key in self._buckets:
             key = nextafter(key, -inf)
-        self._placed += len(bucket)
+        self._filled += 1
         self._open(key, bucket)
 
     def _sort_inbox(self) -> None:
@@ -220,13 +222,14 @@ class TimerWheel:
                 timer._floor = inf
                 raise ValueError(f"the delay must be a finite number, not {delay!r}")
             bucket = self._open(key, set())
+        if not bucket:
+            self._filled += 1
         bucket.add(timer)
         timer._bucket = bucket
         timer.deadline = deadline
-        self._placed += 1
 
     def _open(self, key: float, bucket: set[Timer]) -> set[Timer]:
-        if len(self._keys) > 2 * self._placed + 64:
+        if len(self._keys) > 2 * self._filled + 64:
             self._buckets = {key: bucket for key, bucket in self._buckets.items() if bucket}
             self._keys[:] = self._buckets
             heapify(self._keys)
@@ -262,9 +265,11 @@ class TimerWheel:
         keys = self._keys
         found: list[Timer] = []
         while keys and keys[0] <= now:
-            found += self._buckets.pop(heappop(keys))
+            found += (bucket := self._buckets.pop(heappop(keys)))
+            self._filled -= bool(bucket)
         found.sort(key=attrgetter("deadline"))
-        taken = set(found)
+        taken = self._due = set(found)
+        self._filled += bool(taken)
         for timer in found:
             timer._bucket = taken
         try:
@@ -282,7 +287,9 @@ class TimerWheel:
                 self._rest()
 
     def _fire(self, timer: Timer, now: float) -> None:
-        self._placed -= 1
+        self._due.remove(timer)
+        if not self._due:
+            self._filled -= 1
         if timer.deadline > now:
             self._place(timer, timer.deadline, timer.deadline - now)
             return
