@@ -11,23 +11,35 @@ from benchmarks.web import WORKERS, read_wrk, start_wrk
 TIMES = 30
 
 
-def under_load(verb):
-    port = free_port()
+def under_load():
+    """Reloads and restarts take turns, each under a wrk of its own."""
+    port, runs = free_port(), {"reload": [], "restart": []}
     with (
         scratch() as directory,
         Tree(peers.aproc_asgi(directory, WORKERS, port=port), directory) as tree,
     ):
         tree.hear(WORKERS)
-        time.sleep(0.5)
-        wrk, took = start_wrk(port, 600), []
-        for _ in range(TIMES):
+        for verb in [*runs] * TIMES:
+            wrk = start_wrk(port, 600)
+            time.sleep(0.2)
             seconds, code = timed([tool("aproc"), verb], cwd=directory, env=tree.env)
             assert code == 0, f"aproc {verb} exited with {code}"
-            took.append(seconds * 1000)
-            time.sleep(max(1.5 - seconds, 0))
+            time.sleep(0.3)
+            wrk.send_signal(signal.SIGINT)
+            runs[verb].append(read_wrk(wrk) | {"took": seconds * 1000})
             tree.forget()
-        wrk.send_signal(signal.SIGINT)
-        return read_wrk(wrk) | {"took": median(took)}
+    return {verb: summary(found) for verb, found in runs.items()}
+
+
+def summary(runs):
+    column = {key: [run[key] for run in runs] for key in runs[0]}
+    return {
+        "requests": sum(column["requests"]),
+        "failed": sum(column["failed"]),
+        "pause": max(column["pause"]),
+        "usual pause": median(column["pause"]),
+        "took": median(column["took"]),
+    }
 
 
 def idle_stop(worker):
@@ -39,7 +51,7 @@ def idle_stop(worker):
 
 
 def run():
-    found = {verb: under_load(verb) for verb in ("reload", "restart")}
+    found = under_load()
     stops = {name: median(idle_stop(name) for _ in range(3)) for name in ("cooperative", "plain")}
     pauses = found["restart"]["pause"] / found["reload"]["pause"]
     yield goals(
@@ -47,7 +59,13 @@ def run():
         ("slowest request: restarts / reloads", pauses, "<=", 2),
         ("seconds for an idle plain worker to stop", stops["plain"] / 1000, "<=", 1.5),
     )
-    head = ["requests", "failed", "slowest request (ms)", "the command (ms)"]
-    rows = [[v, *map(row.get, ("requests", "failed", "pause", "took"))] for v, row in found.items()]
+    head = [
+        "requests",
+        "failed",
+        "slowest request (ms)",
+        "in the median one (ms)",
+        "the command (ms)",
+    ]
+    rows = [[v, *row.values()] for v, row in found.items()]
     yield table([f"{TIMES} times", *head], rows)
     yield table(["8 idle workers", "stop (ms)"], list(stops.items()))

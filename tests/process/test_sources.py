@@ -212,6 +212,9 @@ def test_an_import_hook_of_the_apps_is_asked_about_its_modules(lab):
                 module.seen = True
         natives = machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES
         sys.path_hooks.insert(-1, machinery.FileFinder.path_hook(natives, (Loader, [".py"])))
+        def passing_on(path):
+            return sys.path_hooks[1](path)
+        sys.path_hooks.insert(0, passing_on)
         sys.path_importer_cache.clear()
         import hooked
         async def worker(ctx):

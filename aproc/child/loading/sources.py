@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 from importlib import machinery
 from importlib.util import decode_source, spec_from_file_location
+from itertools import dropwhile
 from types import ModuleType
 from typing import Any
 
@@ -87,9 +88,9 @@ def _is_outdated(bytecode: str, source: str) -> bool:
 
 def _disk_finder(path: str) -> Any:
     """The one that Python would use, which may be of a hook such as beartype's."""
-    for hook in sys.path_hooks:
+    for hook in dropwhile(lambda hook: hook is not _Finder, sys.path_hooks):
         with suppress(ImportError):
-            if hook is not _Finder:
+            if hook is not _Finder:  # an earlier one has declined, or is the one that asks us
                 return hook(path)
     return machinery.FileFinder(path)  # the folder has gone
 
