@@ -233,6 +233,8 @@ def test_a_file_that_the_app_reads_and_runs_by_itself_is_pinned_too(lab, preload
         import flask, pathlib, runpy
         (config := flask.Config(".")).from_pyfile("settings.py")
         found = [config["V"], runpy.run_path("settings.py")["V"], pathlib.Path("settings.py").read_text()]
+        pathlib.Path("draft").write_text(str(os.getpid())); os.replace("draft", "made.py")
+        assert open("made.py").read() == str(os.getpid())
         async def worker(ctx):
             note("found", value=found); await idle(ctx)
     """)

@@ -18,14 +18,14 @@ from aproc.child.compat import cpython
 @contextmanager
 def as_pinned() -> Iterator[None]:
     sources = pinned.in_use
-    changed = set(filter(sources.differs_on_disk, sources.read)) if sources else set()
+    differing = filter(sources.differs_on_disk, sources.read) if sources else ()
+    changed = {path: pinned.stamp(path) for path in differing}
 
     def wrap(original: Any) -> Callable[..., Any]:
         def pinned_open(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
             path = os.path.abspath(file) if isinstance(file, str | os.PathLike) else ""
-            if set(mode) - set("rbt"):  # what it writes itself, it must read back
-                changed.discard(path)
-            if sources and path in changed:
+            # What it has written itself since, it must read back.
+            if sources and set(mode) <= set("rbt") and changed.get(path) == pinned.stamp(path):
                 os.pwrite(copy := system.nameless_file(), sources.source(path), 0)
                 options["opener"] = lambda *_: copy
             return original(file, mode, *args, **options)
