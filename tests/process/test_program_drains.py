@@ -130,3 +130,24 @@ def test_a_renamed_program_never_runs_beside_itself(lab, verb):
     assert master.ask(verb).returncode == 0
     lab.noted("start", 2)
     assert [note.kind for note in lab.notes()] == ["start", "end", "start"]
+
+
+def test_a_renamed_program_that_fails_in_a_restart_is_tried_again(lab):
+    config = '[workers.beat]\ncommand = "test ! -e down && exec sleep 600"\nmax_backoff = 0.2'
+    lab.write("aproc.toml", config)
+    master = lab.run()
+    lab.write("aproc.toml", config.replace("beat", "clock"))
+    down = lab.flag("down")
+    assert master.ask("restart").returncode == 1
+    down.unlink()
+    until(lambda: [(g["name"], g["ready"]) for g in master.status()["groups"]] == [("clock", True)])
+
+
+def test_a_reload_that_fails_runs_no_finished_program_again(lab):
+    web = '[workers.web]\ncommand = "sleep 600"\non_reload = "keep"\n'
+    lab.write("aproc.toml", web + '[workers.seed]\ncommand = "echo x >> seeded"')
+    master = lab.run()
+    until(lambda: master.group("seed")["state"] == "done")
+    lab.write("aproc.toml", web + '[workers.other]\ncommand = "false"')
+    assert master.ask("reload").returncode == 1 and master.stop() == 0
+    assert (lab.dir / "seeded").read_text() == "x\n"

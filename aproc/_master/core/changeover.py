@@ -140,7 +140,8 @@ async def try_out(runtime: Runtime, specs: list[Spec]) -> None:
 
 def former_selves(new: GroupSettings, outgoing: Iterable[BaseGroup]) -> list[BaseGroup]:
     """Those that a new stop-first group may have been renamed from, and so must not run beside."""
-    return [old for old in outgoing if is_stop_first(new) and is_stop_first(old.settings)]
+    live = [old for old in outgoing if not old.finished.is_set()]
+    return [old for old in live if is_stop_first(new) and is_stop_first(old.settings)]
 
 
 def need(spec: Spec) -> tuple[bool, bool]:

@@ -53,10 +53,16 @@ async def start_groups(tree: Tree, names: list[str]) -> None:
             group.pause()  # one that is done has slots to clear
             if isinstance(group, Elders):
                 group.legacy()["stopped"] = False
-                await tree.apply([group.heir])
+                await supplant(tree, group)
             else:
                 await group.start()
 
     async with tree.runtime.lock.reader:
         for wave in _in_order(tree, names):
             await together(start(group.name) for group in wave)
+
+
+async def supplant(tree: Tree, elders: Elders) -> None:
+    """Start their heir, which may have another name. The caller holds the lock and their turn."""
+    await tree.apply([elders.heir], outgoing=[elders])
+    tree.remove(elders, "restart", patient=True)

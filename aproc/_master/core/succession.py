@@ -17,6 +17,7 @@ from aproc._master.core.elders import ElderLink, Elders
 from aproc._master.core.group import BaseGroup, Legacy, Wanted
 from aproc._master.core.rollout import is_stop_first, see_off, start_first_groups
 from aproc._master.core.runtime import Spec, log
+from aproc._master.core.singles import supplant
 from aproc._master.core.tasks import together
 from aproc._master.core.tree import Tree
 from aproc._master.io.listeners import port_of
@@ -130,6 +131,9 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
     harmless = start_first_groups([s.settings for s in specs if s.settings.name not in kept])
     settled = {spec.settings.name: asyncio.Event() for spec in specs}
     outgoing = [group for name, group in tree.groups.items() if name not in settled]
+    unclaimed = (
+        outgoing.copy()
+    )  # a new group that fails is tried again when one of these falls short
 
     async def replace(spec: Spec) -> None:
         name = spec.settings.name
@@ -145,7 +149,9 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
                 await tree.apply([spec], outgoing)
         except AprocError as error:
             failures[name] = error
-        if isinstance(elders := tree.groups.get(name), Elders):
+        forebears = [*former_selves(spec.settings, unclaimed), *unclaimed, None]
+        if isinstance(elders := tree.groups.get(name) or forebears[0], Elders):
+            unclaimed[:] = [group for group in unclaimed if group is not elders]
             elders.heir = spec
             tree.runtime.launch(_stand_by(tree, elders))
         settled[name].set()
@@ -177,13 +183,14 @@ def _is_in_the_way(old: GroupSettings, new: GroupSettings) -> bool:
 async def _stand_by(tree: Tree, elders: Elders) -> None:
     """Nothing respawns an elder, so once one is lost the group is started after all."""
     await elders.short.wait()
-    spec = elders.heir
     for failures in count(2):
-        await asyncio.sleep(rules.backoff(failures, spec.settings.max_backoff, random.random()))
+        await asyncio.sleep(
+            rules.backoff(failures, elders.heir.settings.max_backoff, random.random())
+        )
         async with tree.runtime.lock.reader, tree.turns[elders.name]:
             if tree.groups.get(elders.name) is not elders:
                 return
             try:
-                await tree.apply([spec])
+                await supplant(tree, elders)
             except AprocError as error:
                 log.error("%s%s", error.message, tree.runtime.unseen(error.trace))
