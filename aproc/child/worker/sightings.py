@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from aproc.child.compat import tasks as inside
 from aproc.child.loading.project import Project
-from aproc.child.worker import turns
+from aproc.child.worker import syntax, turns
 from aproc.child.worker.turns import Loop, Place, Spot, Stance
 
 _LOOPS = ("while", "for", "async for")
@@ -138,7 +138,7 @@ def is_callback(code: CodeType) -> bool:
     uses = {n for n in nodes if code.co_name in (getattr(n, "id", 0), getattr(n, "attr", 0))}
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     indirect = (
-        call for call in calls if turns.last_name(call.func).endswith(("map", "start_soon"))
+        call for call in calls if syntax.last_name(call.func).endswith(("map", "start_soon"))
     )
     called = [*(call.func for call in calls), *(arg for call in indirect for arg in call.args)]
     return bool(uses) and uses.isdisjoint(called)

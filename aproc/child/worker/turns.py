@@ -10,9 +10,25 @@ a lost item.
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
+
+from aproc.child.worker.syntax import (
+    AnyLoop,
+    Scope,
+    called,
+    callee_of,
+    dotted,
+    end_of,
+    names_in,
+    operand_of,
+    own_nodes,
+    parts_of,
+    path_to,
+    uses,
+    waits_in,
+)
 
 # A call with one of these in its name makes ready for items, and brings none.
 _SET_UP = re.compile(
@@ -25,9 +41,6 @@ _ON_OTHERS = re.compile("^(run|start|consume|wait|gather|join)", re.IGNORECASE)
 _TASK_GROUP = re.compile("task_?group|nursery", re.IGNORECASE)
 _TAKES = re.compile("^get(_nowait)?$|pop|next|take|rec[ev]|read|fetch|poll|reserve|claim")
 _IN_THREAD = ("to_thread", "run_in_executor", "run_sync")
-
-_Loop = ast.While | ast.AsyncFor | ast.For
-_Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
 
 
 class Stance(Enum):
@@ -90,13 +103,13 @@ def read_frame(tree: ast.AST, first_line: int, spot: Spot) -> Place:
         return Place([], Stance.IN_HAND)
     function = functions[0]
     here = _node_at(function, spot)
-    path = _path_to(function, here) if here else []
+    path = path_to(function, here) if here else []
     if not here or not path:
         return Place([], Stance.IN_HAND)
     nest = [
         node
         for node, inner in zip(path, [*path[1:], None], strict=True)
-        if isinstance(node, _Loop)
+        if isinstance(node, AnyLoop)
         and inner not in node.orelse
         and inner is not getattr(node, "iter", 0)
     ]
@@ -108,7 +121,7 @@ def read_frame(tree: ast.AST, first_line: int, spot: Spot) -> Place:
         for level, goal in zip([function, *real], goals, strict=True)
     ]
     loops = [_loop(node, stance, function) for node, stance in zip(real, stances[1:], strict=True)]
-    if closing and _TASK_GROUP.search(_called(here)):
+    if closing and _TASK_GROUP.search(called(here)):
         return Place([each._replace(stance=Stance.WAITING) for each in loops], Stance.WAITING, True)
     parked = not closing and _is_parked(function, here)
     return Place(loops, stances[0], parked, closing, _handlers(function))
@@ -139,191 +152,108 @@ def read_task(places: list[Place], is_consumer: bool) -> Reading:
     return Reading(stance, stops)
 
 
-def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """These and all within them, apart from what nested functions hold."""
-    for node in nodes:
-        yield node
-        if not isinstance(node, _Scope):
-            yield from _own_nodes(ast.iter_child_nodes(node))
-
-
-def _end(node: ast.AST) -> tuple[int, int]:
-    """Of an await, or of the head of a statement. Awaits run in this order."""
-    last = getattr(node, "iter", None) or getattr(node, "context_expr", None) or node
-    if isinstance(node, ast.While):
-        return node.lineno, node.col_offset
-    return getattr(last, "end_lineno", 0) or 0, getattr(last, "end_col_offset", 0) or 0
-
-
-def _waits(nodes: Iterable[ast.AST]) -> list[ast.AST]:
-    found: list[ast.AST] = []
-    for node in _own_nodes(nodes):
-        found += node.items if isinstance(node, ast.AsyncWith) else ()
-        found += [node] * isinstance(node, ast.Await | ast.AsyncFor)
-    return sorted(found, key=_end)
-
-
 def _node_at(function: ast.AsyncFunctionDef, spot: Spot) -> ast.AST | None:
     wanted = {"await": ast.Await, "next": ast.AsyncFor, "yield": ast.Yield}.get(
         spot.how, ast.AsyncWith
     )
     found = [
         node
-        for node in _own_nodes(function.body)
+        for node in own_nodes(function.body)
         if isinstance(node, ast.expr | ast.stmt)
         and isinstance(node, wanted)
         and node.lineno
         <= spot.line
-        <= _end(node.items[-1] if isinstance(node, ast.AsyncWith) else node)[0]
+        <= end_of(node.items[-1] if isinstance(node, ast.AsyncWith) else node)[0]
     ]
     exact = [node for node in found if (node.lineno, node.col_offset) == spot[:2]]
-    if not (node := max(exact or found, key=_end, default=None)):
+    if not (node := max(exact or found, key=end_of, default=None)):
         return None
     return node.items[-1] if isinstance(node, ast.AsyncWith) else node
-
-
-def _path_to(node: ast.AST, goal: ast.AST) -> list[ast.AST]:
-    if node is goal:
-        return [node]
-    for child in ast.iter_child_nodes(node):
-        if path := _path_to(child, goal):
-            return [node, *path]
-    return []
-
-
-def _operand(node: ast.AST) -> ast.AST:
-    for field in ("context_expr", "iter", "test", "value"):
-        if found := getattr(node, field, None):
-            return found  # type: ignore[no-any-return]
-    return node
-
-
-def _dotted(node: ast.AST) -> tuple[str, ...]:
-    if isinstance(node, ast.Attribute):
-        return *(_dotted(node.value) or ("",)), node.attr
-    return (node.id,) if isinstance(node, ast.Name) else ()
-
-
-def last_name(node: ast.AST) -> str:
-    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
-
-
-def _callee(node: ast.AST) -> tuple[str, ...]:
-    call = _operand(node)
-    if not isinstance(call, ast.Call):
-        return ()
-    name = _dotted(call.func)
-    is_wrapper = name[-1:] == ("wait_for",) and call.args and isinstance(call.args[0], ast.Call)
-    return _dotted(call.args[0].func) if is_wrapper else name  # type: ignore[attr-defined]
-
-
-def _called(node: ast.AST) -> str:
-    return "".join(_callee(node)[-1:])
 
 
 def _sets_up(node: ast.AST) -> bool:
     if isinstance(node, ast.withitem) and not node.optional_vars:  # a lock, or a time limit
         return True
-    name = "" if isinstance(node, ast.AsyncFor) else _called(node)
+    name = "" if isinstance(node, ast.AsyncFor) else called(node)
     return bool(_SET_UP.search(name)) and not _TAKES.search(name)
 
 
 def _discarded(nodes: Iterable[ast.AST]) -> set[ast.AST]:
     """The awaits whose result is not used, and so is no item."""
-    return {node.value for node in _own_nodes(nodes) if isinstance(node, ast.Expr)}
+    return {node.value for node in own_nodes(nodes) if isinstance(node, ast.Expr)}
 
 
 def _handlers(function: ast.AsyncFunctionDef) -> frozenset[str]:
     found = set()
-    for loop in _own_nodes(function.body):
+    for loop in own_nodes(function.body):
         if isinstance(loop, ast.While | ast.AsyncFor):
-            nodes, items = list(_own_nodes(_parts(loop))), _names(_parts(loop), ast.Store)
+            nodes, items = list(own_nodes(parts_of(loop))), names_in(parts_of(loop), ast.Store)
             awaited = {node.value for node in nodes if isinstance(node, ast.Await)}
             calls = [node for node in nodes if isinstance(node, ast.Call) and node not in awaited]
-            found |= {_called(call) for call in calls if _uses(call, items)}
+            found |= {called(call) for call in calls if uses(call, items)}
     return frozenset(found)
 
 
-def _batches(loop: _Loop, function: ast.AsyncFunctionDef) -> tuple[str, ...]:
+def _batches(loop: AnyLoop, function: ast.AsyncFunctionDef) -> tuple[str, ...]:
     """Lists that it adds to, that are then worked on, and that each turn does not begin afresh."""
-    found, own = set(), list(_own_nodes(_parts(loop)))
+    found, own = set(), list(own_nodes(parts_of(loop)))
     for call in own:
-        name, verb = (*_callee(call), "", "")[:2] if isinstance(call, ast.Call) else ("", "")
+        name, verb = (*callee_of(call), "", "")[:2] if isinstance(call, ast.Call) else ("", "")
         if verb in ("append", "extend", "add"):
             earlier = [
-                each for each in own if isinstance(each, ast.Name) and _end(each) < _end(call)
+                each for each in own if isinstance(each, ast.Name) and end_of(each) < end_of(call)
             ]
-            work = [each for each in _waits(function.body) if not _ON_OTHERS.search(_called(each))]
-            is_used = any(_uses(each, {name}) for each in work)
+            work = [each for each in waits_in(function.body) if not _ON_OTHERS.search(called(each))]
+            is_used = any(uses(each, {name}) for each in work)
             is_emptied = any(
-                name in _names(each.body, ast.Store)
-                if isinstance(each, _Loop)
-                else _callee(each) == (name, "clear")
-                for each in _own_nodes(function.body)
+                name in names_in(each.body, ast.Store)
+                if isinstance(each, AnyLoop)
+                else callee_of(each) == (name, "clear")
+                for each in own_nodes(function.body)
             )
-            if is_used and is_emptied and name not in _names(earlier, ast.Store):
+            if is_used and is_emptied and name not in names_in(earlier, ast.Store):
                 found.add(name)
     return tuple(found)
-
-
-def _uses(node: ast.AST, names: set[str]) -> bool:
-    """Whether one of these names is passed in the call, as an item would be."""
-    for call in _own_nodes([_operand(node)]):
-        for given in [*call.args, *call.keywords] if isinstance(call, ast.Call) else ():
-            if not isinstance(given, ast.Call) and names & _names([given], ast.Load):
-                return True
-    return False
-
-
-def _names(nodes: Iterable[ast.AST], role: type) -> set[str]:
-    own = _own_nodes(nodes)
-    return {node.id for node in own if isinstance(node, ast.Name) and isinstance(node.ctx, role)}
-
-
-def _parts(level: ast.AST) -> list[ast.AST]:
-    """What runs in each turn of a loop, or each call of a function."""
-    head = [getattr(level, field) for field in ("test", "target") if hasattr(level, field)]
-    return [*head, *level.body]  # type: ignore[attr-defined]
 
 
 def _stance(level: ast.AST, goal: ast.AST, path: list[ast.AST]) -> Stance:
     """Within `level`, of a task that has got as far as `goal`: its await, or an inner loop."""
     if level is goal:  # an `async for` that waits for its next item
         return Stance.WAITING
-    if isinstance(level, ast.AsyncFor) and "connect" not in _called(level):
+    if isinstance(level, ast.AsyncFor) and "connect" not in called(level):
         return Stance.IN_HAND
-    is_sleep = _called(goal) == "sleep"
+    is_sleep = called(goal) == "sleep"
     if is_sleep and isinstance(level, ast.While) and _ends_the_turn(path[path.index(level) :]):
         return Stance.RESTING
-    parts, is_loop = _parts(level), isinstance(goal, _Loop)
-    within = set(_own_nodes([_operand(goal)])) if not isinstance(goal, ast.While) else set()
-    before = [each for each in _waits(parts) if _end(each) < _end(goal) or each in within]
+    parts, is_loop = parts_of(level), isinstance(goal, AnyLoop)
+    within = set(own_nodes([operand_of(goal)])) if not isinstance(goal, ast.While) else set()
+    before = [each for each in waits_in(parts) if end_of(each) < end_of(goal) or each in within]
     discarded = _discarded(parts)
-    if goal not in discarded and _TAKES.search(_called(goal)):
+    if goal not in discarded and _TAKES.search(called(goal)):
         before = [each for each in before if each not in discarded]
-    if any(not _sets_up(each) and not (is_loop and _called(each) == "sleep") for each in before):
+    if any(not _sets_up(each) and not (is_loop and called(each) == "sleep") for each in before):
         return Stance.IN_HAND
     # An item may also have come from a plain call, or from a `for`.
     plain = [
         node
-        for node in _own_nodes(parts)
+        for node in own_nodes(parts)
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr)
         and isinstance(node.value, ast.Call | ast.Subscript)
-        and _end(node) < _end(goal)
+        and end_of(node) < end_of(goal)
     ]
     fors = [
         node.target
         for node in path[path.index(level) :]
         if isinstance(node, ast.For) and node is not goal
     ]
-    taken = [each for each in plain if _TAKES.search(_called(each)) or not _called(each)]
-    items = _names([*taken, *fors], ast.Store)
+    taken = [each for each in plain if _TAKES.search(called(each)) or not called(each)]
+    items = names_in([*taken, *fors], ast.Store)
     for each in plain:  # and what has been made of it, by parsing say
-        if items & _names([_operand(each)], ast.Load):
-            items |= _names([each], ast.Store)
-    if _uses(goal, items) or (set(_callee(goal)[:1]) & items and not _TAKES.search(_called(goal))):
+        if items & names_in([operand_of(each)], ast.Load):
+            items |= names_in([each], ast.Store)
+    if uses(goal, items) or (set(callee_of(goal)[:1]) & items and not _TAKES.search(called(goal))):
         return Stance.IN_HAND
-    if _called(goal) in _IN_THREAD:  # a thread would go on, and what it brought would be lost
+    if called(goal) in _IN_THREAD:  # a thread would go on, and what it brought would be lost
         return Stance.IN_HAND
     if is_sleep and not isinstance(level, ast.AsyncFunctionDef) and not taken and not fors:
         return Stance.RESTING
@@ -334,7 +264,7 @@ def _ends_the_turn(path: list[ast.AST]) -> bool:
     """Whether nothing of the turn would be lost by cancelling the last node of the path."""
     for node, inner in zip(path[-2::-1], path[::-1], strict=False):
         if isinstance(node, ast.With | ast.AsyncWith) or (
-            isinstance(node, _Loop) and node is not path[0]
+            isinstance(node, AnyLoop) and node is not path[0]
         ):
             return False
         if isinstance(node, ast.Try) and inner in node.body and node.orelse:
@@ -348,23 +278,23 @@ def _ends_the_turn(path: list[ast.AST]) -> bool:
 
 
 def _is_parked(function: ast.AsyncFunctionDef, here: ast.AST) -> bool:
-    callee = _callee(here)
+    callee = callee_of(here)
     if _FOR_EVER.search("".join(callee[-1:])):
         return True
     given = {arg.arg for arg in ast.walk(function.args) if isinstance(arg, ast.arg)}
-    given = (given | _names(function.body, ast.Store)) - {"self", "ctx"}
+    given = (given | names_in(function.body, ast.Store)) - {"self", "ctx"}
     is_own = bool(callee) and callee[0] in given
-    return bool(_ON_OTHERS.search("".join(callee[-1:]))) and not is_own and not _uses(here, given)
+    return bool(_ON_OTHERS.search("".join(callee[-1:]))) and not is_own and not uses(here, given)
 
 
-def _loop(node: _Loop, stance: Stance, function: ast.AsyncFunctionDef) -> Loop:
+def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef) -> Loop:
     kind = {ast.While: "while", ast.AsyncFor: "async for", ast.For: "for"}[type(node)]
     first, last = node.body[0].lineno, node.body[-1].end_lineno or 0
     always = isinstance(node, ast.While) and isinstance(node.test, ast.Constant) and node.test.value
-    waits = _waits(_parts(node)) if isinstance(node, ast.While) else []
-    source = _callee(waits[0])[:-1] if waits else _dotted(_operand(node)) or _callee(node)[:-1]
+    waits = waits_in(parts_of(node)) if isinstance(node, ast.While) else []
+    source = callee_of(waits[0])[:-1] if waits else dotted(operand_of(node)) or callee_of(node)[:-1]
     endless = bool(always) and not _can_leave(node.body)
-    work = [each for each in _waits(_parts(node)) if _called(each) != "sleep"]
+    work = [each for each in waits_in(parts_of(node)) if called(each) != "sleep"]
     sets_up = bool(work) and all(map(_sets_up, work)) and not isinstance(node, ast.AsyncFor)
     head, body = range(node.lineno, first), range(first, last + 1)
     ticks = len(work) < len(waits) and _discarded(node.body).issuperset(waits)
@@ -377,8 +307,10 @@ def _can_leave(nodes: Iterable[ast.AST], breaks_count: bool = True) -> bool:
         isinstance(node, ast.Return)
         or (isinstance(node, ast.Break) and breaks_count)
         or (
-            not isinstance(node, _Scope)
-            and _can_leave(ast.iter_child_nodes(node), breaks_count and not isinstance(node, _Loop))
+            not isinstance(node, Scope)
+            and _can_leave(
+                ast.iter_child_nodes(node), breaks_count and not isinstance(node, AnyLoop)
+            )
         )
         for node in nodes
     )
