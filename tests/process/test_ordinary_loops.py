@@ -7,9 +7,10 @@ import time
 import pytest
 from lab import until
 from redis import Redis
+from websockets.sync.client import unix_connect
 
 APP = """
-    import contextlib
+    import anyio, contextlib
     from redis.asyncio import Redis
 
     redis = Redis.from_url(os.environ["REDIS_URL"])
@@ -84,6 +85,47 @@ APP = """
     async def fanning_twice(ctx):
         await asyncio.gather(fanning(ctx), fanning(ctx), plain(ctx))
 
+    async def fanning_with_a_limit(ctx):
+        state, room = {"open": True}, asyncio.Semaphore(4)
+        try:
+            async for item in stream():
+                await room.acquire()
+                asyncio.create_task(asyncio.wait_for(send(state, item, room), 60))
+        finally:
+            state["open"] = False
+
+    async def fanning_on_anyio(ctx):
+        room = anyio.Semaphore(4)
+        async with anyio.create_task_group() as group:
+            while True:
+                await room.acquire()
+                _, item = await redis.blpop("in")
+                group.start_soon(send, {"open": True}, item, room)
+                with anyio.move_on_after(0):
+                    await anyio.sleep(1)
+
+    async def piped_on_anyio(ctx):
+        async def work(items):
+            async for item in items:
+                await deliver(item)
+        inlet, outlet = anyio.create_memory_object_stream(5)
+        async with anyio.create_task_group() as group:
+            group.start_soon(work, outlet)
+            while True:
+                _, item = await redis.blpop("in")
+                await inlet.send(item)
+
+    async def accompanied(ctx):
+        async def companion():
+            await over.wait()
+        over = asyncio.Event()
+        task = asyncio.create_task(companion())
+        try:
+            await plain(ctx)
+        finally:
+            over.set()
+            await task
+
     async def watchful(ctx):
         assert not ctx.stopping
         async for item in stream():
@@ -92,7 +134,8 @@ APP = """
                 break
 """
 SHAPES = ["plain", "streamed", "reconnecting", "polling", "committing", "several", "watchful"]
-SHAPES += ["fanning", "fanning_twice"]
+SHAPES += ["fanning", "fanning_twice", "fanning_with_a_limit", "fanning_on_anyio"]
+SHAPES += ["piped_on_anyio", "accompanied"]
 
 
 @pytest.fixture
@@ -310,3 +353,34 @@ def test_how_a_worker_ends_sets_no_bar_for_a_successor(lab, listen):
     """)
     master = lab.run("app:worker", "-n", 1, "--start-timeout", 8)
     assert [master.ask("reload").returncode for _ in range(2)] == [0, 0]
+
+
+def test_a_timeout_that_expires_round_a_held_loop_is_no_failure(lab):
+    lab.app("""
+        async def handle(item):
+            note("began"); await asyncio.sleep(2.5); note("finished")
+        async def worker(ctx):
+            async with asyncio.timeout(None) as idle:
+                while True:
+                    item = await asyncio.sleep(0.1, "item")
+                    idle.reschedule(asyncio.get_running_loop().time() + 2)
+                    asyncio.create_task(handle(item))
+    """)
+    assert lab.run("app:worker", "-n", 1).stop() == 0
+    assert len(lab.notes("began")) == len(lab.notes("finished")) > 0
+
+
+def test_a_websocket_that_merely_stays_open_holds_no_drain_up(lab):
+    lab.app("""
+        from websockets.asyncio.server import unix_serve
+        async def echo(ws):
+            async for message in ws:
+                await ws.send(message)
+        async def worker(ctx):
+            async with unix_serve(echo, "ws.sock") as server:
+                await server.serve_forever()
+    """)
+    master = lab.run("app:worker", "-n", 1, "--grace", "10m")
+    with unix_connect(str(lab.dir / "ws.sock")) as client:
+        client.send("hello")
+        assert client.recv() == "hello" and master.stop() == 0

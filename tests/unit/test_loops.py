@@ -175,7 +175,89 @@ async def pausing_first(ctx, broker):
         await broker.deliver(item)
 
 
-SHAPES = [batching, accumulating, pausing_first]
+class Service:
+    def __init__(self, broker):
+        self.broker, self.queue, self.buffer = broker, asyncio.Queue(5), []
+
+    async def feed(self):
+        while self.queue:
+            item = await self.broker.pop()
+            await self.queue.put(item)
+
+    async def next(self):
+        return await self.queue.get()
+
+    async def work_through_a_method(self):
+        while self.queue:
+            await self.broker.deliver(await self.next())
+
+    async def work_behind_a_semaphore(self, room):
+        while self.queue:
+            async with room:
+                item = await self.queue.get()
+            await self.broker.deliver(item)
+
+    async def work_with_a_timeout(self):
+        while self.queue:
+            with contextlib.suppress(TimeoutError):
+                item = await asyncio.wait_for(self.queue.get(), 0.05)
+                await self.broker.deliver(item)
+
+    async def flush(self):
+        items, self.buffer = self.buffer, []
+        await deliver_all(self.broker, items)
+
+    async def gather(self):
+        while True:
+            self.buffer.append(await self.broker.pop())
+            if len(self.buffer) == 4:
+                await self.flush()
+
+    async def only_gather(self):
+        async for item in self.broker:
+            self.buffer.append(item)
+
+    async def flush_now_and_then(self):
+        while True:
+            await asyncio.sleep(0.02)
+            await self.flush()
+
+
+async def wrapped_queue(ctx, broker):
+    await asyncio.gather((service := Service(broker)).feed(), service.work_through_a_method())
+
+
+async def guarded_queue(ctx, broker):
+    service = Service(broker)
+    await asyncio.gather(service.feed(), service.work_behind_a_semaphore(asyncio.Semaphore()))
+
+
+async def polled_queue(ctx, broker):
+    await asyncio.gather((service := Service(broker)).feed(), service.work_with_a_timeout())
+
+
+async def buffering(ctx, broker):
+    await Service(broker).gather()
+
+
+async def flushed_by_another(ctx, broker):
+    await asyncio.gather((service := Service(broker)).only_gather(), service.flush_now_and_then())
+
+
+async def nothing_urgent():
+    await asyncio.sleep(0)
+
+
+async def second_choice(ctx, broker):
+    while True:
+        item = await nothing_urgent()
+        if item is None:
+            item = await broker.pop()
+        await broker.deliver(item)
+
+
+SHAPES = [wrapped_queue, guarded_queue, polled_queue, buffering, flushed_by_another, second_choice]
+SHAPES += [batching, accumulating, pausing_first]
 SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
 SHAPES += [side_by_side, in_the_background, dispatching, pipeline]
 
@@ -196,7 +278,7 @@ def ready(shape):
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.__name__)
 async def test_a_busy_loop_finishes_its_turn_and_takes_no_other(shape):
     chance = random.Random(1)
-    for _ in range(3 if shape is pipeline else 12):
+    for _ in range(3 if shape is pipeline or "queue" in shape.__name__ else 12):
         broker = Broker(itertools.count())
         async with run_worker(ready(shape), args=[broker], grace=30):
             await asyncio.sleep(chance.uniform(0.005, 0.03))
@@ -209,6 +291,25 @@ async def test_an_idle_loop_is_cancelled(shape):
     async with run_worker(ready(shape), args=[broker], grace=30) as ctx:
         pass
     assert ctx._internals.drain.main.cancelled()
+
+
+async def test_an_empty_poll_puts_nothing_in_hand_and_a_full_one_does():
+    async def rest():
+        await asyncio.sleep(0.6)
+        done.append(True)
+
+    async def worker(ctx, found):
+        ctx.ready()
+        while True:
+            item = await asyncio.sleep(0, found)
+            await rest()
+            print(item)
+
+    for found in (None, "an item"):
+        done = []
+        async with run_worker(worker, args=[found]):
+            await asyncio.sleep(0.01)
+        assert len(done) == bool(found)
 
 
 async def retrying(broker, item):

@@ -171,3 +171,24 @@ def test_a_task_that_is_no_consumer_is_a_handler_unless_it_only_waits(body, stan
 def test_a_handlers_own_loop_is_never_a_place_to_stop():
     assert not turns.read_task([place(SHAPES["iterating"], 3)], is_consumer=False).stops
     assert turns.read_task([place(SHAPES["simple"], 4)], is_consumer=False).stops
+
+
+@pytest.mark.parametrize(
+    ("ending", "batches"),
+    [("pass", (("self", "rows"),)), ("await self.flush()", ())],
+)
+def test_a_batch_that_a_finally_flushes_is_left_to_that(ending, batches):
+    source = f"""if True:
+        async def run(self):
+            try:
+                while True:
+                    self.rows.append(await pop())
+                    self.seen.add(1)
+                    await self.flush()
+            finally:
+                {ending}
+        async def flush(self):
+            await save(self.rows, self.seen)
+            self.rows.clear()
+    """
+    assert turns.read_frame(ast.parse(source), 2, Spot(5)).loops[0].batches == batches

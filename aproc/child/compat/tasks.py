@@ -3,10 +3,12 @@
 import asyncio
 import dis
 import gc
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import Context
 from functools import lru_cache, partial
 from types import AsyncGeneratorType, CodeType, FrameType
 from typing import Any
@@ -113,6 +115,35 @@ def intercept_cancel(task: asyncio.Task[Any], allow: Callable[[], bool]) -> None
         return type(task).cancel(task, msg) if allow() else True
 
     task.cancel = cancel  # type: ignore[method-assign]
+
+
+@contextmanager
+def deaf(task: asyncio.Task[Any]) -> Iterator[None]:
+    """Ignore `task.cancel()`, for a task in which CancelledError is about to be raised anyway."""
+
+    def disown() -> int:  # or a timeout that has expired would take that error for its own
+        del changed.uncancel
+        return task.cancelling() + 1
+
+    def cancel(msg: object = None) -> bool:
+        changed.uncancel = disown
+        return True
+
+    changed: Any = task
+    changed.cancel = cancel
+    try:
+        yield
+    finally:
+        del changed.cancel
+
+
+def has_begun(task: asyncio.Task[Any]) -> bool:
+    work = task.get_coro()
+    return not inspect.iscoroutine(work) or inspect.getcoroutinestate(work) != "CORO_CREATED"
+
+
+def context_of(task: asyncio.Task[Any]) -> Context | None:
+    return next((part for part in gc.get_referents(task) if type(part) is Context), None)
 
 
 def _seem_to_run(loop: asyncio.AbstractEventLoop, is_running: bool) -> None:

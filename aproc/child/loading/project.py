@@ -58,6 +58,6 @@ class Project:
 
     def has_frame(self, filename: str, module: str) -> bool:
         """Whether code from this file, running in this module, is the project's."""
-        if filename.startswith("<"):
+        if filename.startswith("<") or filename.endswith((".pyx", ".pxi")):  # those are relative
             return False
         return not is_library(filename) or module.partition(".")[0] in self.packages

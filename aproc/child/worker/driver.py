@@ -44,8 +44,9 @@ class Driver:
         self._depth += 1
         try:
             while True:
-                while self._steps:
-                    self._take_step()
+                for _ in range(len(self._steps)):  # and no more, or `sleep(0)` would never yield
+                    if self._steps:  # a run within one of them may have taken the others
+                        self._take_step()
                 try:
                     return self._loop.run_until_complete(future)
                 except RuntimeError:  # or else the loop was stopped for a step

@@ -140,13 +140,13 @@ async def serve(internals: Internals, config: Config, threads: Threads | None = 
         if isinstance(path := internals.settings.ready_check, str):
             with internals.jobs.off_the_record():
                 await check_path(protocol, path)
-        lasting = internals.tasks()
+        internals.loops.offshoots.fixtures.update(internals.tasks())
         await acceptor.start()
         internals.imply_ready()
         drain.targets = lambda: engine.requests  # so that the lifespan ends even after grace
         await internals.ctx.wait_stop()
         await acceptor.stop()
-        await _see_out(internals, engine, requests, config.timeout_keep_alive, lasting)
+        await _see_out(internals, engine, requests, config.timeout_keep_alive)
     finally:
         acceptor.close()
         drain.targets = drain.targets if drain.was_cut else None
@@ -168,11 +168,7 @@ async def _quietly(step: Awaitable[Any]) -> Any:
 
 
 async def _see_out(
-    internals: Internals,
-    engine: Engine,
-    requests: _Requests,
-    keep_alive: float,
-    lasting: set[asyncio.Task[Any]],
+    internals: Internals, engine: Engine, requests: _Requests, keep_alive: float
 ) -> None:
     # An idle client may be about to send, so it keeps the time that keep-alive promised it.
     patience = internals.settings.grace / 2
@@ -186,7 +182,7 @@ async def _see_out(
             told.add(connection)
             engine.close_gently(connection)
         await asyncio.sleep(0.005)
-    while internals.loops.has_offshoots(apart_from=lasting):  # one of which may never end
+    while internals.loops.find_offshoots():  # one of which may never end
         if internals.drain.was_cut or monotonic() >= give_up_at:
             internals.ctx.log.warning("cancelling the tasks that requests started and left running")
             return

@@ -8,6 +8,7 @@ once nothing is in hand anywhere, and it has been waiting for a moment.
 import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import filterfalse
 from time import monotonic
 from types import CodeType, FrameType
 from typing import Any
@@ -38,6 +39,7 @@ class _Stop:
         self.in_body = line in loop.body
         self.is_last_resort = is_last_resort  # only for a task that has swallowed a cancellation
         self.is_safe = False  # or else it is taken only because time is short
+        self.spawns = False  # this loop starts tasks, or the one that it yields to does
 
 
 class Loops:
@@ -55,9 +57,8 @@ class Loops:
         self.busy: list[Task] = []  # those with something in hand, at the last look
         self.stopped_at: str | None = None  # where the main task was stopped
         self.forced_at: str | None = None  # where a task was stopped in doubt
+        self.offshoots = Offshoots(driver)
         self._jobs = jobs
-        self._driver = driver
-        self._offshoots = Offshoots(driver)
         self._project = project
         self._tasks = tasks
         self._grace = grace
@@ -83,8 +84,10 @@ class Loops:
         tasks = self._own_tasks()
         if not any(sightings.might_loop(task, self._project) for task in tasks):
             return False
+        self.offshoots.fixtures.update(tasks)
         sighted = {task: seen for task in tasks if (seen := self._sight(task, True))}
         handlers = {name for seen in sighted.values() for name in seen.handlers}
+        self.offshoots.handlers |= handlers
         for task, seen in sighted.items():
             if not seen.loops:
                 continue
@@ -105,15 +108,17 @@ class Loops:
 
     def _sight(self, task: Task, is_consumer: bool = False) -> Sighting | None:
         is_consumer |= task is self.main or task in self._consumers
-        return sightings.sight(task, self._project, is_consumer, self._grace)
+        seen = sightings.sight(task, self._project, is_consumer, self._grace)
+        if seen and self.offshoots.is_a_companion(task, seen):
+            return seen._replace(stance=Stance.RESTING)
+        return seen
 
     def _sight_others(self, than: Task | None = None) -> dict[Task, Sighting]:
         tasks = self._own_tasks() - self._stopped - {than, asyncio.current_task(self._jobs.loop)}
         return {task: seen for task in tasks if (seen := self._sight(task))}
 
-    def has_offshoots(self, apart_from: set[Task]) -> bool:
-        tasks = self._own_tasks() - apart_from
-        return bool(self._offshoots.among({t: s for t in tasks if (s := self._sight(t))}))
+    def find_offshoots(self, of: Task | None = None) -> set[Task]:
+        return self.offshoots.among(self._sight_others(of)) - {self.main}
 
     def _has_waited(self, task: Task, seen: Sighting) -> bool:
         awaiting, since = self._since.get(task, (None, 0.0))
@@ -141,10 +146,12 @@ class Loops:
             calm &= not (seen.loops and inside.is_about_to_run(task) and not seen.stops)
             waiting += [task] * bool(seen.loops)
         self._since = {task: since for task, since in self._since.items() if not task.done()}
-        self._offshoots.let_go(self.busy)
-        for stop in self._all_stops() if self._offshoots.among(sighted) else ():
-            self._driver.set_aside(stop.task)
-        self._jobs.row[TURN] = is_busy = bool(self.busy or self._offshoots.held)
+        self.offshoots.let_go(self.busy)
+        has_offshoots = bool(self.offshoots.among(sighted))
+        for stop in self._all_stops():
+            if has_offshoots or stop.spawns:
+                self.offshoots.prepare(stop.task)
+        self._jobs.row[TURN] = is_busy = bool(self.busy or self.offshoots.held)
         self._first_look = self._first_look or monotonic()
         if monotonic() - self._first_look >= MOMENT and not self._stops:
             self._refuse_callbacks(entries)
@@ -180,6 +187,7 @@ class Loops:
                 )
                 stop.is_last_resort &= is_last_resort
                 stop.is_safe |= (frame, loop) in seen.stops
+                stop.spawns |= any(each.spawns for _, each in seen.loops)
                 self._watch.add(frame)
 
     def _all_stops(self) -> list[_Stop]:
@@ -213,21 +221,25 @@ class Loops:
     def _end(self, stop: _Stop, place: str) -> None:
         """Returns only if the task is to be held, but cannot be until its next turn."""
         if (task := stop.task) not in self._stopped and not self._over:
-            offshoots = self._offshoots.among(self._sight_others(task)) - {self.main}
-            if offshoots and not self._driver.is_between_runs:
-                return self._driver.set_aside(asyncio.current_task())
+            offshoots = self.find_offshoots(task)
+            if stop.spawns:  # one that has not begun may show no code of the project's yet
+                offshoots.update(filterfalse(inside.has_begun, self._tasks()))
+            if self.offshoots.must_prepare(offshoots):
+                return self.offshoots.prepare(asyncio.current_task())
             self._stopped.add(task)
             self.forced_at = self.forced_at if stop.is_safe else place
             if task is self.main:
                 self.stopped_at = place
             else:  # or a gather would wake the main task, which would close what the others use
                 self._releases.append(inside.withhold_result(task))
-            if offshoots:
-                self._offshoots.hold(task, offshoots)
-            for other in self._tasks() - self._stopped - set(self._shielded):
-                self._shielded.add(other)
-                inside.intercept_cancel(other, partial(self._may_cancel, other))
+            self.offshoots.hold(task, offshoots)
+            self._shield_the_others()
         raise asyncio.CancelledError
+
+    def _shield_the_others(self) -> None:
+        for other in self._tasks() - self._stopped - set(self._shielded):
+            self._shielded.add(other)
+            inside.intercept_cancel(other, partial(self._may_cancel, other))
 
     def _may_cancel(self, task: Task) -> bool:
         """As it unwinds, a stopped task may cancel others that are still in a turn."""
@@ -249,7 +261,7 @@ class Loops:
         for task in self._outlast:
             task.add_done_callback(self._unwatch)
         self._unwatch()
-        self._offshoots.let_go(busy=())
+        self.offshoots.let_go(None)
         self._jobs.row[TURN] = 0
         while self._spared:
             self._spared.pop().cancel()

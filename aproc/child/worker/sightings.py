@@ -15,6 +15,9 @@ from aproc.child.worker import syntax, turns
 from aproc.child.worker.turns import Loop, Place, Spot, Stance
 
 _LOOPS = ("while", "for", "async for")
+_ASLEEP = (asyncio.sleep.__code__, asyncio.Event.wait.__code__)
+_ACCEPTED = {"ServerConnection", "WebSocketServerProtocol", "WebSocketResponse"}  # WebSockets
+_ACKNOWLEDGES = {"ack", "ack_sync", "basic_ack", "xack", "process"}
 
 
 class Sighting(NamedTuple):
@@ -28,6 +31,8 @@ class Sighting(NamedTuple):
     handlers: frozenset[str]  # the functions that its loops give their items to
     root: FrameType | None  # its outermost frame, if that is the project's
     entry: FrameType  # the outermost that is the project's
+    awaits_an_event: bool = False
+    is_fed: bool = False  # it works off what others have put in memory
 
 
 @lru_cache(maxsize=64)
@@ -40,9 +45,9 @@ def _tree(filename: str) -> ast.AST | None:
 
 
 @lru_cache(maxsize=1024)
-def _place(code: CodeType, filename: str, offset: int) -> Place:
+def _place(code: CodeType, filename: str, offset: int, *state: Any) -> Place:
     try:
-        tree, spot = _tree(filename), Spot(*inside.suspension(code, offset))
+        tree, spot = _tree(filename), Spot(*inside.suspension(code, offset), *state)
         return (
             turns.read_frame(tree, code.co_firstlineno, spot) if tree else Place([], Stance.IN_HAND)
         )
@@ -52,6 +57,16 @@ def _place(code: CodeType, filename: str, offset: int) -> Place:
 
 def _place_of(frame: FrameType) -> Place:
     return _place(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+def _place_as_it_stands(frame: FrameType, is_asleep: bool) -> Place:
+    """A poll that has brought nothing has put nothing in hand."""
+    filled = frozenset(name for name, value in frame.f_locals.items() if not _is_nothing(value))
+    return _place(frame.f_code, frame.f_code.co_filename, frame.f_lasti, filled, is_asleep)
+
+
+def _is_nothing(value: object) -> bool:
+    return value is None or (type(value) in (list, tuple, dict) and not value)
 
 
 def _is_own(frame: FrameType, project: Project) -> bool:
@@ -81,7 +96,8 @@ def sight(
     if not own:
         return None
     (entry, _), (_, deepest) = own[0], own[-1]
-    root = entry if entry is chain[0][0] else None
+    outermost = next(frame for frame, _ in chain if frame is entry or not _only_wraps(frame))
+    root, last = entry if entry is outermost else None, chain[-1][0]
     awaiting = getattr(deepest, "cr_await", None) or getattr(deepest, "ag_await", None)
     if is_consumer and not any(_is_past(frame, (*_LOOPS, "async")) for frame, _ in own):
         return Sighting(Stance.RESTING, [], [], awaiting, False, frozenset(), root, entry)
@@ -91,42 +107,61 @@ def sight(
         for depth, ((_, step), place) in enumerate(zip(own, places, strict=True))
     }
     is_consumer |= bool(root and is_connection(root) and places[0].loops)
+    is_consumer |= not root and any(_has_accepted(entry, loop) for loop in places[0].loops)
     is_consumer |= any(found[1].endless for found in feeders.values() if found)
     stance, found = turns.read_task(places, is_consumer)
+    if stance is Stance.IN_HAND and found:
+        below = [frame for frame, _ in chain][[step for _, step in chain].index(deepest) + 1 :]
+        is_asleep = last.f_code in _ASLEEP and all(map(_only_wraps, below[:-1]))
+        again = [_place_as_it_stands(frame, is_asleep) for frame, _ in own]
+        if len((reading := turns.read_task(again, is_consumer)).stops) == len(found):
+            places, (stance, found) = again, reading  # or else it is in a loop within its turn
     stops = [
         feeders[depth] or (own[depth][0], loop)
         if loop.kind == "async for"
         else (own[depth][0], loop)
         for depth, loop in found
     ]
+    backlogs = [size for stop in stops if (size := _backlog(*stop)) is not None]
     # A generator of the project's own may hold more items, or acknowledge after its `yield`.
     inner = {depth for depth, _ in found}
     stops = [
         stop
         for stop, (depth, loop) in zip(stops, found, strict=True)
         if not (loop.kind == "async for" and stance is not Stance.IN_HAND and depth < max(inner))
-        and not _takes_from_a_queue(*stop)
+        and _backlog(*stop) is None
     ]
     loops = [
         (frame, loop) for (frame, _), place in zip(own, places, strict=True) for loop in place.loops
     ]
-    last = chain[-1][0]
     if not loops and last.f_code is asyncio.sleep.__code__ and last.f_locals["delay"] >= longest:
         stance = Stance.RESTING
     if stance is Stance.SETTING_UP and last.f_code.co_name == "acquire":  # a semaphore or a limiter
         stance = Stance.WAITING
-    if any(holds_a_batch(*each) for each in loops):
+    if backlogs and not stops and stance is Stance.WAITING:  # no item can be on its way
+        stance = Stance.RESTING
+    if any(backlogs) or any(holds_a_batch(*each) for each in loops):
         stance = Stance.IN_HAND
     iterates = any(loop.kind == "async for" and loop.stance is Stance.WAITING for _, loop in loops)
     blind = iterates and (loops[-1][1].kind == "async for" or loops[-1][1].endless)
     handlers = frozenset[str]().union(*(place.handlers for place in places))
     blind &= stance is Stance.WAITING
-    return Sighting(stance, stops, loops, awaiting, blind, handlers, root, entry)
+    return Sighting(
+        stance,
+        stops,
+        loops,
+        awaiting,
+        blind,
+        handlers,
+        root,
+        entry,
+        last.f_code is _ASLEEP[1],
+        bool(backlogs),
+    )
 
 
 def holds_a_batch(frame: FrameType, loop: Loop) -> bool:
-    found = (frame.f_locals.get(name) for name in loop.batches)
-    return any(isinstance(each, list | set | deque) and each for each in found)
+    return any(_length(_resolve(frame, name)) for name in loop.batches)
 
 
 @lru_cache(maxsize=256)
@@ -142,6 +177,20 @@ def is_callback(code: CodeType) -> bool:
     )
     called = [*(call.func for call in calls), *(arg for call in indirect for arg in call.args)]
     return bool(uses) and uses.isdisjoint(called)
+
+
+def acknowledges(code: CodeType) -> bool:
+    """Whether the message of a call that never began would be delivered again."""
+    return not _ACKNOWLEDGES.isdisjoint(code.co_names)
+
+
+def _only_wraps(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(("anyio.", "asyncio.tasks"))
+
+
+def _has_accepted(frame: FrameType, loop: Loop) -> bool:
+    kinds = (type(_resolve(frame, name)) for name in loop.sources)
+    return any(base.__name__ in _ACCEPTED for kind in kinds for base in kind.__mro__)
 
 
 def is_connection(root: FrameType) -> bool:
@@ -166,12 +215,23 @@ def _feeder(step: object, place: Place, project: Project) -> tuple[FrameType, Lo
     return None
 
 
-def _takes_from_a_queue(frame: FrameType, loop: Loop) -> bool:
-    """What is in an asyncio.Queue exists nowhere else, so such a loop runs until that is empty."""
-    if not loop.source:
-        return False
-    first, *rest = loop.source
-    found = frame.f_locals.get(first, frame.f_globals.get(first))
-    for name in rest:  # not by getattr, which could run a property
-        found = getattr(found, "__dict__", {}).get(name)
-    return issubclass(type(found), asyncio.Queue)
+def _backlog(frame: FrameType, loop: Loop) -> int | None:
+    """How many items wait for a loop in memory. None if it gets them from elsewhere."""
+    sizes = [_length(_resolve(frame, name)) for name in loop.inboxes]
+    for source in (_resolve(frame, name) for name in loop.sources):
+        if issubclass(type(source), asyncio.Queue):
+            sizes.append(source.qsize())
+        elif type(source).__name__ == "MemoryObjectReceiveStream":  # anyio's
+            sizes.append(source.statistics().current_buffer_used)
+    return max((size for size in sizes if size is not None), default=None)
+
+
+def _length(found: Any) -> int | None:
+    return len(found) if issubclass(type(found), list | set | deque) else None
+
+
+def _resolve(frame: FrameType, name: tuple[str, ...]) -> Any:
+    found = frame.f_locals.get(name[0], frame.f_globals.get(name[0]))
+    for part in name[1:]:  # not by getattr, which could run a property
+        found = getattr(found, "__dict__", {}).get(part)
+    return found

@@ -1,7 +1,10 @@
 """Small questions about a syntax tree: what is awaited, called and named, and in what order."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
+
+ON_OTHERS = re.compile("^(run|start|consume|wait|gather|join)", re.IGNORECASE)  # it waits on them
 
 AnyLoop = ast.While | ast.AsyncFor | ast.For
 Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef

@@ -14,13 +14,15 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
+from aproc.child.worker import stores
 from aproc.child.worker.syntax import (
+    ON_OTHERS,
     AnyLoop,
     Scope,
     called,
     callee_of,
-    dotted,
     end_of,
+    last_name,
     names_in,
     operand_of,
     own_nodes,
@@ -37,9 +39,9 @@ _SET_UP = re.compile(
     re.IGNORECASE,
 )
 _FOR_EVER = re.compile("forever|^serve|polling|^listen|^idle$|future$", re.IGNORECASE)
-_ON_OTHERS = re.compile("^(run|start|consume|wait|gather|join)", re.IGNORECASE)
 _TASK_GROUP = re.compile("task_?group|nursery", re.IGNORECASE)
-_TAKES = re.compile("^get(_nowait)?$|pop|next|take|rec[ev]|read|fetch|poll|reserve|claim")
+_TAKES = re.compile("^get(_nowait)?$|^b?lmove$|pop|next|take|rec[ev]|read|fetch|poll|reserve|claim")
+_SPAWNS = ("create_task", "ensure_future", "start_soon")
 _IN_THREAD = ("to_thread", "run_in_executor", "run_sync")
 
 
@@ -58,6 +60,8 @@ class Spot(NamedTuple):
     line: int
     column: int | None = None
     how: str = "await"  # or "enter" and "exit" of `async with`, "next" of `async for`, or "yield"
+    filled: frozenset[str] | None = None  # its variables that are neither None nor empty, if known
+    is_asleep: bool = False  # the task is in `sleep`, or waits for an event
 
 
 class Loop(NamedTuple):
@@ -68,10 +72,12 @@ class Loop(NamedTuple):
     body: range
     endless: bool  # nothing but an exception leaves it
     stance: Stance
-    source: tuple[str, ...] = ()  # the dotted name of what its first await is called on
+    sources: tuple[stores.Name, ...] = ()  # what its first await is called on
     sets_up: bool = False  # it only tries again and again to connect
     ticks: bool = False  # it acts and sleeps, and takes no item, as a heartbeat does
-    batches: tuple[str, ...] = ()  # the variables in which it gathers items from turn to turn
+    spawns: bool = False  # it starts tasks
+    batches: tuple[stores.Name, ...] = ()  # where it gathers items from turn to turn
+    inboxes: tuple[stores.Name, ...] = ()  # where others gather items for it
 
 
 class Place(NamedTuple):
@@ -117,10 +123,12 @@ def read_frame(tree: ast.AST, first_line: int, spot: Spot) -> Place:
     goals = [*real, here]
     closing = spot.how == "exit"
     stances = [
-        Stance.IN_HAND if closing or spot.how == "yield" else _stance(level, goal, path)
+        Stance.IN_HAND if closing or spot.how == "yield" else _stance(level, goal, path, spot)
         for level, goal in zip([function, *real], goals, strict=True)
     ]
-    loops = [_loop(node, stance, function) for node, stance in zip(real, stances[1:], strict=True)]
+    loops = [
+        _loop(node, stance, function, tree) for node, stance in zip(real, stances[1:], strict=True)
+    ]
     if closing and _TASK_GROUP.search(called(here)):
         return Place([each._replace(stance=Stance.WAITING) for each in loops], Stance.WAITING, True)
     parked = not closing and _is_parked(function, here)
@@ -183,6 +191,17 @@ def _discarded(nodes: Iterable[ast.AST]) -> set[ast.AST]:
     return {node.value for node in own_nodes(nodes) if isinstance(node, ast.Expr)}
 
 
+def _fruitless(nodes: Iterable[ast.AST], filled: frozenset[str]) -> set[ast.AST]:
+    """The awaits whose result has been kept, and is nothing."""
+    found: set[ast.AST] = set()
+    for node in own_nodes(nodes):
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            if (names := names_in(targets, ast.Store) - {"_"}) and names.isdisjoint(filled):
+                found.add(node.value)
+    return found
+
+
 def _handlers(function: ast.AsyncFunctionDef) -> frozenset[str]:
     found = set()
     for loop in own_nodes(function.body):
@@ -190,33 +209,13 @@ def _handlers(function: ast.AsyncFunctionDef) -> frozenset[str]:
             nodes, items = list(own_nodes(parts_of(loop))), names_in(parts_of(loop), ast.Store)
             awaited = {node.value for node in nodes if isinstance(node, ast.Await)}
             calls = [node for node in nodes if isinstance(node, ast.Call) and node not in awaited]
-            found |= {called(call) for call in calls if uses(call, items)}
+            for call in [call for call in calls if uses(call, items)]:
+                is_indirect = called(call) == "start_soon" and call.args
+                found.add(last_name(call.args[0]) if is_indirect else called(call))
     return frozenset(found)
 
 
-def _batches(loop: AnyLoop, function: ast.AsyncFunctionDef) -> tuple[str, ...]:
-    """Lists that it adds to, that are then worked on, and that each turn does not begin afresh."""
-    found, own = set(), list(own_nodes(parts_of(loop)))
-    for call in own:
-        name, verb = (*callee_of(call), "", "")[:2] if isinstance(call, ast.Call) else ("", "")
-        if verb in ("append", "extend", "add"):
-            earlier = [
-                each for each in own if isinstance(each, ast.Name) and end_of(each) < end_of(call)
-            ]
-            work = [each for each in waits_in(function.body) if not _ON_OTHERS.search(called(each))]
-            is_used = any(uses(each, {name}) for each in work)
-            is_emptied = any(
-                name in names_in(each.body, ast.Store)
-                if isinstance(each, AnyLoop)
-                else callee_of(each) == (name, "clear")
-                for each in own_nodes(function.body)
-            )
-            if is_used and is_emptied and name not in names_in(earlier, ast.Store):
-                found.add(name)
-    return tuple(found)
-
-
-def _stance(level: ast.AST, goal: ast.AST, path: list[ast.AST]) -> Stance:
+def _stance(level: ast.AST, goal: ast.AST, path: list[ast.AST], spot: Spot) -> Stance:
     """Within `level`, of a task that has got as far as `goal`: its await, or an inner loop."""
     if level is goal:  # an `async for` that waits for its next item
         return Stance.WAITING
@@ -231,6 +230,9 @@ def _stance(level: ast.AST, goal: ast.AST, path: list[ast.AST]) -> Stance:
     discarded = _discarded(parts)
     if goal not in discarded and _TAKES.search(called(goal)):
         before = [each for each in before if each not in discarded]
+    if spot.filled is not None and (spot.is_asleep or _TAKES.search(called(goal))):
+        fruitless = _fruitless(parts, spot.filled)
+        before = [each for each in before if each not in fruitless]
     if any(not _sets_up(each) and not (is_loop and called(each) == "sleep") for each in before):
         return Stance.IN_HAND
     # An item may also have come from a plain call, or from a `for`.
@@ -284,22 +286,29 @@ def _is_parked(function: ast.AsyncFunctionDef, here: ast.AST) -> bool:
     given = {arg.arg for arg in ast.walk(function.args) if isinstance(arg, ast.arg)}
     given = (given | names_in(function.body, ast.Store)) - {"self", "ctx"}
     is_own = bool(callee) and callee[0] in given
-    return bool(_ON_OTHERS.search("".join(callee[-1:]))) and not is_own and not uses(here, given)
+    return bool(ON_OTHERS.search("".join(callee[-1:]))) and not is_own and not uses(here, given)
 
 
-def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef) -> Loop:
+def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef, tree: ast.AST) -> Loop:
     kind = {ast.While: "while", ast.AsyncFor: "async for", ast.For: "for"}[type(node)]
     first, last = node.body[0].lineno, node.body[-1].end_lineno or 0
     always = isinstance(node, ast.While) and isinstance(node.test, ast.Constant) and node.test.value
     waits = waits_in(parts_of(node)) if isinstance(node, ast.While) else []
-    source = callee_of(waits[0])[:-1] if waits else dotted(operand_of(node)) or callee_of(node)[:-1]
+    sources = stores.sources(next((each for each in waits if not _sets_up(each)), node), tree)
     endless = bool(always) and not _can_leave(node.body)
     work = [each for each in waits_in(parts_of(node)) if called(each) != "sleep"]
     sets_up = bool(work) and all(map(_sets_up, work)) and not isinstance(node, ast.AsyncFor)
     head, body = range(node.lineno, first), range(first, last + 1)
     ticks = len(work) < len(waits) and _discarded(node.body).issuperset(waits)
     sets_up &= not endless
-    return Loop(kind, head, body, endless, stance, source, sets_up, ticks, _batches(node, function))
+    spawns = any(called(each) in _SPAWNS for each in own_nodes(node.body))
+    found = stores.batches(node, function, tree)
+    batches, inboxes = (
+        tuple(name for name in found if found[name] is own) for own in (True, False)
+    )
+    return Loop(
+        kind, head, body, endless, stance, sources, sets_up, ticks, spawns, batches, inboxes
+    )
 
 
 def _can_leave(nodes: Iterable[ast.AST], breaks_count: bool = True) -> bool:

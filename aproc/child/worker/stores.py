@@ -1,0 +1,124 @@
+"""Reading from its source where a loop keeps items in memory: in a batch, or in a queue.
+
+What is there exists nowhere else, so the loop must go on until it is empty. A name is dotted, and
+is as the loop's own function would write it. Calls are followed one step, within the module.
+"""
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+
+from aproc.child.worker.syntax import (
+    ON_OTHERS,
+    AnyLoop,
+    called,
+    callee_of,
+    dotted,
+    end_of,
+    names_in,
+    own_nodes,
+    parts_of,
+    uses,
+    waits_in,
+)
+
+Name = tuple[str, ...]
+
+_ADDS = ("append", "extend", "add")
+
+
+def sources(first: ast.AST, tree: ast.AST) -> tuple[Name, ...]:
+    """What a loop's `first` await, or its `async for`, takes from."""
+    found = [callee_of(first)[:-1] or dotted(getattr(first, "iter", first))]
+    for function, owner in _callees([callee_of(first)], tree):
+        found += [_renamed(callee_of(each)[:-1], owner) for each in waits_in(function.body)[:1]]
+    return tuple(filter(None, found))
+
+
+def batches(loop: AnyLoop, function: ast.AsyncFunctionDef, tree: ast.AST) -> dict[Name, bool]:
+    """The lists that it works off now and then, each with whether it also fills that itself."""
+    found: dict[Name, bool] = {(name,): True for name in _local_batches(loop, function)}
+    filled = {name[-1] for name in _filled(ast.walk(tree))}
+    steps = [(function, parts_of(loop), ())]
+    steps += [(f, f.body, owner) for f, owner in _callees(_calls(parts_of(loop)), tree)]  # type: ignore[misc]
+    fills = {_renamed(name, by) for _, body, by in steps for name in _filled(own_nodes(body))}
+    for within, body, owner in steps:
+        for name in _flushed(body) - _locals(within):
+            if name[-1] in filled:
+                found[name := _renamed(name, owner)] = name in fills
+    saved = _used_on_the_way_out(tree) if found else ()
+    return {name: is_filled for name, is_filled in found.items() if name[-1] not in saved}
+
+
+def _local_batches(loop: AnyLoop, function: ast.AsyncFunctionDef) -> Iterator[str]:
+    """Lists that it adds to, that are then worked on, and that each turn does not begin afresh."""
+    own = list(own_nodes(parts_of(loop)))
+    for call in own:
+        name, verb = (*callee_of(call), "", "")[:2] if isinstance(call, ast.Call) else ("", "")
+        if verb in _ADDS and (name,) in _locals(function):
+            earlier = [
+                each for each in own if isinstance(each, ast.Name) and end_of(each) < end_of(call)
+            ]
+            is_used = any(uses(each, {name}) for each in _work(function.body))
+            is_emptied = any(
+                name in names_in(each.body, ast.Store)
+                if isinstance(each, AnyLoop)
+                else callee_of(each) == (name, "clear")
+                for each in own_nodes(function.body)
+            )
+            if is_used and is_emptied and name not in names_in(earlier, ast.Store):
+                yield name
+
+
+def _work(body: Sequence[ast.AST]) -> list[ast.AST]:
+    return [each for each in waits_in(body) if not ON_OTHERS.search(called(each))]
+
+
+def _all_names(nodes: Iterable[ast.AST], role: type) -> set[Name]:
+    found = (each for each in own_nodes(nodes) if isinstance(each, ast.Name | ast.Attribute))
+    return {dotted(each) for each in found if isinstance(each.ctx, role)}
+
+
+def _calls(body: Iterable[ast.AST]) -> list[Name]:
+    return [callee_of(each) for each in own_nodes(body) if isinstance(each, ast.Call)]
+
+
+def _filled(nodes: Iterable[ast.AST]) -> set[Name]:
+    names = (callee_of(each) for each in nodes if isinstance(each, ast.Call))
+    return {name[:-1] for name in names if len(name) > 1 and name[-1] in _ADDS}
+
+
+def _flushed(body: Sequence[ast.AST]) -> set[Name]:
+    """The names that this code empties, and gives to an await as they were or as a copy."""
+    given = _all_names([each for each in _work(body) if isinstance(each, ast.Await)], ast.Load)
+    for each in own_nodes(body):
+        if isinstance(each, ast.Assign) and given & _all_names(each.targets, ast.Store):
+            given |= _all_names([each.value], ast.Load)
+    cleared = {name[:-1] for name in _calls(body) if name[-1:] == ("clear",)}
+    return given & (cleared | _all_names(body, ast.Store))
+
+
+def _locals(function: ast.AsyncFunctionDef) -> set[Name]:
+    declared = (each for each in function.body if isinstance(each, ast.Global | ast.Nonlocal))
+    shared = {name for each in declared for name in each.names}
+    given = {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)}
+    return {(name,) for name in (names_in(function.body, ast.Store) | given) - shared}
+
+
+def _callees(calls: Iterable[Name], tree: ast.AST) -> Iterator[tuple[ast.AsyncFunctionDef, Name]]:
+    """The module's own functions among these, each with what its `self` stands for."""
+    owners = {name[-1]: name[:-1] for name in calls if name}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.AsyncFunctionDef) and node.name in owners:
+            yield node, owners[node.name]
+
+
+def _renamed(name: Name, owner: Name) -> Name:
+    return (*owner, *name[1:]) if name[:1] == ("self",) and owner else name
+
+
+def _used_on_the_way_out(tree: ast.AST) -> set[str]:
+    """A `finally` or an `__aexit__` that knows of a batch will see to it."""
+    body: list[ast.AST] = [s for each in ast.walk(tree) for s in getattr(each, "finalbody", ())]
+    for _ in range(2):  # as from `finally` to `close` to `flush`
+        body += [s for f, _ in _callees([*_calls(body), ("__aexit__",)], tree) for s in f.body]
+    return {name[-1] for name in _all_names(body, ast.Load)}
