@@ -34,6 +34,9 @@ class Broker:
 
     __anext__ = pop
 
+    def ack(self, item):
+        self.done.append(item)
+
     async def deliver(self, item):
         for _ in range(3):
             await asyncio.sleep(0.001 * (1 + item % 3))
@@ -365,7 +368,7 @@ async def test_a_client_with_a_backlog_cannot_call_back_for_ever(in_step):
             return await broker.deliver(item)
         for _ in range(3):  # so that all end in one turn of the loop, and none is running
             await asyncio.sleep(0)
-        broker.done.append(item)
+        broker.ack(item)
 
     async def worker(ctx):
         numbers, tasks = itertools.count(), set()
@@ -383,6 +386,36 @@ async def test_a_client_with_a_backlog_cannot_call_back_for_ever(in_step):
     async with run_worker(worker, grace=30):
         pass
     assert sorted(broker.done) == begun
+
+
+@pytest.mark.parametrize("cleans_up", [True, False])
+async def test_a_client_that_has_confirmed_its_messages_is_stopped_by_the_apps_clean_up(cleans_up):
+    broker, client = Broker(iter(())), {"__name__": "client"}
+    source = """
+async def run(callback, taken, is_wanted):
+    while is_wanted or len(taken) % 5:
+        taken.append(len(taken))
+        await callback(taken[-1])
+"""
+    exec(compile(source, "<client>", "exec"), client)
+
+    async def on_update(item):
+        await broker.deliver(item)
+
+    async def worker(ctx):
+        task = asyncio.create_task(client["run"](on_update, broker.taken, is_wanted := [True]))
+        ctx.ready()
+        try:
+            await asyncio.Future()
+        finally:
+            if cleans_up:
+                is_wanted.clear()
+                await task
+
+    with contextlib.nullcontext() if cleans_up else pytest.raises(TimeoutError, match="on_update"):
+        async with run_worker(worker, grace=30):
+            pass
+    assert (broker.done == broker.taken) == cleans_up
 
 
 async def test_a_heartbeat_goes_on_while_an_item_is_in_hand():

@@ -52,9 +52,11 @@ class Drain:
 
     @property
     def doubt(self) -> str:
-        """Says so, if a loop had to be ended where it may have had an item in hand."""
+        """Says so, if a task had to be ended where it may have had an item in hand."""
         place = self._loops.forced_at
-        return f"it had not drained as grace ran out, and was cancelled at {place}" if place else ""
+        return (
+            f"it would not drain, and was cancelled with work in hand at {place}" if place else ""
+        )
 
     def claim(self) -> None:
         if not self.cooperative:

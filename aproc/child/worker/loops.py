@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import filterfalse
 from time import monotonic
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
 from aproc._wire.board import TURN
 from aproc.child.compat import tasks as inside
 from aproc.child.loading.project import Project
-from aproc.child.worker import sightings
+from aproc.child.worker import sightings, stacks
+from aproc.child.worker.callbacks import Callbacks, acknowledges
 from aproc.child.worker.driver import Driver
 from aproc.child.worker.jobs import Jobs
 from aproc.child.worker.offshoots import Offshoots
@@ -72,8 +73,7 @@ class Loops:
         self._shielded: WeakSet[Task] = WeakSet()
         self._releases: list[Callable[[], None]] = []
         self._first_look = 0.0
-        self._refused: set[CodeType] = set()  # callbacks, of which these calls may finish:
-        self._last_calls: set[FrameType] = set()
+        self._callbacks = Callbacks(self._watch)
         self._outlast: set[Task] = set()  # the watch goes on until these are done
         self._main_waits = False  # for another loop to stop
         self._over = False
@@ -135,10 +135,8 @@ class Loops:
             self.find_consumers()
         with_jobs, waiting, calm = self._jobs.tasks(), [], True
         self.busy = []
-        entries: set[FrameType] = set()
         for task, seen in (sighted := self._sight_others()).items():
             self._arm(task, seen, hurried)
-            entries.add(seen.entry)
             if task in with_jobs or seen.stance is Stance.IN_HAND:
                 self.busy.append(task)
                 continue
@@ -154,16 +152,8 @@ class Loops:
         self._jobs.row[TURN] = is_busy = bool(self.busy or self.offshoots.held)
         self._first_look = self._first_look or monotonic()
         if monotonic() - self._first_look >= MOMENT and not self._stops:
-            self._refuse_callbacks(entries)
+            self._callbacks.notice(seen.entry for seen in sighted.values())
         return waiting if calm and not is_busy else None
-
-    def _refuse_callbacks(self, running: set[FrameType]) -> None:
-        """A client with a backlog would call back for ever. It will not acknowledge these."""
-        for frame in running:
-            if sightings.is_callback(frame.f_code):
-                self._last_calls.add(frame)
-                self._refused.add(frame.f_code)
-                self._watch.add_every_call(frame.f_code)
 
     def look_on(self) -> list[Task]:
         """For a worker that watches for the drain. Returns its tasks that will never look again."""
@@ -194,12 +184,24 @@ class Loops:
         return [each for stops in self._stops.values() for each in stops.values()]
 
     def _on_line(self, frame: FrameType, line: int) -> None:
-        if frame.f_code in self._refused and frame not in self._last_calls:
-            raise asyncio.CancelledError
+        if self._callbacks.is_new(frame):
+            self._on_new_call(frame)
         for stop in self._stops.get(frame, {}).values():
             if line in stop.loop.head and stop.in_body and self._may_end(stop, frame):
-                self._end(stop, f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}")
+                self._end(stop, _place(frame, line))
             stop.in_body = line in stop.loop.body
+
+    def _on_new_call(self, frame: FrameType) -> None:
+        main, is_safe = self.main, acknowledges(frame.f_code)
+        if is_safe or not main or main.done():
+            self.forced_at = self.forced_at if is_safe else _place(frame, frame.f_lineno)
+            raise asyncio.CancelledError
+        self._callbacks.admit(frame)
+        if not (self._over or main in self._stopped or main in self.busy):
+            self._stopped.add(main)
+            self.stopped_at = stacks.place(main)
+            self._shield_the_others()
+            main.cancel()
 
     def _may_end(self, stop: _Stop, frame: FrameType) -> bool:
         task = stop.task
@@ -257,7 +259,7 @@ class Loops:
         """Let all that was held back happen. One that swallows a cancellation meets another."""
         self._over = True
         self._stopped.update(cancelled)
-        self._outlast = self._stopped | (self._tasks() if self._refused else set())
+        self._outlast = self._stopped | (self._tasks() if self._callbacks.codes else set())
         for task in self._outlast:
             task.add_done_callback(self._unwatch)
         self._unwatch()
@@ -272,3 +274,7 @@ class Loops:
         if all(task.done() for task in self._outlast):
             self._watch.close()
             self._stops.clear()
+
+
+def _place(frame: FrameType, line: int) -> str:
+    return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"

@@ -4,20 +4,18 @@ import ast
 import asyncio
 import linecache
 from collections import deque
-from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from aproc.child.compat import tasks as inside
 from aproc.child.loading.project import Project
-from aproc.child.worker import syntax, turns
+from aproc.child.worker import turns
 from aproc.child.worker.turns import Loop, Place, Spot, Stance
 
 _LOOPS = ("while", "for", "async for")
 _ASLEEP = (asyncio.sleep.__code__, asyncio.Event.wait.__code__)
 _ACCEPTED = {"ServerConnection", "WebSocketServerProtocol", "WebSocketResponse"}  # WebSockets
-_ACKNOWLEDGES = {"ack", "ack_sync", "basic_ack", "xack", "process"}
 
 
 class Sighting(NamedTuple):
@@ -36,7 +34,7 @@ class Sighting(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _tree(filename: str) -> ast.AST | None:
+def tree_of(filename: str) -> ast.AST | None:
     source = "".join(linecache.getlines(filename))
     try:
         return compile(source, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)  # type: ignore[no-any-return,unused-ignore]
@@ -47,7 +45,7 @@ def _tree(filename: str) -> ast.AST | None:
 @lru_cache(maxsize=1024)
 def _place(code: CodeType, filename: str, offset: int, *state: Any) -> Place:
     try:
-        tree, spot = _tree(filename), Spot(*inside.suspension(code, offset), *state)
+        tree, spot = tree_of(filename), Spot(*inside.suspension(code, offset), *state)
         return (
             turns.read_frame(tree, code.co_firstlineno, spot) if tree else Place([], Stance.IN_HAND)
         )
@@ -162,26 +160,6 @@ def sight(
 
 def holds_a_batch(frame: FrameType, loop: Loop) -> bool:
     return any(_length(_resolve(frame, name)) for name in loop.batches)
-
-
-@lru_cache(maxsize=256)
-def is_callback(code: CodeType) -> bool:
-    """Whether its module only hands this function on, as to a client, and never calls it."""
-    nodes: list[ast.AST] = []
-    with suppress(RecursionError):
-        nodes += ast.walk(tree) if (tree := _tree(code.co_filename)) else ()
-    uses = {n for n in nodes if code.co_name in (getattr(n, "id", 0), getattr(n, "attr", 0))}
-    calls = [node for node in nodes if isinstance(node, ast.Call)]
-    indirect = (
-        call for call in calls if syntax.last_name(call.func).endswith(("map", "start_soon"))
-    )
-    called = [*(call.func for call in calls), *(arg for call in indirect for arg in call.args)]
-    return bool(uses) and uses.isdisjoint(called)
-
-
-def acknowledges(code: CodeType) -> bool:
-    """Whether the message of a call that never began would be delivered again."""
-    return not _ACKNOWLEDGES.isdisjoint(code.co_names)
 
 
 def _only_wraps(frame: FrameType) -> bool:
