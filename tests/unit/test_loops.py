@@ -304,7 +304,8 @@ async def test_an_empty_poll_puts_nothing_in_hand_and_a_full_one_does():
     async def worker(ctx, found):
         ctx.ready()
         while True:
-            item = await asyncio.sleep(0, found)
+            if item := await asyncio.sleep(0, found):
+                await asyncio.sleep(0, item)
             await rest()
             print(item)
 

@@ -192,13 +192,14 @@ def _discarded(nodes: Iterable[ast.AST]) -> set[ast.AST]:
 
 
 def _fruitless(nodes: Iterable[ast.AST], filled: frozenset[str]) -> set[ast.AST]:
-    """The awaits whose result has been kept, and is nothing."""
+    """The awaits whose result has been kept and is nothing, and those that would have worked on it."""
     found: set[ast.AST] = set()
+    nodes = list(nodes)
     for node in own_nodes(nodes):
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             if (names := names_in(targets, ast.Store) - {"_"}) and names.isdisjoint(filled):
-                found.add(node.value)
+                found |= {node.value, *(each for each in _discarded(nodes) if uses(each, names))}
     return found
 
 
