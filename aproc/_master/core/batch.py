@@ -183,8 +183,7 @@ class Cron(Batch):
         return f"{datetime.fromtimestamp(self._schedule.next, zone):%Y-%m-%d %H:%M:%S} {zone}"
 
     def _record(self, worker: Worker, run: Run) -> None:
-        counter = "timed_out" if run.timed_out else "failed" if run.exit.failed else "jobs"
-        self.totals.count_a_run(counter, run.took, run.exit.reason)
+        self.totals.count_a_run(run.took, run.exit.reason, run.exit.failed, run.timed_out)
         outlook = (
             f"the next run is at {self._next_in_words()}" if self.is_wanted else "no further run"
         )

@@ -121,8 +121,7 @@ class Elders(BaseGroup):
         if self.settings.cron:
             took = monotonic() - member["born"]
             is_late = word and word.forced and took >= (self.settings.job_timeout or inf)
-            counter = "timed_out" if is_late else "failed" if failed else "jobs"
-            self.totals.count_a_run(counter, took, how if failed else "finished")
+            self.totals.count_a_run(took, how if failed else "finished", failed, bool(is_late))
         if failed:
             self._note_loss(text, bool(word and word.forced))
         return failed

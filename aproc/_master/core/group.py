@@ -64,11 +64,11 @@ class Totals:
         self.live.discard(worker)
         self.past.update(_counts(worker))
 
-    def count_a_run(self, counter: str, seconds: float, outcome: str) -> None:
-        self.past[counter] += 1
+    def count_a_run(self, seconds: float, outcome: str, failed: bool, timed_out: bool) -> None:
+        self.past["timed_out" if timed_out else "failed" if failed else "jobs"] += 1
         self.last_outcome = outcome
         # Times never fall either, so they are kept as the counters are.
-        for key in ("last_run", *["last_success"] * (counter == "jobs")):
+        for key in ("last_run", *["last_success"] * (not failed)):
             self.past[key] = int(time.time())
         self.past[f"bucket {board.bucket_of(seconds) - board.BUCKETS.start}"] += 1
         self.past["microseconds"] += int(seconds * 1e6)

@@ -32,6 +32,7 @@ class Watcher:
             self._watched = places, files
             self._over.set()
             self._over = asyncio.Event()
+            self._tasks = [task for task in self._tasks if not task.done()]
             self._tasks.append(asyncio.create_task(self._watch(places, files, self._over)))
 
     async def close(self) -> None:

@@ -19,7 +19,7 @@ from aproc.child.worker.stacks import is_machinery
 _NOT_INPUT = ("/proc/", "/sys/", "/dev/")
 
 
-def _patches() -> object:
+def _patches() -> tuple[object, set[str], object]:
     return conditions.patches(), conditions.hooks(), conditions.blocked()
 
 
@@ -70,8 +70,7 @@ class Recorder:
 
     def _load_outermost(self, spec: ModuleSpec, load: Callable[[ModuleSpec], Any]) -> Any:
         # The template cannot repeat a patch, so what comes after one is for each worker to import.
-        self._patched |= _patches() != self._patches
-        hooks = conditions.hooks()
+        self._patched |= (before := _patches()) != self._patches
         under = None if self._patched else Surroundings.now().against(self._base)
         self._tell(Importing(spec.name, under, self._is_direct()))
         self._open = report = Imported([], [], [], [])
@@ -80,7 +79,7 @@ class Recorder:
             return load(spec)
         finally:
             self._patches = _patches()  # a library's own patches, it can
-            report.hooks.extend(conditions.hooks() - hooks)
+            report.hooks.extend(self._patches[1] - before[1])
             self._tell(report)
 
     def _is_direct(self) -> bool:

@@ -191,10 +191,9 @@ def _discarded(nodes: Iterable[ast.AST]) -> set[ast.AST]:
     return {node.value for node in own_nodes(nodes) if isinstance(node, ast.Expr)}
 
 
-def _fruitless(nodes: Iterable[ast.AST], filled: frozenset[str]) -> set[ast.AST]:
-    """The awaits whose result has been kept and is nothing, and those that would have worked on it."""
+def _fruitless(nodes: list[ast.AST], filled: frozenset[str]) -> set[ast.AST]:
+    """The awaits whose result is nothing, and those that would have worked on it."""
     found: set[ast.AST] = set()
-    nodes = list(nodes)
     for node in own_nodes(nodes):
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
