@@ -241,6 +241,34 @@ def send(text): logging.getLogger("shop").info(text)
         def stop(): scheduler.shutdown()
         """,
     ),
+    "beartype": Case(
+        "beartype.claw",
+        """
+        import checked.sums
+        def same():
+            try:
+                return checked.sums.twice("x")
+            except Exception as error:
+                return type(error).__name__
+        """,
+        expect="BeartypeCallHintParamViolation",
+        files={
+            "checked/__init__.py": "from beartype.claw import beartype_this_package\nbeartype_this_package()",
+            "checked/sums.py": "def twice(n: int): return n * 2",
+        },
+    ),
+    "wrapt-when-imported": Case(
+        "wrapt flask",
+        """
+        import wrapt
+        @wrapt.when_imported("werkzeug.utils")
+        def patch(module): wrapt.wrap_function_wrapper(module, "redirect", lambda *_: "patched")
+        import flask
+        def same(): return flask.redirect("/")
+        """,
+        expect="patched",
+        left="flask",
+    ),
     "faker": Case(
         "faker faker.providers.person.en_US",
         """
