@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from redis.asyncio import Redis, Sentinel
+from redis.asyncio import ConnectionPool, Redis, Sentinel
 from redis.exceptions import RedisError
 
 
@@ -24,6 +24,15 @@ def connect(url: str, **options: Any) -> Redis:
     user, password = (each and unquote(each) for each in (parts.username, parts.password))
     options |= {"username": user or None, "password": password, "db": int(db or 0)}
     return sentinels.master_for(unquote(service), **options)  # type: ignore[no-any-return]
+
+
+def twin(client: Redis, url: str | None) -> Redis:
+    """A client of the same server, with connections of its own."""
+    if url:
+        return connect(url)
+    pool = client.connection_pool
+    options = {"connection_class": pool.connection_class, **pool.connection_kwargs}
+    return Redis(connection_pool=ConnectionPool(**options))
 
 
 async def hang_up(client: Redis) -> None:

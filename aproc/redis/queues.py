@@ -2,12 +2,15 @@
 
 import asyncio
 import hashlib
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
+from weakref import WeakSet
 
 import redis
 from redis.asyncio import Redis
@@ -16,7 +19,7 @@ from redis.exceptions import NoScriptError, ResponseError
 
 from aproc._config import values
 from aproc._extras import check_version
-from aproc._redis import connect
+from aproc._redis import connect, hang_up, twin
 from aproc.child.worker.consuming import awaitable
 from aproc.errors import AprocError
 from aproc.redis import primitives, scripts
@@ -93,7 +96,10 @@ class Queue(ABC, Generic[Data]):
         keys += [self.prefix + key for key in scripts.KEYS]
         encoder = self.client.get_encoder()  # type: ignore[no-untyped-call]
         encode, self._decode = encoder.encode, encoder.decode if encoder.decode_responses else None
+        self._url = client if isinstance(client, str) else None
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._visitors: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
+        self._settling = threading.Lock()
         self._preamble = [encode(word) for word in (len(keys), *keys, group)]
         self._digests = {
             step: hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
@@ -114,6 +120,7 @@ class Queue(ABC, Generic[Data]):
         A plain function runs on one of `concurrency` threads. `handle` may raise `aproc.Retry` or
         `aproc.Reject`. `timeout` and `on_error` are those of `ctx.consume`.
         """
+        self._settle(insist=True)
         with awaitable(ctx._internals, handle, concurrency) as run:
             await Session(self, ctx, run, on_error).run(concurrency, timeout)
 
@@ -153,18 +160,33 @@ class Queue(ABC, Generic[Data]):
             kind = type(self).__name__
             raise AprocError(f"the Redis key {self.name} does not hold a {kind}") from None
 
-    def _settle(self) -> None:
-        """Connections belong to a loop, and each of a user's tests has a new one."""
-        if (loop := asyncio.get_running_loop()) is not self._loop:
-            if self._loop:
-                self.client.connection_pool.reset()  # type: ignore[no-untyped-call]
-            self._loop = loop
+    def _settle(self, insist: bool = False) -> bool:
+        """Whether this loop may use the client, whose connections belong to one loop at a time.
 
-    async def _command(self, *words: object) -> Any:
-        self._settle()
-        async with asyncio.timeout(_ANSWER):
-            # Undecoded, or one item that is not text would fail every read that includes it.
-            return await self.client.execute_command(*words, **{NEVER_DECODE: True})  # type: ignore[no-untyped-call]
+        A loop gets it at its second call, since sync code makes a new loop for each.
+        """
+        if (loop := asyncio.get_running_loop()) is self._loop:
+            return True
+        with self._settling:
+            is_free = not self._loop or self._loop.is_closed()
+            if insist or (is_free and loop in self._visitors):
+                if self._loop:
+                    self.client.connection_pool.reset()  # type: ignore[no-untyped-call]
+                self._loop = loop
+            self._visitors.add(loop)
+            return loop is self._loop
+
+    async def _command(self, *words: object, after: Sequence[object] = ()) -> Any:
+        """The reply is undecoded, or one item that is not text would fail every read."""
+        client = self.client if self._settle() else twin(self.client, self._url)
+        try:
+            async with asyncio.timeout(_ANSWER):
+                if after:
+                    await client.execute_command(*after)  # type: ignore[no-untyped-call]
+                return await client.execute_command(*words, **{NEVER_DECODE: True})  # type: ignore[no-untyped-call]
+        finally:
+            if client is not self.client:
+                await hang_up(client)
 
     async def _block(self, *words: Any) -> None:
         """Send a blocking command with its reply off, or every idle consumer would get the item."""
@@ -218,13 +240,14 @@ class Stream(Queue[dict[Any, Any]]):
         """Add an item, as XADD does, and return its id."""
         if not isinstance(fields, Mapping):
             raise TypeError(f"a stream's item is a dict of fields, not {type(fields).__name__}")
-        self._settle()
+        if not fields:
+            raise ValueError("a stream's item must have at least one field")
+        mark: Sequence[object] = ()
         if monotonic() >= self._mark_at:  # for its consumers, who may be told nothing else
-            given = self.retention is not None
             kept_for = int(1000 * (_RETENTION if self.retention is None else self.retention))
-            await self.client.set(self._retention_key, kept_for, nx=not given)
-            self._mark_at = monotonic() + 60
-        id = await self.client.xadd(self.name, dict(fields))
+            mark = "SET", self._retention_key, kept_for, *["NX"] * (self.retention is None)
+        id = await self._command("XADD", self.name, "*", *chain(*fields.items()), after=mark)
+        self._mark_at = monotonic() + 60 if mark else self._mark_at
         return id if isinstance(id, str) else str(id.decode())
 
     async def _wait(self, position: bytes) -> None:

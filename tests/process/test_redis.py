@@ -302,3 +302,22 @@ def test_the_log_says_once_that_an_untrimmed_stream_is_large(lab, redis_server):
     lab.noted("item")
     assert master.stop() == 0 and master.log.count("retention") == 1
     assert client.xlen("history") == 100_001
+
+
+@KINDS
+@pytest.mark.parametrize("by_url", [True, False])
+async def test_plain_handlers_can_put_from_their_threads(redis_server, kind, by_url):
+    client = redis_server.url if by_url else Redis.from_url(redis_server.url)
+    queue, seen = getattr(aproc.redis, kind)(client, "jobs"), []
+    fill(redis_server, kind, range(50))
+
+    def handle(item):
+        seen.append(n := int(item.data[b"n"] if kind == "Stream" else item.data))
+        if n < 50:
+            asyncio.run(queue.put({"n": n + 50} if kind == "Stream" else str(n + 50)))
+
+    async with run_worker(lambda ctx: queue.consume(ctx, handle, concurrency=4)):
+        await eventually(lambda: len(seen) >= 100)
+    await queue.client.aclose()
+    assert sorted(seen) == list(range(100))
+    await eventually(lambda: redis_server.client.info()["connected_clients"] <= 2)
