@@ -247,6 +247,36 @@ async def flushed_by_another(ctx, broker):
     await asyncio.gather((service := Service(broker)).only_gather(), service.flush_now_and_then())
 
 
+async def borrowing(pool, broker):
+    connection = await pool.get()
+    try:
+        return await broker.pop()
+    finally:
+        pool.put_nowait(connection)
+
+
+async def pooled(ctx, broker):
+    (pool := asyncio.Queue()).put_nowait("a connection")
+    while True:
+        item = await borrowing(pool, broker)
+        await broker.deliver(item)
+
+
+class Rememberer:
+    history = ()
+
+    async def run(self, broker):
+        self.history = []
+        while True:
+            self.history.append(await broker.pop())
+            self.history = self.history[-3:]
+            await deliver_all(broker, self.history[-1:])
+
+
+async def remembering(ctx, broker):
+    await Rememberer().run(broker)
+
+
 async def nothing_urgent():
     await asyncio.sleep(0)
 
@@ -260,7 +290,7 @@ async def second_choice(ctx, broker):
 
 
 SHAPES = [wrapped_queue, guarded_queue, polled_queue, buffering, flushed_by_another, second_choice]
-SHAPES += [batching, accumulating, pausing_first]
+SHAPES += [remembering, batching, accumulating, pausing_first]
 SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
 SHAPES += [side_by_side, in_the_background, dispatching, pipeline]
 
@@ -278,7 +308,7 @@ def ready(shape):
     return worker
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.__name__)
+@pytest.mark.parametrize("shape", [*SHAPES, pooled], ids=lambda shape: shape.__name__)
 async def test_a_busy_loop_finishes_its_turn_and_takes_no_other(shape):
     chance = random.Random(1)
     for _ in range(3 if shape is pipeline or "queue" in shape.__name__ else 12):
@@ -314,6 +344,30 @@ async def test_an_empty_poll_puts_nothing_in_hand_and_a_full_one_does():
         async with run_worker(worker, args=[found]):
             await asyncio.sleep(0.01)
         assert len(done) == bool(found)
+
+
+async def test_a_flusher_is_woken_and_its_write_is_waited_for():
+    rows, written = [], []
+
+    async def write(batch):
+        await asyncio.sleep(0.5)
+        written.extend(batch)
+
+    async def flusher():
+        while True:
+            await asyncio.sleep(600)
+            batch = rows.copy()
+            rows.clear()
+            await write(batch)
+
+    async def worker(ctx):
+        rows.append(1)
+        ctx.ready()
+        await flusher()
+
+    async with run_worker(worker, grace=30):
+        pass
+    assert written == [1]
 
 
 async def retrying(broker, item):

@@ -78,6 +78,10 @@ def is_about_to_run(task: asyncio.Task[Any]) -> bool:
     return waiter is None or waiter.done()
 
 
+def wake(sleeper: asyncio.Task[Any]) -> None:
+    sleeper._fut_waiter.set_result(None)  # type: ignore[attr-defined]
+
+
 def when_any_wakes(tasks: Iterable[asyncio.Task[Any]], callback: Callable[[], object]) -> None:
     """Call back once, as soon as one of these has got what it awaits."""
     waiters = [task._fut_waiter for task in tasks]  # type: ignore[attr-defined]

@@ -137,6 +137,8 @@ class Loops:
         self.busy = []
         for task, seen in (sighted := self._sight_others()).items():
             self._arm(task, seen, hurried)
+            if seen.oversleeps and self._has_waited(task, seen):
+                inside.wake(task)
             if task in with_jobs or seen.stance is Stance.IN_HAND:
                 self.busy.append(task)
                 continue

@@ -15,6 +15,7 @@ from aproc.child.worker.turns import Loop, Place, Spot, Stance
 
 _LOOPS = ("while", "for", "async for")
 _ASLEEP = (asyncio.sleep.__code__, asyncio.Event.wait.__code__)
+_IN_MEMORY = ("Queue.get", "MemoryObjectReceiveStream.receive")
 _ACCEPTED = {"ServerConnection", "WebSocketServerProtocol", "WebSocketResponse"}  # WebSockets
 
 
@@ -31,6 +32,7 @@ class Sighting(NamedTuple):
     entry: FrameType  # the outermost that is the project's
     awaits_an_event: bool = False
     is_fed: bool = False  # it works off what others have put in memory
+    oversleeps: bool = False  # and is asleep until it is time to
 
 
 @lru_cache(maxsize=64)
@@ -64,7 +66,7 @@ def _place_as_it_stands(frame: FrameType, is_asleep: bool) -> Place:
 
 
 def _is_nothing(value: object) -> bool:
-    return value is None or (type(value) in (list, tuple, dict) and not value)
+    return value is None or (type(value) in (list, tuple) and not value)
 
 
 def _is_own(frame: FrameType, project: Project) -> bool:
@@ -136,26 +138,20 @@ def sight(
         stance = Stance.RESTING
     if stance is Stance.SETTING_UP and last.f_code.co_name == "acquire":  # a semaphore or a limiter
         stance = Stance.WAITING
-    if backlogs and not stops and stance is Stance.WAITING:  # no item can be on its way
-        stance = Stance.RESTING
+    flushes = any(loop.inboxes for _, loop in loops) and bool(backlogs)
+    if flushes and last.f_code is not asyncio.sleep.__code__:
+        stance = Stance.IN_HAND
+    elif backlogs and stance is Stance.WAITING and last.f_code.co_qualname in _IN_MEMORY:
+        stance = Stance.RESTING  # no item can be on its way
     if any(backlogs) or any(holds_a_batch(*each) for each in loops):
         stance = Stance.IN_HAND
     iterates = any(loop.kind == "async for" and loop.stance is Stance.WAITING for _, loop in loops)
     blind = iterates and (loops[-1][1].kind == "async for" or loops[-1][1].endless)
     handlers = frozenset[str]().union(*(place.handlers for place in places))
     blind &= stance is Stance.WAITING
-    return Sighting(
-        stance,
-        stops,
-        loops,
-        awaiting,
-        blind,
-        handlers,
-        root,
-        entry,
-        last.f_code is _ASLEEP[1],
-        bool(backlogs),
-    )
+    oversleeps = flushes and any(backlogs) and last.f_code is asyncio.sleep.__code__
+    marks = last.f_code is asyncio.Event.wait.__code__, bool(backlogs), oversleeps
+    return Sighting(stance, stops, loops, awaiting, blind, handlers, root, entry, *marks)
 
 
 def holds_a_batch(frame: FrameType, loop: Loop) -> bool:

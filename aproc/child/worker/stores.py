@@ -6,12 +6,15 @@ is as the loop's own function would write it. Calls are followed one step, withi
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from aproc.child.worker.syntax import (
     ON_OTHERS,
     AnyLoop,
     called,
     callee_of,
+    coroutines_in,
+    discarded_in,
     dotted,
     end_of,
     names_in,
@@ -26,24 +29,31 @@ Name = tuple[str, ...]
 _ADDS = ("append", "extend", "add")
 
 
-def sources(first: ast.AST, tree: ast.AST) -> tuple[Name, ...]:
-    """What a loop's `first` await, or its `async for`, takes from."""
-    found = [callee_of(first)[:-1] or dotted(getattr(first, "iter", first))]
+def sources(first: ast.AST, body: Sequence[ast.AST], tree: ast.AST) -> tuple[Name, ...]:
+    """What a loop's `first` await, or its `async for`, takes items from."""
+    found = [_source(first, body)]
     for function, owner in _callees([callee_of(first)], tree):
-        found += [_renamed(callee_of(each)[:-1], owner) for each in waits_in(function.body)[:1]]
+        found += [_renamed(_source(w, function.body), owner) for w in waits_in(function.body)[:1]]
     return tuple(filter(None, found))
+
+
+def _source(wait: ast.AST, body: Sequence[ast.AST]) -> Name:
+    """A token is not looked at, and what is borrowed from a pool is put back."""
+    name = callee_of(wait)[:-1] or dotted(getattr(wait, "iter", wait))
+    endings = [each for node in own_nodes(body) for each in getattr(node, "finalbody", ())]
+    is_a_pool = not {(*name, "put"), (*name, "put_nowait")}.isdisjoint(_calls(endings))
+    return () if is_a_pool or wait in discarded_in(body) else name
 
 
 def batches(loop: AnyLoop, function: ast.AsyncFunctionDef, tree: ast.AST) -> dict[Name, bool]:
     """The lists that it works off now and then, each with whether it also fills that itself."""
     found: dict[Name, bool] = {(name,): True for name in _local_batches(loop, function)}
-    filled = {name[-1] for name in _filled(ast.walk(tree))}
     steps = [(function, parts_of(loop), ())]
     steps += [(f, f.body, owner) for f, owner in _callees(_calls(parts_of(loop)), tree)]  # type: ignore[misc]
     fills = {_renamed(name, by) for _, body, by in steps for name in _filled(own_nodes(body))}
     for within, body, owner in steps:
         for name in _flushed(body) - _locals(within):
-            if name[-1] in filled:
+            if name[-1] in _ever_filled(tree):
                 found[name := _renamed(name, owner)] = name in fills
     saved = _used_on_the_way_out(tree) if found else ()
     return {name: is_filled for name, is_filled in found.items() if name[-1] not in saved}
@@ -60,7 +70,7 @@ def _local_batches(loop: AnyLoop, function: ast.AsyncFunctionDef) -> Iterator[st
             ]
             is_used = any(uses(each, {name}) for each in _work(function.body))
             is_emptied = any(
-                name in names_in(each.body, ast.Store)
+                any((name,) in _emptied(inner) for inner in own_nodes(each.body))
                 if isinstance(each, AnyLoop)
                 else callee_of(each) == (name, "clear")
                 for each in own_nodes(function.body)
@@ -87,14 +97,34 @@ def _filled(nodes: Iterable[ast.AST]) -> set[Name]:
     return {name[:-1] for name in names if len(name) > 1 and name[-1] in _ADDS}
 
 
+@lru_cache(maxsize=64)
+def _ever_filled(tree: ast.AST) -> set[str]:
+    return {name[-1] for name in _filled(ast.walk(tree))}
+
+
 def _flushed(body: Sequence[ast.AST]) -> set[Name]:
-    """The names that this code empties, and gives to an await as they were or as a copy."""
-    given = _all_names([each for each in _work(body) if isinstance(each, ast.Await)], ast.Load)
-    for each in own_nodes(body):
-        if isinstance(each, ast.Assign) and given & _all_names(each.targets, ast.Store):
-            given |= _all_names([each.value], ast.Load)
-    cleared = {name[:-1] for name in _calls(body) if name[-1:] == ("clear",)}
-    return given & (cleared | _all_names(body, ast.Store))
+    """The names that a block of this code empties, and gives to an await, perhaps as a copy."""
+    found: set[Name] = set()
+    inner = (getattr(each, field, None) for each in own_nodes(body) for field in ("body", "orelse"))
+    for block in (body, *(each for each in inner if isinstance(each, list))):
+        if emptied := {name for each in block for name in _emptied(each)}:
+            given = _all_names([w for w in _work(block) if isinstance(w, ast.Await)], ast.Load)
+            for each in own_nodes(block):
+                if isinstance(each, ast.Assign) and given & _all_names(each.targets, ast.Store):
+                    given |= _all_names([each.value], ast.Load)
+            found |= given & emptied
+    return found
+
+
+def _emptied(statement: ast.AST) -> Iterator[Name]:
+    if isinstance(statement, ast.Expr) and called(statement) == "clear":
+        yield callee_of(statement)[:-1]
+    elif isinstance(statement, ast.Assign):
+        sides = statement.targets[0], statement.value
+        are_tuples = all(isinstance(side, ast.Tuple) for side in sides)
+        for target, value in zip(*(s.elts for s in sides), strict=False) if are_tuples else [sides]:  # type: ignore[attr-defined]
+            if not getattr(value, "elts", True) or not getattr(value, "args", True):
+                yield dotted(target)
 
 
 def _locals(function: ast.AsyncFunctionDef) -> set[Name]:
@@ -107,8 +137,8 @@ def _locals(function: ast.AsyncFunctionDef) -> set[Name]:
 def _callees(calls: Iterable[Name], tree: ast.AST) -> Iterator[tuple[ast.AsyncFunctionDef, Name]]:
     """The module's own functions among these, each with what its `self` stands for."""
     owners = {name[-1]: name[:-1] for name in calls if name}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.AsyncFunctionDef) and node.name in owners:
+    for node in coroutines_in(tree):
+        if node.name in owners:
             yield node, owners[node.name]
 
 
@@ -116,6 +146,7 @@ def _renamed(name: Name, owner: Name) -> Name:
     return (*owner, *name[1:]) if name[:1] == ("self",) and owner else name
 
 
+@lru_cache(maxsize=64)
 def _used_on_the_way_out(tree: ast.AST) -> set[str]:
     """A `finally` or an `__aexit__` that knows of a batch will see to it."""
     body: list[ast.AST] = [s for each in ast.walk(tree) for s in getattr(each, "finalbody", ())]

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 ON_OTHERS = re.compile("^(run|start|consume|wait|gather|join)", re.IGNORECASE)  # it waits on them
 
@@ -91,3 +92,13 @@ def parts_of(level: ast.AST) -> list[ast.AST]:
     """What runs in each turn of a loop, or each call of a function."""
     head = [getattr(level, field) for field in ("test", "target") if hasattr(level, field)]
     return [*head, *level.body]  # type: ignore[attr-defined]
+
+
+def discarded_in(nodes: Iterable[ast.AST]) -> set[ast.AST]:
+    """The awaits whose result is not used, and so is no item."""
+    return {node.value for node in own_nodes(nodes) if isinstance(node, ast.Expr)}
+
+
+@lru_cache(maxsize=64)
+def coroutines_in(tree: ast.AST) -> list[ast.AsyncFunctionDef]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.AsyncFunctionDef)]

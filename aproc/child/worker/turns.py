@@ -21,6 +21,8 @@ from aproc.child.worker.syntax import (
     Scope,
     called,
     callee_of,
+    coroutines_in,
+    discarded_in,
     end_of,
     last_name,
     names_in,
@@ -101,9 +103,8 @@ def read_frame(tree: ast.AST, first_line: int, spot: Spot) -> Place:
     """`first_line` is that of the frame's function."""
     functions = [
         node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.AsyncFunctionDef)
-        and (node.decorator_list[0] if node.decorator_list else node).lineno == first_line
+        for node in coroutines_in(tree)
+        if (node.decorator_list[0] if node.decorator_list else node).lineno == first_line
     ]
     if not functions:  # a comprehension, which is a part of some other turn
         return Place([], Stance.IN_HAND)
@@ -186,19 +187,16 @@ def _sets_up(node: ast.AST) -> bool:
     return bool(_SET_UP.search(name)) and not _TAKES.search(name)
 
 
-def _discarded(nodes: Iterable[ast.AST]) -> set[ast.AST]:
-    """The awaits whose result is not used, and so is no item."""
-    return {node.value for node in own_nodes(nodes) if isinstance(node, ast.Expr)}
-
-
 def _fruitless(nodes: list[ast.AST], filled: frozenset[str]) -> set[ast.AST]:
     """The awaits whose result is nothing, and those that would have worked on it."""
     found: set[ast.AST] = set()
+    calls = (callee_of(each) for each in own_nodes(nodes) if isinstance(each, ast.Call))
+    filled |= {name[0] for name in calls if name and name[-1].startswith(("pop", "clear"))}
     for node in own_nodes(nodes):
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             if (names := names_in(targets, ast.Store) - {"_"}) and names.isdisjoint(filled):
-                found |= {node.value, *(each for each in _discarded(nodes) if uses(each, names))}
+                found |= {node.value, *(each for each in discarded_in(nodes) if uses(each, names))}
     return found
 
 
@@ -227,7 +225,7 @@ def _stance(level: ast.AST, goal: ast.AST, path: list[ast.AST], spot: Spot) -> S
     parts, is_loop = parts_of(level), isinstance(goal, AnyLoop)
     within = set(own_nodes([operand_of(goal)])) if not isinstance(goal, ast.While) else set()
     before = [each for each in waits_in(parts) if end_of(each) < end_of(goal) or each in within]
-    discarded = _discarded(parts)
+    discarded = discarded_in(parts)
     if goal not in discarded and _TAKES.search(called(goal)):
         before = [each for each in before if each not in discarded]
     if spot.filled is not None and (spot.is_asleep or _TAKES.search(called(goal))):
@@ -294,18 +292,21 @@ def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef, tree: a
     first, last = node.body[0].lineno, node.body[-1].end_lineno or 0
     always = isinstance(node, ast.While) and isinstance(node.test, ast.Constant) and node.test.value
     waits = waits_in(parts_of(node)) if isinstance(node, ast.While) else []
-    sources = stores.sources(next((each for each in waits if not _sets_up(each)), node), tree)
+    sources = stores.sources(
+        next((each for each in waits if not _sets_up(each)), node), parts_of(node), tree
+    )
     endless = bool(always) and not _can_leave(node.body)
     work = [each for each in waits_in(parts_of(node)) if called(each) != "sleep"]
     sets_up = bool(work) and all(map(_sets_up, work)) and not isinstance(node, ast.AsyncFor)
     head, body = range(node.lineno, first), range(first, last + 1)
-    ticks = len(work) < len(waits) and _discarded(node.body).issuperset(waits)
+    ticks = len(work) < len(waits) and discarded_in(node.body).issuperset(waits)
     sets_up &= not endless
     spawns = any(called(each) in _SPAWNS for each in own_nodes(node.body))
     found = stores.batches(node, function, tree)
     batches, inboxes = (
         tuple(name for name in found if found[name] is own) for own in (True, False)
     )
+    inboxes = inboxes if ticks else ()  # or else it has items of its own to stop taking
     return Loop(
         kind, head, body, endless, stance, sources, sets_up, ticks, spawns, batches, inboxes
     )
