@@ -232,7 +232,11 @@ class Shop:
         return Counter(match[1] for match in found if match)
 
     def caught_up(self):
-        """Wait for the receipts of the orders so far, and for the tasks that failed."""
+        """Wait for the receipts of the orders so far, and for the tasks that failed.
+
+        One more order shows that Celery has done its import, so that the files may be edited.
+        """
+        self.order()
         wanted = set(self.orders)
         failing = {email for email in wanted if email.startswith("celery")}
         until(lambda: not wanted - failing - set(self.receipts()), PATIENCE)
@@ -274,6 +278,7 @@ def test_nothing_is_lost_through_good_and_bad_deploys(lab, shop):
     assert shop.master.group("web")["preload"] == "libraries"
     with Load(shop.customer, threads=2):
         shop.fail_everywhere()
+        shop.caught_up()
 
         # A good deploy, whose code cannot run without its migration.
         add = 'AddField("order", "note", models.TextField(null=True))'
