@@ -325,3 +325,20 @@ def test_which_jobs_get_the_context(lab, parameters, words, got):
     shown = "*(v if type(v) is str else type(v).__name__ for v in locals().values())"
     lab.app(f"def job({parameters}): print({shown})")
     assert lab.aproc("once", "app:job", *words).stdout == got + "\n"
+
+
+@pytest.mark.parametrize("function", ["bare", "with_argv", "typed"])
+def test_a_script_parses_its_own_arguments(lab, function):
+    lab.app("""
+        import argparse, typer
+        def with_argv(argv=None):
+            (parser := argparse.ArgumentParser()).add_argument("--days", type=int)
+            print(parser.parse_args(argv).days + 1)
+        def bare():
+            with_argv()
+        @(typed := typer.Typer()).command()
+        def _(days: int = 0):
+            print(days + 1)
+    """)
+    result = lab.aproc("once", f"app:{function}", "--", "--days", 3)
+    assert (result.returncode, result.stdout) == (0, "4\n")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from aproc._functions import is_async
+from aproc._functions import is_async, takes
 from aproc.child.plan import Entry, Plan
 from aproc.child.runners import function as functions
 from aproc.child.worker.internals import Internals
@@ -14,7 +14,9 @@ from aproc.errors import AprocError, SettingsError
 
 def load(plan: Plan) -> Entry:
     function, args = functions.find(plan), functions.arguments(plan)
-    wanted = _wants_context(function)
+    is_a_command = _is_a_command(function)
+    wanted = not is_a_command and _wants_context(function)
+    args = () if is_a_command else args
     try:
         functions.check_shape(plan.settings.job, function, wanted, len(args))
     except AprocError as error:
@@ -27,6 +29,18 @@ def load(plan: Plan) -> Entry:
         return await call(internals)
 
     return call_in_loop if is_async(function) and not _is_plain_wrapper(function) else call
+
+
+def _is_a_command(function: Callable[..., Any]) -> bool:
+    """Whether it reads `sys.argv` itself, as the `main` of a script does."""
+    if any(base.__module__.startswith(("click.", "typer.")) for base in type(function).__mro__):
+        return True
+    if not inspect.isfunction(function := inspect.unwrap(function)):
+        return False
+    code, parses = function.__code__, {"argv", "argparse", "ArgumentParser", "parse_args"}
+    if code.co_argcount or code.co_flags & inspect.CO_VARARGS:
+        return code.co_varnames[: code.co_argcount] == ("argv",) and takes(function, 0)
+    return not parses.isdisjoint([*code.co_names, *function.__globals__])
 
 
 def _is_plain_wrapper(function: Callable[..., Any]) -> bool:
