@@ -321,3 +321,23 @@ async def test_plain_handlers_can_put_from_their_threads(redis_server, kind, by_
     await queue.client.aclose()
     assert sorted(seen) == list(range(100))
     await eventually(lambda: redis_server.client.info()["connected_clients"] <= 2)
+
+
+def test_a_connection_that_django_has_lost_fails_one_item_and_not_the_rest(lab):
+    lab.app("""
+        from django.conf import settings
+        from django.db import connection
+        settings.configure(DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "db"}})
+        def handle(item):
+            connection.cursor().execute("SELECT 1")
+            note("done", item=item)
+            if item == 0:
+                connection.connection.close()
+        async def items():
+            for item in range(5):
+                yield item
+        async def worker(ctx):
+            await ctx.consume(items(), handle)
+    """)
+    assert lab.aproc("run", "app:worker", "-n", 1).returncode == 0
+    assert [note.item for note in lab.notes("done")] == [0, 2, 3, 4]

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import sys
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Sequence, Set
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from inspect import isawaitable
 from time import monotonic
 from traceback import walk_tb
@@ -72,9 +72,17 @@ def awaitable(
         return
     threads, makes_coroutines = Threads(internals, concurrency), False
 
+    def on_a_thread(item: T) -> object:
+        try:
+            return handle(item)
+        except Exception:  # Django would keep a broken connection for as long as the thread lives
+            with suppress(Exception):
+                sys.modules["django.db"].close_old_connections()
+            raise
+
     async def run(item: T) -> None:
         nonlocal makes_coroutines
-        result = handle(item) if makes_coroutines else await threads.call(handle, item)
+        result = handle(item) if makes_coroutines else await threads.call(on_a_thread, item)
         if isawaitable(result):
             makes_coroutines = True
             await result
