@@ -52,6 +52,13 @@ def test_an_alert_needs_lasting_trouble_and_is_followed_by_recovery():
     }
 
 
+def test_a_dead_letter_is_told_of_while_the_backlog_is_and_a_successor_tells_of_the_end():
+    alarm = rules.Alarm("push", firing=True)
+    readings = [(0, 500, 0), (70, 500, 0), (71, 500, 1), (72, 500, 2), (200, 0, 2)]
+    alerts = [alarm.observe(ALERT, backlog, at, dead) for at, backlog, dead in readings]
+    assert [alert and alert.firing for alert in alerts] == [None, None, True, None, False]
+
+
 def _ticks(schedule, moments):
     return [tick for now in moments if (tick := schedule.due(now)) is not None]
 

@@ -35,7 +35,8 @@ class Probe:
         self._pause: Timer | None = None
         self._failures = 0
         self._scaler = rules.Scaler()
-        self._alarm = rules.Alarm(group.name, group.totals.past["dead"])
+        past = group.totals.past  # which a restart keeps
+        self._alarm = rules.Alarm(group.name, past["dead"], bool(past["firing"]))
         self._unsent: deque[messages.Page] = deque(maxlen=10)
         self._failing = False
         self._wanted: int | None = None
@@ -96,6 +97,7 @@ class Probe:
                 self._wanted = wanted
         dead = group.totals.read()["dead"] if settings.alert else 0
         if settings.alert and (alert := self._alarm.observe(settings.alert, reading, now, dead)):
+            group.totals.past["firing"] = int(alert.firing)
             log.log(logging.WARNING if alert.firing else logging.INFO, "%s", alert)
             group.runtime.events.emit("alert", group.name, alert.message)
             self._unsent.append(messages.Page(alert.group, alert.firing, alert.backlog, str(alert)))

@@ -105,14 +105,14 @@ class Scaler:
 
 
 class Alarm:
-    """One alert when trouble has lasted, and one when it is over."""
+    """One alert when trouble has lasted, one for a run of dead letters, and one when it is over."""
 
-    def __init__(self, group: str, dead: int = 0) -> None:
+    def __init__(self, group: str, dead: int = 0, firing: bool = False) -> None:
         self._dead = dead
         self._buried_at = -math.inf
         self._group = group
         self._since: float | None = None
-        self._firing = False
+        self._firing = firing
 
     def observe(
         self, rule: dict[str, Any], reading: int | str, now: float, dead: int = 0
@@ -120,10 +120,12 @@ class Alarm:
         """`reading` is the backlog, or why the probe failed. `dead` counts the dead letters."""
         backlog = reading if isinstance(reading, int) else None
         buried, self._dead = dead - self._dead, dead
+        is_known = now - self._buried_at <= rule["for"]
         self._buried_at = now if buried > 0 else self._buried_at
-        if now - self._buried_at <= rule["for"]:
-            if self._firing:
-                return None
+        if is_known:
+            return None
+        if buried > 0:
+            self._firing = False  # so that this is told, whatever else is wrong
             text = f"{plural(buried, 'item')} went to the dead letters"
         elif backlog is not None and backlog <= rule["above"]:
             self._since = None
