@@ -23,7 +23,7 @@ from aproc._redis import connect, hang_up, twin
 from aproc.child.worker.consuming import awaitable
 from aproc.errors import AprocError
 from aproc.redis import primitives, scripts
-from aproc.redis.session import Item, Session
+from aproc.redis.session import Item, Session, lenient
 
 if TYPE_CHECKING:
     from aproc.child.worker.context import Context
@@ -54,11 +54,6 @@ class QueueKeywords(TypedDict, total=False):
     max_attempts: int
     retry_delay: float | str
     dead_after: float | str
-
-
-def _lenient(data: bytes) -> str:
-    """An item may be dead for the very reason that it is not text."""
-    return data.decode(errors="backslashreplace")
 
 
 class Queue(ABC, Generic[Data]):
@@ -138,8 +133,8 @@ class Queue(ABC, Generic[Data]):
         while cursor != b"" and len(found) < limit:
             cursor, page = await self._step("", "dead", cursor or "", _PAGE, 0)
             for id, body, error in page:
-                data = self._data(body, self._decode and _lenient)
-                found.append(DeadLetter(id.decode(), data, _lenient(error)))
+                data = self._data(body, self._decode and lenient)
+                found.append(DeadLetter(id.decode(), data, lenient(error)))
         return found[:limit]
 
     async def replay(self) -> int:

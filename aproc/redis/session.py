@@ -59,6 +59,11 @@ class Item(Generic[Data]):
     """Which delivery this is, from 1."""
 
 
+def lenient(data: bytes) -> str:
+    """An item may be dead for the very reason that it is not text."""
+    return data.decode(errors="backslashreplace")
+
+
 class Session(Generic[Data]):
     """One call of `consume`."""
 
@@ -174,7 +179,11 @@ class Session(Generic[Data]):
         return [self._suspects.popleft()]
 
     async def _work(self, item: Item[Any]) -> None:
-        item.data = self._queue._data(item.data, self._queue._decode)
+        try:
+            item.data = self._queue._data(item.data, self._queue._decode)
+        except UnicodeDecodeError as error:  # which no retry would cure
+            item.data = self._queue._data(item.data, lenient)
+            raise Reject(f"it is not text: {error}") from None
         try:
             await self._handle(item)
         except Retry as request:
