@@ -9,6 +9,7 @@ is left in the pipe after a death is exactly what had not started.
 import mmap
 import pickle
 import socket
+from contextlib import suppress
 from struct import Struct
 from types import SimpleNamespace
 from typing import Any
@@ -104,3 +105,31 @@ class Reader:
             return []
         self._large = None
         return [frame]
+
+
+def pack_error(error: BaseException) -> bytes | None:
+    """Pickle gives an exception's `args` to its class again, and many classes take other things."""
+    with suppress(Exception):
+        copy = pickle.loads(pickled := pickle.dumps(error))
+        if not all(type(each) is str for each in error.args) or copy.args == error.args:
+            return pickled
+    with suppress(Exception):
+        return pickle.dumps(_Uninitialised(error))
+    return None
+
+
+class _Uninitialised:
+    """Is unpickled as a copy of an exception, made without its `__init__`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _copy_error, (type(self._error), self._error.args, vars(self._error))
+
+
+def _copy_error(kind: type[BaseException], args: tuple[Any, ...], state: Any) -> BaseException:
+    error = kind.__new__(kind)
+    object.__setattr__(error, "args", args)  # it may be frozen
+    vars(error).update(state)
+    return error

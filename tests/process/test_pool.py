@@ -76,7 +76,7 @@ def test_what_cannot_cross_fails_only_its_call(on_loop):
             for how, kind, text in [
                 ("result", pickle.PicklingError, "result"),
                 ("unloadable", pickle.UnpicklingError, "result"),
-                ("fussy", RuntimeError, "Fussy"),
+                ("fussy", work.Fussy, None),
                 ("locked", RuntimeError, "ValueError"),
                 ("exit", RuntimeError, "SystemExit"),
                 ("stop", RuntimeError, "StopIteration"),

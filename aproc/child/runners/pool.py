@@ -6,7 +6,6 @@ import pickle
 import socket
 from collections import deque
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from multiprocessing import current_process
 from types import CoroutineType
 from typing import Any
@@ -150,9 +149,7 @@ class _Server:
             self._send(number, frames.RESULT, pieces)
 
     def _fail(self, number: int, error: BaseException) -> None:
-        found, pickled = stacks.failure_of(error), None
-        with suppress(Exception):
-            pickled = pickle.dumps(error)
+        found, pickled = stacks.failure_of(error), frames.pack_error(error)
         self._jobs.count_end(failed=True)
         self._send(number, frames.ERROR, [pickle.dumps((pickled, found.reason, found.trace))])
 
