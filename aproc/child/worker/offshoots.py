@@ -34,7 +34,7 @@ class Offshoots:
     def _is_one(self, task: Task, seen: Sighting) -> bool:
         if seen.stance is not Stance.IN_HAND or seen.stops:
             return False
-        if seen.is_fed or seen.entry.f_code.co_name in self.handlers:
+        if seen.backlog is not None or seen.entry.f_code.co_name in self.handlers:
             return True
         # What a server or a client calls, or what loops, may go on until that `finally` ends it.
         loops = any(frame is seen.root and loop.kind != "for" for frame, loop in seen.loops)

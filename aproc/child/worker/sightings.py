@@ -5,6 +5,7 @@ import asyncio
 import linecache
 from collections import deque
 from functools import lru_cache
+from itertools import starmap
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from aproc.child.worker import turns
 from aproc.child.worker.turns import Loop, Place, Spot, Stance
 
 _LOOPS = ("while", "for", "async for")
-_ASLEEP = (asyncio.sleep.__code__, asyncio.Event.wait.__code__)
+_SLEEP, _EVENT = asyncio.sleep.__code__, asyncio.Event.wait.__code__
 _IN_MEMORY = ("Queue.get", "MemoryObjectReceiveStream.receive")
 _ACCEPTED = {"ServerConnection", "WebSocketServerProtocol", "WebSocketResponse"}  # WebSockets
 
@@ -26,13 +27,13 @@ class Sighting(NamedTuple):
     stops: list[tuple[FrameType, Loop]]  # where it could be ended with nothing in hand
     loops: list[tuple[FrameType, Loop]]  # all that it is in, outermost first
     awaiting: object  # the same object for as long as it stays at one await
-    would_never_look: bool  # it waits in an `async for` that will run no code until an item comes
-    handlers: frozenset[str]  # the functions that its loops give their items to
     root: FrameType | None  # its outermost frame, if that is the project's
     entry: FrameType  # the outermost that is the project's
+    handlers: frozenset[str] = frozenset()  # the functions that its loops give their items to
+    backlog: int | None = None  # the items that others have put in memory for it, if they do
+    would_never_look: bool = False  # it waits in an `async for`, which runs no code until an item
     awaits_an_event: bool = False
-    is_fed: bool = False  # it works off what others have put in memory
-    oversleeps: bool = False  # and is asleep until it is time to
+    oversleeps: bool = False  # it has a backlog, and is asleep until it is time to flush that
 
 
 @lru_cache(maxsize=64)
@@ -95,63 +96,74 @@ def sight(
     own = [(frame, step) for frame, step in chain if _is_own(frame, project)]
     if not own:
         return None
-    (entry, _), (_, deepest) = own[0], own[-1]
-    outermost = next(frame for frame, _ in chain if frame is entry or not _only_wraps(frame))
-    root, last = entry if entry is outermost else None, chain[-1][0]
-    awaiting = getattr(deepest, "cr_await", None) or getattr(deepest, "ag_await", None)
+    frames = [frame for frame, _ in chain]
+    (entry, _), (deepest, step) = own[0], own[-1]
+    root = entry if all(map(_only_wraps, frames[: frames.index(entry)])) else None
+    awaiting = getattr(step, "cr_await", None) or getattr(step, "ag_await", None)
+    seen = Sighting(Stance.RESTING, [], [], awaiting, root, entry)
     if is_consumer and not any(_is_past(frame, (*_LOOPS, "async")) for frame, _ in own):
-        return Sighting(Stance.RESTING, [], [], awaiting, False, frozenset(), root, entry)
-    places = [_place_of(frame) for frame, _ in own]
-    feeders = {
-        depth: _feeder(step, place, project)
-        for depth, ((_, step), place) in enumerate(zip(own, places, strict=True))
-    }
-    is_consumer |= bool(root and is_connection(root) and places[0].loops)
-    is_consumer |= not root and any(_has_accepted(entry, loop) for loop in places[0].loops)
-    is_consumer |= any(found[1].endless for found in feeders.values() if found)
+        return seen
+    *between, last = frames[frames.index(deepest) :]
+    is_asleep = last.f_code in (_SLEEP, _EVENT) and all(map(_only_wraps, between[1:]))
+    return _correct(_read(seen, own, project, is_consumer, is_asleep), last, longest)
+
+
+def _read(
+    seen: Sighting,
+    own: list[tuple[FrameType, Any]],
+    project: Project,
+    is_consumer: bool,
+    is_asleep: bool,
+) -> Sighting:
+    """What the source of its frames says."""
+    frames = [frame for frame, _ in own]
+    places = list(map(_place_of, frames))
+    feeders = [_feeder(step, place, project) for (_, step), place in zip(own, places, strict=True)]
+    is_consumer |= _serves_a_client(seen, places[0].loops)
+    is_consumer |= any(feeder[1].endless for feeder in feeders if feeder)
     stance, found = turns.read_task(places, is_consumer)
     if stance is Stance.IN_HAND and found:
-        below = [frame for frame, _ in chain][[step for _, step in chain].index(deepest) + 1 :]
-        is_asleep = last.f_code in _ASLEEP and all(map(_only_wraps, below[:-1]))
-        again = [_place_as_it_stands(frame, is_asleep) for frame, _ in own]
+        again = [_place_as_it_stands(frame, is_asleep) for frame in frames]
         if len((reading := turns.read_task(again, is_consumer)).stops) == len(found):
             places, (stance, found) = again, reading  # or else it is in a loop within its turn
-    stops = [
-        feeders[depth] or (own[depth][0], loop)
-        if loop.kind == "async for"
-        else (own[depth][0], loop)
-        for depth, loop in found
-    ]
-    backlogs = [size for stop in stops if (size := _backlog(*stop)) is not None]
-    # A generator of the project's own may hold more items, or acknowledge after its `yield`.
-    inner = {depth for depth, _ in found}
-    stops = [
-        stop
-        for stop, (depth, loop) in zip(stops, found, strict=True)
-        if not (loop.kind == "async for" and stance is not Stance.IN_HAND and depth < max(inner))
-        and _backlog(*stop) is None
-    ]
-    loops = [
-        (frame, loop) for (frame, _), place in zip(own, places, strict=True) for loop in place.loops
-    ]
-    if not loops and last.f_code is asyncio.sleep.__code__ and last.f_locals["delay"] >= longest:
+    stops, backlogs = [], []
+    for depth, loop in found:
+        iterates = loop.kind == "async for"
+        stop = (iterates and feeders[depth]) or (frames[depth], loop)
+        if (size := _backlog(*stop)) is not None:
+            backlogs.append(size)
+        # A generator of the project's own may hold more items, or acknowledge after its `yield`.
+        elif not (iterates and stance is not Stance.IN_HAND and depth < found[-1][0]):
+            stops.append(stop)
+    return seen._replace(
+        stance=stance,
+        stops=stops,
+        loops=[(f, loop) for f, place in zip(frames, places, strict=True) for loop in place.loops],
+        handlers=frozenset[str]().union(*(place.handlers for place in places)),
+        backlog=max(backlogs, default=None),
+    )
+
+
+def _correct(seen: Sighting, last: FrameType, longest: float) -> Sighting:
+    """By what it has in memory, and by the innermost frame, which may be a library's."""
+    stance, code, loops = seen.stance, last.f_code, [loop for _, loop in seen.loops]
+    flushes = seen.backlog is not None and any(loop.inboxes for loop in loops)
+    if seen.backlog or (flushes and code is not _SLEEP) or any(starmap(holds_a_batch, seen.loops)):
+        stance = Stance.IN_HAND
+    elif not loops and code is _SLEEP and last.f_locals["delay"] >= longest:
         stance = Stance.RESTING
-    if stance is Stance.SETTING_UP and last.f_code.co_name == "acquire":  # a semaphore or a limiter
+    elif stance is Stance.SETTING_UP and code.co_name == "acquire":  # a semaphore or a limiter
         stance = Stance.WAITING
-    flushes = any(loop.inboxes for _, loop in loops) and bool(backlogs)
-    if flushes and last.f_code is not asyncio.sleep.__code__:
-        stance = Stance.IN_HAND
-    elif backlogs and stance is Stance.WAITING and last.f_code.co_qualname in _IN_MEMORY:
+    elif seen.backlog == 0 and stance is Stance.WAITING and code.co_qualname in _IN_MEMORY:
         stance = Stance.RESTING  # no item can be on its way
-    if any(backlogs) or any(holds_a_batch(*each) for each in loops):
-        stance = Stance.IN_HAND
-    iterates = any(loop.kind == "async for" and loop.stance is Stance.WAITING for _, loop in loops)
-    blind = iterates and (loops[-1][1].kind == "async for" or loops[-1][1].endless)
-    handlers = frozenset[str]().union(*(place.handlers for place in places))
-    blind &= stance is Stance.WAITING
-    oversleeps = flushes and any(backlogs) and last.f_code is asyncio.sleep.__code__
-    marks = last.f_code is asyncio.Event.wait.__code__, bool(backlogs), oversleeps
-    return Sighting(stance, stops, loops, awaiting, blind, handlers, root, entry, *marks)
+    iterates = any(loop.kind == "async for" and loop.stance is Stance.WAITING for loop in loops)
+    is_blind = iterates and (loops[-1].kind == "async for" or loops[-1].endless)
+    return seen._replace(
+        stance=stance,
+        would_never_look=is_blind and stance is Stance.WAITING,
+        awaits_an_event=code is _EVENT,
+        oversleeps=flushes and bool(seen.backlog) and code is _SLEEP,
+    )
 
 
 def holds_a_batch(frame: FrameType, loop: Loop) -> bool:
@@ -162,8 +174,11 @@ def _only_wraps(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith(("anyio.", "asyncio.tasks"))
 
 
-def _has_accepted(frame: FrameType, loop: Loop) -> bool:
-    kinds = (type(_resolve(frame, name)) for name in loop.sources)
+def _serves_a_client(seen: Sighting, loops: list[Loop]) -> bool:
+    """Whether its first function loops over a connection that a server has given it."""
+    if seen.root:
+        return bool(loops) and is_connection(seen.root)
+    kinds = (type(_resolve(seen.entry, name)) for loop in loops for name in loop.sources)
     return any(base.__name__ in _ACCEPTED for kind in kinds for base in kind.__mro__)
 
 
