@@ -6,6 +6,7 @@ import itertools
 import random
 import subprocess
 import sys
+import time
 
 import pytest
 from lab import eventually
@@ -350,7 +351,10 @@ async def test_a_flusher_is_woken_and_its_write_is_waited_for():
     rows, written = [], []
 
     async def write(batch):
+        began = time.monotonic()
+        asyncio.get_running_loop().call_soon(rows.extend, [2] * (batch == [1]))
         await asyncio.sleep(0.5)
+        assert time.monotonic() - began > 0.45  # only the timer's sleep is cut short
         written.extend(batch)
 
     async def flusher():
@@ -367,7 +371,7 @@ async def test_a_flusher_is_woken_and_its_write_is_waited_for():
 
     async with run_worker(worker, grace=30):
         pass
-    assert written == [1]
+    assert written == [1, 2]
 
 
 async def retrying(broker, item):

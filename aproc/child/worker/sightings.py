@@ -156,13 +156,14 @@ def _correct(seen: Sighting, last: FrameType, longest: float) -> Sighting:
         stance = Stance.WAITING
     elif seen.backlog == 0 and stance is Stance.WAITING and code.co_qualname in _IN_MEMORY:
         stance = Stance.RESTING  # no item can be on its way
+    is_on_its_timer = flushes and bool(loops[-1].inboxes) and loops[-1].stance is Stance.RESTING
     iterates = any(loop.kind == "async for" and loop.stance is Stance.WAITING for loop in loops)
     is_blind = iterates and (loops[-1].kind == "async for" or loops[-1].endless)
     return seen._replace(
         stance=stance,
         would_never_look=is_blind and stance is Stance.WAITING,
         awaits_an_event=code is _EVENT,
-        oversleeps=flushes and bool(seen.backlog) and code is _SLEEP,
+        oversleeps=bool(seen.backlog) and code is _SLEEP and is_on_its_timer,
     )
 
 
