@@ -1,9 +1,9 @@
 """Questions about a user's function, each answered in this one place."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 
@@ -43,3 +43,10 @@ def web_interface(app: Callable[..., Any]) -> str | None:
     if takes(app, 3):
         return "asgi"
     return "wsgi" if takes(app, 2) and not is_async(app) else None
+
+
+def names_used(code: CodeType, module: Mapping[str, Any]) -> set[str]:
+    """By this code, and by the functions of its module that it names."""
+    named = (module.get(name) for name in code.co_names)
+    helpers = (each.__code__.co_names for each in named if type(each) is FunctionType)
+    return set(code.co_names).union(*helpers)

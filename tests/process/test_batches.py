@@ -334,6 +334,8 @@ def test_a_script_parses_its_own_arguments(lab, function):
         def with_argv(argv=None):
             (parser := argparse.ArgumentParser()).add_argument("--days", type=int)
             print(parser.parse_args(argv).days + 1)
+        def deaf():
+            pass
         def bare():
             with_argv()
         @(typed := typer.Typer()).command()
@@ -342,3 +344,4 @@ def test_a_script_parses_its_own_arguments(lab, function):
     """)
     result = lab.aproc("once", f"app:{function}", "--", "--days", 3)
     assert (result.returncode, result.stdout) == (0, "4\n")
+    assert "must take 1 argument" in lab.aproc("once", "app:deaf", "--", "--dry-run").stderr

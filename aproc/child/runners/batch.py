@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from aproc._functions import is_async, takes
+from aproc._functions import is_async, names_used, takes
 from aproc.child.plan import Entry, Plan
 from aproc.child.runners import function as functions
 from aproc.child.worker.internals import Internals
@@ -14,9 +14,8 @@ from aproc.errors import AprocError, SettingsError
 
 def load(plan: Plan) -> Entry:
     function, args = functions.find(plan), functions.arguments(plan)
-    is_a_command = _is_a_command(function)
-    wanted = not is_a_command and _wants_context(function)
-    args = () if is_a_command else args
+    wanted = _wants_context(function)
+    args = () if not wanted and _is_a_command(function) else args
     try:
         functions.check_shape(plan.settings.job, function, wanted, len(args))
     except AprocError as error:
@@ -37,10 +36,10 @@ def _is_a_command(function: Callable[..., Any]) -> bool:
         return True
     if not inspect.isfunction(function := inspect.unwrap(function)):
         return False
-    code, parses = function.__code__, {"argv", "argparse", "ArgumentParser", "parse_args"}
-    if code.co_argcount or code.co_flags & inspect.CO_VARARGS:
-        return code.co_varnames[: code.co_argcount] == ("argv",) and takes(function, 0)
-    return not parses.isdisjoint([*code.co_names, *function.__globals__])
+    code = function.__code__
+    names = {*names_used(code, function.__globals__), *code.co_varnames[: code.co_argcount]}
+    parses = not names.isdisjoint(("argv", "parse_args", "parse_known_args"))
+    return parses and takes(function, 0) and not takes(function, 2)
 
 
 def _is_plain_wrapper(function: Callable[..., Any]) -> bool:
