@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FrameType
 
+from aproc._functions import names_used
 from aproc.child.compat.tasks import LineWatch
 from aproc.child.worker.sightings import tree_of
 from aproc.child.worker.syntax import last_name
@@ -39,8 +40,8 @@ class Callbacks:
         self._admitted.add(frame)
 
 
-def acknowledges(code: CodeType) -> bool:
-    return not _ACKNOWLEDGES.isdisjoint(code.co_names)
+def acknowledges(frame: FrameType) -> bool:
+    return not _ACKNOWLEDGES.isdisjoint(names_used(frame.f_code, frame.f_globals))
 
 
 @lru_cache(maxsize=256)

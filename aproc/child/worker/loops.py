@@ -194,7 +194,7 @@ class Loops:
             stop.in_body = line in stop.loop.body
 
     def _on_new_call(self, frame: FrameType) -> None:
-        main, is_safe = self.main, acknowledges(frame.f_code)
+        main, is_safe = self.main, acknowledges(frame)
         if is_safe or not main or main.done():
             self.forced_at = self.forced_at if is_safe else _place(frame, frame.f_lineno)
             raise asyncio.CancelledError
