@@ -149,7 +149,8 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
                 await tree.apply([spec], outgoing)
         except AprocError as error:
             failures[name] = error
-        forebears = [*former_selves(spec.settings, unclaimed), *unclaimed, None]
+        alike = [group for group in unclaimed if _job(group.settings) == _job(spec.settings)]
+        forebears = [*alike, *former_selves(spec.settings, unclaimed), *unclaimed, None]
         if isinstance(elders := tree.groups.get(name) or forebears[0], Elders):
             unclaimed[:] = [group for group in unclaimed if group is not elders]
             elders.heir = spec
@@ -169,6 +170,10 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
             elders.take_output()
         await see_off(group.finished for group in before if group.wanted is Wanted.GONE)
     return list(failures.values())
+
+
+def _job(settings: GroupSettings) -> object:
+    return settings.run, settings.command
 
 
 def _is_in_the_way(old: GroupSettings, new: GroupSettings) -> bool:
