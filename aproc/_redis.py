@@ -1,6 +1,7 @@
 """Connecting to Redis, for queues and for leases."""
 
 from contextlib import suppress
+from copy import copy
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -32,13 +33,20 @@ def twin(client: Redis, url: str | None) -> Redis:
         return connect(url)
     pool = client.connection_pool
     options = {"connection_class": pool.connection_class, **pool.connection_kwargs}
-    return Redis(connection_pool=ConnectionPool(**options))
+    made = copy(client)
+    made.connection_pool, made.connection = ConnectionPool(**options), None
+    made.single_connection_client = False
+    return made
+
+
+def pools_of(client: Redis) -> list[Any]:
+    pool = client.connection_pool
+    sentinels = getattr(getattr(pool, "sentinel_manager", None), "sentinels", [])
+    return [pool, *(sentinel.connection_pool for sentinel in sentinels)]
 
 
 async def hang_up(client: Redis) -> None:
     """Drop the idle connections. The next ones go to whichever server is the primary by then."""
-    pool = client.connection_pool
-    sentinels = getattr(getattr(pool, "sentinel_manager", None), "sentinels", [])
-    for each in (pool, *(sentinel.connection_pool for sentinel in sentinels)):
+    for each in pools_of(client):
         with suppress(RedisError, OSError):
             await each.disconnect(inuse_connections=False)

@@ -2,15 +2,14 @@
 
 import asyncio
 import hashlib
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
+from threading import current_thread, main_thread
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
-from weakref import WeakSet
 
 import redis
 from redis.asyncio import Redis
@@ -19,7 +18,7 @@ from redis.exceptions import NoScriptError, ResponseError
 
 from aproc._config import values
 from aproc._extras import check_version
-from aproc._redis import connect, hang_up, twin
+from aproc._redis import connect, hang_up, pools_of, twin
 from aproc.child.worker.consuming import awaitable
 from aproc.errors import AprocError
 from aproc.redis import primitives, scripts
@@ -93,8 +92,7 @@ class Queue(ABC, Generic[Data]):
         encode, self._decode = encoder.encode, encoder.decode if encoder.decode_responses else None
         self._url = client if isinstance(client, str) else None
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._visitors: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
-        self._settling = threading.Lock()
+        self._twins: dict[asyncio.AbstractEventLoop, Redis] = {}
         self._preamble = [encode(word) for word in (len(keys), *keys, group)]
         self._digests = {
             step: hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
@@ -115,7 +113,8 @@ class Queue(ABC, Generic[Data]):
         A plain function runs on one of `concurrency` threads. `handle` may raise `aproc.Retry` or
         `aproc.Reject`. `timeout` and `on_error` are those of `ctx.consume`.
         """
-        self._settle(insist=True)
+        if asyncio.get_running_loop() is not self._loop:
+            self._settle()
         with awaitable(ctx._internals, handle, concurrency) as run:
             await Session(self, ctx, run, on_error).run(concurrency, timeout)
 
@@ -155,33 +154,36 @@ class Queue(ABC, Generic[Data]):
             kind = type(self).__name__
             raise AprocError(f"the Redis key {self.name} does not hold a {kind}") from None
 
-    def _settle(self, insist: bool = False) -> bool:
-        """Whether this loop may use the client, whose connections belong to one loop at a time.
-
-        A loop gets it at its second call, since sync code makes a new loop for each.
-        """
-        if (loop := asyncio.get_running_loop()) is self._loop:
-            return True
-        with self._settling:
-            is_free = not self._loop or self._loop.is_closed()
-            if insist or (is_free and loop in self._visitors):
-                if self._loop:
-                    self.client.connection_pool.reset()  # type: ignore[no-untyped-call]
-                self._loop = loop
-            self._visitors.add(loop)
-            return loop is self._loop
+    def _settle(self) -> None:
+        """Connections belong to a loop, and each of a user's tests has a new one."""
+        for pool in pools_of(self.client) if self._loop else ():
+            pool.reset()
+        self._loop = asyncio.get_running_loop()
 
     async def _command(self, *words: object, after: Sequence[object] = ()) -> Any:
         """The reply is undecoded, or one item that is not text would fail every read."""
-        client = self.client if self._settle() else twin(self.client, self._url)
+        client, is_new = self.client, False
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            if current_thread() is main_thread() and not (self._loop and self._loop.is_running()):
+                self._settle()
+            else:
+                client, is_new = self._twin_for(loop)
         try:
             async with asyncio.timeout(_ANSWER):
                 if after:
                     await client.execute_command(*after)  # type: ignore[no-untyped-call]
                 return await client.execute_command(*words, **{NEVER_DECODE: True})  # type: ignore[no-untyped-call]
         finally:
-            if client is not self.client:
+            if is_new:  # sync code makes a loop for each call
                 await hang_up(client)
+
+    def _twin_for(self, loop: asyncio.AbstractEventLoop) -> tuple[Redis, bool]:
+        """The client of another thread's loop, and whether it has just been made."""
+        if found := self._twins.get(loop):
+            return found, False
+        live = {each: kept for each, kept in self._twins.items() if not each.is_closed()}
+        self._twins = live | {loop: (made := twin(self.client, self._url))}  # others may read it
+        return made, True
 
     async def _block(self, *words: Any) -> None:
         """Send a blocking command with its reply off, or every idle consumer would get the item."""
