@@ -109,27 +109,31 @@ class Reader:
 
 def pack_error(error: BaseException) -> bytes | None:
     """Pickle gives an exception's `args` to its class again, and many classes take other things."""
+    loadable = None
     with suppress(Exception):
         copy = pickle.loads(pickled := pickle.dumps(error))
+        loadable = pickled
         if not all(type(each) is str for each in error.args) or copy.args == error.args:
-            return pickled
+            return loadable
     with suppress(Exception):
         return pickle.dumps(_Uninitialised(error))
-    return None
+    return loadable
 
 
 class _Uninitialised:
-    """Is unpickled as a copy of an exception, made without its `__init__`."""
+    """Is unpickled as a copy of an exception, made without its own `__init__`."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _copy_error, (type(self._error), self._error.args, vars(self._error))
+        error = self._error
+        base: Any = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
+        return _copy_error, (type(error), base, base.__reduce__(error)[1], vars(error))
 
 
-def _copy_error(kind: type[BaseException], args: tuple[Any, ...], state: Any) -> BaseException:
-    error = kind.__new__(kind)
-    object.__setattr__(error, "args", args)  # it may be frozen
+def _copy_error(kind: Any, base: Any, args: tuple[Any, ...], state: Any) -> Any:
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)
     vars(error).update(state)
     return error
