@@ -120,7 +120,7 @@ class Alarm:
         """`reading` is the backlog, or why the probe failed. `dead` counts the dead letters."""
         backlog = reading if isinstance(reading, int) else None
         buried, self._dead = dead - self._dead, dead
-        is_known = now - self._buried_at <= rule["for"]
+        is_known = now - self._buried_at <= max(rule["for"], 2)  # readings are a second apart
         self._buried_at = now if buried > 0 else self._buried_at
         if is_known:
             return None
