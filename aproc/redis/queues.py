@@ -166,6 +166,7 @@ class Queue(ABC, Generic[Data]):
         if (loop := asyncio.get_running_loop()) is not self._loop:
             if current_thread() is main_thread() and not (self._loop and self._loop.is_running()):
                 self._settle()
+                is_new = True
             else:
                 client, is_new = self._twin_for(loop)
         try:
@@ -174,7 +175,7 @@ class Queue(ABC, Generic[Data]):
                     await client.execute_command(*after)  # type: ignore[no-untyped-call]
                 return await client.execute_command(*words, **{NEVER_DECODE: True})  # type: ignore[no-untyped-call]
         finally:
-            if is_new:  # sync code makes a loop for each call
+            if is_new and len(asyncio.all_tasks()) == 1:  # sync code makes a loop for each call
                 await hang_up(client)
 
     def _twin_for(self, loop: asyncio.AbstractEventLoop) -> tuple[Redis, bool]:

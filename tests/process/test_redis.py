@@ -3,6 +3,7 @@
 import asyncio
 import random
 import signal
+import sys
 import time
 from collections import Counter
 
@@ -341,3 +342,15 @@ def test_a_connection_that_django_has_lost_fails_one_item_and_not_the_rest(lab):
     """)
     assert lab.aproc("run", "app:worker", "-n", 1).returncode == 0
     assert [note.item for note in lab.notes("done")] == [0, 2, 3, 4]
+
+
+def test_sync_code_can_put_again_and_again_in_silence(lab, redis_server):
+    lab.app("""
+        from asgiref.sync import async_to_sync
+        queue = aproc.redis.ListQueue(os.environ["REDIS_URL"], "jobs")
+        for _ in range(50):
+            asyncio.run(queue.put("a"))
+            async_to_sync(queue.put)("b")
+    """)
+    assert lab.execute([sys.executable, "app.py"]).stderr == ""
+    assert redis_server.client.llen("jobs") == 100
