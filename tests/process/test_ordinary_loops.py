@@ -384,3 +384,24 @@ def test_a_websocket_that_merely_stays_open_holds_no_drain_up(lab):
     with unix_connect(str(lab.dir / "ws.sock")) as client:
         client.send("hello")
         assert client.recv() == "hello" and master.stop() == 0
+
+
+def test_an_item_that_is_handed_straight_to_an_idle_task_is_in_hand(lab):
+    lab.app("""
+        import anyio
+        pop = asyncio.sleep
+        async def work(items):
+            async for item in items:
+                await asyncio.sleep(0.01)
+                note("done")
+        async def worker(ctx):
+            inlet, outlet = anyio.create_memory_object_stream()
+            async with anyio.create_task_group() as group:
+                group.start_soon(work, outlet)
+                while True:
+                    item = await pop(0.3, "item")
+                    note("taken")
+                    await inlet.send(item)
+    """)
+    assert lab.run("app:worker", "-n", 1).stop() == 0
+    assert len(lab.notes("taken")) == len(lab.notes("done")) > 0

@@ -105,7 +105,10 @@ def sight(
         return seen
     *between, last = frames[frames.index(deepest) :]
     is_asleep = last.f_code in (_SLEEP, _EVENT) and all(map(_only_wraps, between[1:]))
-    return _correct(_read(seen, own, project, is_consumer, is_asleep), last, longest)
+    seen = _correct(_read(seen, own, project, is_consumer, is_asleep), last, longest)
+    # An item may have left its queue, and not yet have reached the task.
+    is_waking = inside.is_about_to_run(task) or last.f_code is asyncio.wait_for.__code__
+    return seen._replace(stance=Stance.IN_HAND) if seen.backlog == 0 and is_waking else seen
 
 
 def _read(
