@@ -397,6 +397,7 @@ def test_an_item_that_is_handed_straight_to_an_idle_task_is_in_hand(lab):
         async def worker(ctx):
             inlet, outlet = anyio.create_memory_object_stream()
             async with anyio.create_task_group() as group:
+                time.sleep(1)  # so that the first look for loops is due before that task begins
                 group.start_soon(work, outlet)
                 while True:
                     item = await pop(0.3, "item")

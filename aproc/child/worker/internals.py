@@ -78,10 +78,12 @@ class Internals:
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Make the main task."""
         self.loops.main = task = self.loop.create_task(work, name=self.settings.name)
-        self.loop.call_later(
-            _FIRST_LOOK, self._look_for_loop, monotonic() + self.settings.start_timeout
-        )
+        self._look_later(_FIRST_LOOK, until=monotonic() + self.settings.start_timeout)
         return task
+
+    def _look_later(self, delay: float, until: float) -> None:
+        """Behind the tasks that have just been made: after a blocked turn, timers come first."""
+        self.loop.call_later(delay, self.loop.call_soon, self._look_for_loop, until)
 
     def _look_for_loop(self, until: float) -> None:
         main = self.drain.main
@@ -90,8 +92,7 @@ class Internals:
         if self.loops.find_consumers():
             self.reach(Milestone.WORKING)
         elif monotonic() < until:  # until a task wakes, there is nothing new to see
-            again = partial(self.loop.call_later, _NEXT_LOOK, self._look_for_loop, until)
-            when_any_wakes(self.tasks(), again)
+            when_any_wakes(self.tasks(), partial(self._look_later, _NEXT_LOOK, until))
 
     def reach(self, milestone: Milestone) -> None:
         if milestone > self.reached:
