@@ -386,8 +386,9 @@ def test_a_websocket_that_merely_stays_open_holds_no_drain_up(lab):
         assert client.recv() == "hello" and master.stop() == 0
 
 
-def test_an_item_that_is_handed_straight_to_an_idle_task_is_in_hand(lab):
-    lab.app("""
+@pytest.mark.parametrize("blocked_for", [0.9, 2], ids=["at the first look", "at the drain"])
+def test_an_item_that_is_handed_straight_to_a_new_idle_task_is_in_hand(lab, blocked_for):
+    lab.app(f"""
         import anyio
         pop = asyncio.sleep
         async def work(items):
@@ -397,7 +398,7 @@ def test_an_item_that_is_handed_straight_to_an_idle_task_is_in_hand(lab):
         async def worker(ctx):
             inlet, outlet = anyio.create_memory_object_stream()
             async with anyio.create_task_group() as group:
-                time.sleep(1)  # so that the first look for loops is due before that task begins
+                time.sleep({blocked_for})  # a look for loops is then due before that task begins
                 group.start_soon(work, outlet)
                 while True:
                     item = await pop(0.3, "item")

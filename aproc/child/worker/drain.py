@@ -87,7 +87,7 @@ class Drain:
         self.event.set()
         self._timers.finish()
         if self._watching:
-            self._look()
+            self._loop.call_soon(self._look)  # once the tasks that have just been made have begun
         elif interrupt and self._on_stop is OnStop.FINISH_TURN and not self.targets:
             self._loop.call_later(_SLOW_STEP, self._look_for_idlers)
 
