@@ -1,8 +1,8 @@
 """The scout's notes: each library that the app imports, in order, and under what conditions."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from threading import get_ident
 from types import FrameType
@@ -38,14 +38,11 @@ class Recorder:
         self._patches = _patches()
         self._patched = False
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        sys.addaudithook(self._on_audit)  # which cannot be removed, but a scout does not live on
-        with cpython.around_each_load(self._load):
-            yield
+    def recording(self) -> AbstractContextManager[None]:
+        return cpython.around_each_load(self._load)
 
-    def _on_audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and self._open and type(path := args[0]) is str:
+    def note_file(self, path: str) -> None:
+        if self._open:
             is_code = path.endswith(".py") or "__pycache__" in path
             if not is_code and not path.startswith(_NOT_INPUT) and len(self._open.files) < 1000:
                 self._open.files.append(path)

@@ -31,15 +31,21 @@ class _Files:
     def __init__(self) -> None:
         self.made_one = False  # a temporary one
         self.read: list[str] = []  # the project's sources that it opened by itself
-        sys.addaudithook(self._on_audit)
+        self.on_open: Callable[[str], None] = lambda _: None
 
-    def _on_audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "tempfile.mkstemp":
-            self.made_one = True
-        elif event == "open" and type(path := args[0]) is str and path.endswith(".py"):
-            is_an_import = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
-            if not is_an_import and not is_library(path := os.path.abspath(path)):
-                self.read.append(path)
+        def on_audit(event: str, args: tuple[Any, ...]) -> None:
+            if event == "open" and type(args[0]) is str:
+                self._note(args[0], opener=sys._getframe(1).f_code.co_filename)
+            elif event == "tempfile.mkstemp":
+                self.made_one = True
+
+        sys.addaudithook(on_audit)  # which cannot be removed, but a scout does not live on
+
+    def _note(self, path: str, opener: str) -> None:
+        self.on_open(path)
+        is_by_hand = path.endswith(".py") and not opener.startswith("<frozen importlib")
+        if is_by_hand and not is_library(path := os.path.abspath(path)):
+            self.read.append(path)
 
 
 def load(plan: Plan) -> Entry:
@@ -56,7 +62,7 @@ def _scout(plan: Plan, internals: Internals) -> NoReturn:
     if errand is Errand.PIN:
         plan.enter()
     elif errand is Errand.LEARN or not warmth:
-        _learn(plan, internals)
+        _learn(plan, internals, files)
     else:
         _check(plan, internals, warmth)
     gc.disable()
@@ -74,10 +80,11 @@ def _import_app(plan: Plan) -> None:
         plan.load(kind)
 
 
-def _learn(plan: Plan, internals: Internals) -> None:
+def _learn(plan: Plan, internals: Internals, files: _Files) -> None:
     assert plan.birth
     tell = internals.tell if plan.birth.fork.errand is Errand.LEARN else lambda _: None
     recorder = Recorder(plan.project, Surroundings.now(), tell)
+    files.on_open = recorder.note_file
     with entering.importing(plan, plan.birth, print), recorder.recording():
         _import_app(plan)
 
