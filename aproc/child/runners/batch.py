@@ -37,7 +37,10 @@ def _is_a_command(function: Callable[..., Any]) -> bool:
     if not inspect.isfunction(function := inspect.unwrap(function)):
         return False
     code = function.__code__
-    names = {*names_used(code, function.__globals__), *code.co_varnames[: code.co_argcount]}
+    given = code.co_varnames[: code.co_argcount]
+    if given not in ((), ("argv",), ("args",)):  # any other parameter wants its word
+        return False
+    names = {*names_used(code, function.__globals__), *given}
     parses = not names.isdisjoint(("argv", "parse_args", "parse_known_args"))
     return parses and takes(function, 0) and not takes(function, 2)
 
