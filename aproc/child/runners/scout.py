@@ -65,7 +65,6 @@ def _scout(plan: Plan, internals: Internals) -> NoReturn:
         _learn(plan, internals, files)
     else:
         _check(plan, internals, warmth)
-    gc.disable()
     plan.pin(None if errand is Errand.PIN else files.read)
     if not cpython.finish_pools(plan.settings.kill_after):
         internals.tell(Trouble("work on a thread, which was cut off after kill_after"))
@@ -78,6 +77,7 @@ def _scout(plan: Plan, internals: Internals) -> NoReturn:
 def _import_app(plan: Plan) -> None:
     for kind in plan.python_kinds:
         plan.load(kind)
+    gc.disable()  # or the collection that the import has put off would come now, and for nothing
 
 
 def _learn(plan: Plan, internals: Internals, files: _Files) -> None:
