@@ -80,16 +80,22 @@ def around_each_load(
 def before_each_import(notice: Callable[[str], None]) -> Iterator[None]:
     """Call `notice(name)` for each module that is asked for, even one that is already there."""
 
-    def statement(original: Any, name: str, *args: Any, **options: Any) -> Any:
-        given = dict(zip(("globals", "locals", "fromlist", "level"), args, strict=False), **options)
+    def statement(
+        original: Any,
+        name: str,
+        globals: Any = None,
+        locals: Any = None,
+        fromlist: Any = (),
+        level: int = 0,
+    ) -> Any:
         whole = name
-        if level := given.get("level"):
-            package = (given.get("globals") or {}).get("__package__") or ""
+        if level:
+            package = (globals or {}).get("__package__") or ""
             whole = f"{package.rsplit('.', level - 1)[0]}.{name}".rstrip(".")
         notice(whole)
-        for part in given.get("fromlist") or ():
+        for part in fromlist or ():
             notice(f"{whole}.{part}")
-        return original(name, *args, **options)
+        return original(name, globals, locals, fromlist, level)
 
     def call(original: Any, name: str, package: str | None = None, level: int = 0) -> Any:
         notice(f"{package.rsplit('.', level - 1)[0]}.{name}" if level and package else name)
