@@ -21,6 +21,7 @@ SYSTEMS = {
     "circus": (peers.circus, True, False),
     "cotyledon": (peers.cotyledon, False, True),
     "limit": (peers.limit, False, True),
+    "limit, libraries only": (lambda *given: [*peers.limit(*given), "again"], False, True),
 }
 MEASURES = {
     "start": "start (ms)",
@@ -74,7 +75,7 @@ def measure(app, count, repeats):
 
 
 def verdicts(eight, many):
-    rivals = {name: row for name, row in eight.items() if "aproc" not in name and name != "limit"}
+    rivals = {name: row for name, row in eight.items() if not name.startswith(("aproc", "limit"))}
     reloaders = {name: row for name, row in rivals.items() if "reload" in row}
 
     def against(among, key, goal):
@@ -108,7 +109,7 @@ def chart(results, title):
     figure = Figure(figsize=(12, 3.4), layout="constrained")
     names = list(results)[::-1]
     colours = [
-        "#1a7f5a" if "aproc" in n else "#d5d8dc" if n == "limit" else "#8794a3" for n in names
+        "#1a7f5a" if "aproc" in n else "#d5d8dc" if "limit" in n else "#8794a3" for n in names
     ]
     for axes, (key, measure) in zip(
         figure.subplots(1, 5, sharey=True), MEASURES.items(), strict=True
