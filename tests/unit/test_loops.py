@@ -447,6 +447,31 @@ async def test_a_client_with_a_backlog_cannot_call_back_for_ever(in_step):
     assert sorted(broker.done) == begun
 
 
+async def test_a_callback_may_acknowledge_by_a_block():
+    broker, client = Broker(iter(())), {"__name__": "client"}
+    source = """
+async def run(callback, broker, asyncio):
+    while True:
+        await asyncio.wait([asyncio.create_task(callback(broker))])
+"""
+    exec(compile(source, "<client>", "exec"), client)
+    broker.process = contextlib.nullcontext
+
+    async def on_message(message):
+        async with message.process():
+            broker.taken.append(1)
+            await broker.deliver(1)
+
+    async def worker(ctx):
+        task = asyncio.create_task(client["run"](on_message, broker, asyncio))
+        ctx.ready()
+        await asyncio.wait([task])
+
+    async with run_worker(worker, grace=30):
+        await eventually(lambda: broker.done)
+    assert broker.done == broker.taken
+
+
 @pytest.mark.parametrize("cleans_up", [True, False])
 async def test_a_client_that_has_confirmed_its_messages_is_stopped_by_the_apps_clean_up(cleans_up):
     broker, client = Broker(iter(())), {"__name__": "client"}
@@ -458,8 +483,11 @@ async def run(callback, taken, is_wanted):
 """
     exec(compile(source, "<client>", "exec"), client)
 
-    async def on_update(item):
+    async def process(item):  # which is not aio-pika's
         await broker.deliver(item)
+
+    async def on_update(item):
+        await process(item)
 
     async def worker(ctx):
         task = asyncio.create_task(client["run"](on_update, broker.taken, is_wanted := [True]))

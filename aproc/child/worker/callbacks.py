@@ -13,9 +13,9 @@ from types import CodeType, FrameType
 from aproc._functions import names_used
 from aproc.child.compat.tasks import LineWatch
 from aproc.child.worker.sightings import tree_of
-from aproc.child.worker.syntax import last_name
+from aproc.child.worker.syntax import callee_of, coroutines_in, last_name
 
-_ACKNOWLEDGES = {"ack", "ack_sync", "basic_ack", "xack", "process"}
+_ACKNOWLEDGES = {"ack", "ack_sync", "basic_ack", "xack"}
 
 
 class Callbacks:
@@ -41,7 +41,21 @@ class Callbacks:
 
 
 def acknowledges(frame: FrameType) -> bool:
-    return not _ACKNOWLEDGES.isdisjoint(names_used(frame.f_code, frame.f_globals))
+    code = frame.f_code
+    names = names_used(code, frame.f_globals) | {code.co_name}
+    return not names.isdisjoint(_ACKNOWLEDGES | _acknowledging_blocks(code.co_filename))
+
+
+@lru_cache(maxsize=64)
+def _acknowledging_blocks(filename: str) -> set[str]:
+    """The functions that have aio-pika's `async with message.process()`."""
+    tree = tree_of(filename)
+    return {
+        function.name
+        for function in (coroutines_in(tree) if tree else ())
+        for node in ast.walk(function)
+        if isinstance(node, ast.withitem) and callee_of(node)[1:][-1:] == ("process",)
+    }
 
 
 @lru_cache(maxsize=256)
