@@ -48,7 +48,7 @@ class Pinned:
         self.fd = fd
         self.files: dict[str, tuple[int, int, Stamp]]
         self.folders: dict[str, list[str]]
-        self.read: list[str]  # the files that the app may open by itself
+        self.read: list[str]  # the files that the app may open by itself, and folders that it lists
         self.files, self.folders, self.read = marshal.loads(os.pread(fd, end - start, start))
 
     def source(self, path: str) -> bytes:

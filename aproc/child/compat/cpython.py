@@ -5,7 +5,7 @@ import builtins
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -66,6 +66,17 @@ def replaced(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[N
     finally:
         if vars(owner)[name] is stand_in:  # or else someone has wrapped it in turn
             setattr(owner, name, original)
+
+
+@contextmanager
+def scandir_replaced(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Python 3.13's `Path.glob` keeps a reference of its own to `os.scandir`."""
+    globber = getattr(sys.modules.get("glob"), "_StringGlobber", None)
+    with ExitStack() as undo:
+        if globber and globber.scandir is os.scandir:
+            undo.enter_context(replaced(globber, "scandir", lambda own: staticmethod(wrap(own))))
+        undo.enter_context(replaced(os, "scandir", wrap))
+        yield
 
 
 def around_each_load(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from aproc.child.loading import heap, personal, reading
+from aproc.child.loading import heap, listing, personal, reading
 from aproc.child.loading.descriptors import kept_open
 from aproc.child.loading.warmth import Gate
 from aproc.child.plan import Birth, Plan
@@ -14,7 +14,12 @@ def importing(plan: Plan, birth: Birth, unfit: Callable[[str], None]) -> Iterato
     """The block imports the project. `unfit(why)` must leave this process image for good."""
     warmth = birth.inherited.warmth
     plan.enter()
-    with kept_open(birth.fork.channel), heap.few_collections(), reading.as_pinned():
+    with (
+        kept_open(birth.fork.channel),
+        heap.few_collections(),
+        reading.as_pinned(),
+        listing.as_pinned(),
+    ):
         if not warmth or not warmth.lessons:
             yield None
             return

@@ -23,7 +23,7 @@ _NEVER = ("__pycache__", "node_modules")
 
 
 def pin(fd: int, project: Project, read: list[str] | None) -> None:
-    """`read` are the files that the app opened by itself, or None if that is not known."""
+    """`read` are the files and folders that the app opened by itself, or None if that is not known."""
     roots = [os.path.abspath(entry) for entry in sys.path]
     roots += [importing.locate(source)[1] for source in project.targets if names_a_file(source)]
     roots = [root for root in roots if not is_library(root)]
@@ -35,8 +35,9 @@ def pin(fd: int, project: Project, read: list[str] | None) -> None:
     roots += [os.path.dirname(path) for path in loose if not _is_lone_install(path)]
     search = _Search()
     search.run(roots)
-    read = search.files if read is None else sorted(set(read))
-    pinned.write(fd, _read(dict.fromkeys([*search.files, *loose, *read])), search.folders, read)
+    read = [*search.files, *search.folders] if read is None else sorted(set(read))
+    opened = (path for path in read if path.endswith(".py"))
+    pinned.write(fd, _read(dict.fromkeys([*search.files, *loose, *opened])), search.folders, read)
 
 
 def _imported_files(project: Project) -> list[str]:

@@ -30,12 +30,14 @@ class _Files:
 
     def __init__(self) -> None:
         self.made_one = False  # a temporary one
-        self.read: list[str] = []  # the project's sources that it opened by itself
+        self.read: list[str] = []  # the project's sources and folders that it opened by itself
         self.on_open: Callable[[str], None] = lambda _: None
 
         def on_audit(event: str, args: tuple[Any, ...]) -> None:
             if event == "open" and type(args[0]) is str:
                 self._note(args[0], opener=sys._getframe(1).f_code.co_filename)
+            elif event in ("os.listdir", "os.scandir"):
+                self._note_listing(args[0] or os.curdir, sys._getframe(1).f_code.co_filename)
             elif event == "tempfile.mkstemp":
                 self.made_one = True
 
@@ -46,6 +48,10 @@ class _Files:
         is_by_hand = path.endswith(".py") and not opener.startswith("<frozen importlib")
         if is_by_hand and not is_library(path := os.path.abspath(path)):
             self.read.append(path)
+
+    def _note_listing(self, folder: Any, lister: str) -> None:
+        if isinstance(folder, str | os.PathLike) and not lister.startswith("<frozen importlib"):
+            self.read.append(os.path.abspath(os.fsdecode(folder)))
 
 
 def load(plan: Plan) -> Entry:
@@ -65,7 +71,7 @@ def _scout(plan: Plan, internals: Internals) -> NoReturn:
         _learn(plan, internals, files)
     else:
         _check(plan, internals, warmth)
-    plan.pin(None if errand is Errand.PIN else files.read)
+    plan.pin(None if errand is Errand.PIN else files.read.copy())
     if not cpython.finish_pools(plan.settings.kill_after):
         internals.tell(Trouble("work on a thread, which was cut off after kill_after"))
     internals.ctx.ready()
