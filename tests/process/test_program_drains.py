@@ -127,6 +127,7 @@ def test_a_renamed_program_never_runs_beside_itself(lab, verb):
     master = lab.run()
     lab.noted("start")
     lab.write("aproc.toml", config.replace("beat", "clock"))
+    assert "clock may be beat renamed" in master.ask("reload", "clock").stderr
     assert master.ask(verb).returncode == 0
     lab.noted("start", 2)
     assert [note.kind for note in lab.notes()] == ["start", "end", "start"]

@@ -1,11 +1,15 @@
 """Stopping and starting some groups of a tree, while the others and the master go on."""
 
+from collections.abc import Sequence
+
+from aproc._config.settings import GroupSettings
+from aproc._master.core.changeover import former_selves
 from aproc._master.core.elders import Elders
 from aproc._master.core.group import BaseGroup
 from aproc._master.core.tasks import together
 from aproc._master.core.tree import Tree
 from aproc._text import cut_off
-from aproc.errors import AprocError
+from aproc.errors import AprocError, SettingsError
 
 
 def _in_order(tree: Tree, names: list[str]) -> list[list[BaseGroup]]:
@@ -60,6 +64,19 @@ async def start_groups(tree: Tree, names: list[str]) -> None:
     async with tree.runtime.lock.reader:
         for wave in _in_order(tree, names):
             await together(start(group.name) for group in wave)
+
+
+def refuse_doubles(tree: Tree, in_file: list[GroupSettings], names: Sequence[str]) -> None:
+    """A reload of some groups removes no other, so it cannot carry a renaming out."""
+    known = {group.name for group in in_file}
+    left = [group for name, group in tree.groups.items() if name not in known and group.is_wanted]
+    for new in in_file:
+        if new.name in names and new.name not in tree.groups:
+            for old in former_selves(new, left):
+                raise SettingsError(
+                    f"{new.name} may be {old.name} renamed, and would run beside it;"
+                    f" reload all groups, or first stop {old.name}"
+                )
 
 
 async def supplant(tree: Tree, elders: Elders) -> None:

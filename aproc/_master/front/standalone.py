@@ -17,7 +17,7 @@ from aproc._host import system
 from aproc._master.core import rules, succession
 from aproc._master.core.group import Legacy
 from aproc._master.core.runtime import Options, Spec, log
-from aproc._master.core.singles import own_up
+from aproc._master.core.singles import own_up, refuse_doubles
 from aproc._master.core.tree import Tree
 from aproc._master.front import desk
 from aproc._master.front.control import Control
@@ -350,6 +350,7 @@ class Standalone:
             known = [group.name for group in groups]
             for name in set(names) - set(known):
                 raise SettingsError(f"there is no group {name!r}{values.nearest(name, known)}")
+            refuse_doubles(self._tree, groups, names)
             specs = self._launch.specs(settings, groups, self._runtime.listeners)
             return [s for s in specs if s.settings.name in (names or known) or s.kind is RELEASE]
 
