@@ -46,6 +46,8 @@ def test_an_open_request_delays_nobody(lab, master):
         for _ in range(3):
             assert master.ask("restart").returncode == 0
         assert serving(port) not in old
+        (group,) = master.status()["groups"]
+        assert any(each["pid"] in old and each["state"] == "draining" for each in group["workers"])
         lab.flag("go")
         assert int(long.result()[1]) in old
     assert set(load.replies) == {200} and master.stop() == 0

@@ -26,7 +26,7 @@ from aproc._master.io.output import SinkHandler
 from aproc._wire.kinds import RELEASE
 from aproc._wire.messages import Exited
 from aproc.errors import AprocError, SettingsError
-from aproc.reports import Status
+from aproc.reports import GroupStatus, Status
 
 T = TypeVar("T")
 
@@ -286,6 +286,10 @@ class Tree:
         return up and all(group.ready for group in self.groups.values())
 
     def status(self) -> Status:
-        groups = [group.status() for group in self.all_groups()]
+        by_name: dict[str, GroupStatus] = {}
+        for found in (group.status() for group in self.all_groups()):
+            if (first := by_name.setdefault(found.name, found)) is not found:
+                first.workers.extend(found.workers)  # of one that it replaces, or is replaced by
+        groups = list(by_name.values())
         uptime, dropped = monotonic() - self._born, self.runtime.output.dropped_lines()
         return Status(os.getpid(), self.state, self.ready, uptime, groups, dropped)

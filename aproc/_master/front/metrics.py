@@ -106,8 +106,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         status = self.tree.status()
         yield GaugeMetricFamily("aproc_ready", "Whether /readyz passes.", int(status.ready))
-        groups = list({group.name: group for group in reversed(status.groups)}.values())
-        yield _durations(groups)
+        yield _durations(status.groups)
         states = GaugeMetricFamily("aproc_workers", "Workers by state.", labels=["group", "state"])
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
 
@@ -116,7 +115,7 @@ class Metrics:
                 family = families.setdefault(name, kind(f"aproc_{name}", text, labels=["group"]))
                 family.add_metric([group.name], value)
 
-        for group in groups:
+        for group in status.groups:
             counts = Counter(worker.state for worker in group.workers)
             for state in get_args(State):
                 states.add_metric([group.name, state], counts[state])
