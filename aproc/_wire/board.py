@@ -61,9 +61,8 @@ def private_row() -> Row:
 
 def running(row: Row) -> int:
     """The open jobs. Keeping no count of them saves each job a write."""
-    cells = row[
-        : STARTED + 1
-    ].tolist()  # at one moment, or jobs that came and went meanwhile would count
+    # At one moment, or jobs that came and went meanwhile would count.
+    cells = row[: STARTED + 1].tolist()
     ended = read(cells, DONE) + read(cells, FAILED) + read(cells, TIMED_OUT)
     return max(int(read(cells, STARTED) - ended), 0)
 

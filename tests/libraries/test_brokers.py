@@ -208,9 +208,8 @@ class RabbitMQ:
 
         async with await aio_pika.connect(self.url) as connection:
             channel = await connection.channel()
-            while (
-                True
-            ):  # what a consumer had not acknowledged comes back once it is seen to be gone
+            # What a consumer had not acknowledged comes back once it is seen to be gone.
+            while True:
                 queue = await channel.declare_queue(self.name, durable=True)
                 if not queue.declaration_result.consumer_count:
                     break

@@ -131,17 +131,15 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
     harmless = start_first_groups([s.settings for s in specs if s.settings.name not in kept])
     settled = {spec.settings.name: asyncio.Event() for spec in specs}
     outgoing = [group for name, group in tree.groups.items() if name not in settled]
-    unclaimed = (
-        outgoing.copy()
-    )  # a new group that fails is tried again when one of these falls short
+    # A new group that fails is tried again when one of these falls short.
+    unclaimed = outgoing.copy()
 
     async def replace(spec: Spec) -> None:
         name = spec.settings.name
         old = tree.groups.get(name)
         must_stop = old and old.ready and is_stop_first(spec.settings) and name not in kept
-        trials = (
-            harmless if must_stop or (not old and former_selves(spec.settings, outgoing)) else set()
-        )
+        displaces = must_stop if old else former_selves(spec.settings, outgoing)
+        trials = harmless if displaces else set()
         for other in (*spec.settings.after, *trials):
             await settled[other].wait()
         try:

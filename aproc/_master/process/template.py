@@ -128,10 +128,8 @@ class Template:
     def _end_if_unused(self) -> None:
         if not self.alive and not self.workers:
             vars(self).pop("board", None)  # the mapping holds a descriptor
-        elif self._answers and not (
-            self.users or self.workers
-        ):  # nobody wants what it is importing
-            self.kill()
+        elif self._answers and not (self.users or self.workers):
+            self.kill()  # nobody wants what it is importing
         elif not (self.users or self.workers or self.link.closed):
             self.link.close()
             self._runtime.deadline(self._kill_after, self.kill)  # its exit hooks may hang

@@ -13,6 +13,8 @@ from functools import lru_cache, partial
 from types import AsyncGeneratorType, CodeType, FrameType
 from typing import Any
 
+from aproc.child.compat.cpython import set_running_loop
+
 _AWAITS = {0: "await", 1: "enter", 2: "exit"}  # the argument of GET_AWAITABLE
 
 
@@ -151,7 +153,7 @@ def context_of(task: asyncio.Task[Any]) -> Context | None:
 
 
 def _seem_to_run(loop: asyncio.AbstractEventLoop, is_running: bool) -> None:
-    asyncio._set_running_loop(loop if is_running else None)
+    set_running_loop(loop if is_running else None)
     vars(loop).pop("is_running", None)
     if is_running:
         vars(loop)["is_running"] = lambda: True

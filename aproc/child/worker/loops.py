@@ -190,13 +190,13 @@ class Loops:
             self._on_new_call(frame)
         for stop in self._stops.get(frame, {}).values():
             if line in stop.loop.head and stop.in_body and self._may_end(stop, frame):
-                self._end(stop, _place(frame, line))
+                self._end(stop, stacks.line_of(frame, line))
             stop.in_body = line in stop.loop.body
 
     def _on_new_call(self, frame: FrameType) -> None:
         main, is_safe = self.main, acknowledges(frame)
         if is_safe or not main or main.done():
-            self.forced_at = self.forced_at if is_safe else _place(frame, frame.f_lineno)
+            self.forced_at = self.forced_at if is_safe else stacks.line_of(frame, frame.f_lineno)
             raise asyncio.CancelledError
         self._callbacks.admit(frame)
         if not (self._over or main in self._stopped or main in self.busy):
@@ -276,7 +276,3 @@ class Loops:
         if all(task.done() for task in self._outlast):
             self._watch.close()
             self._stops.clear()
-
-
-def _place(frame: FrameType, line: int) -> str:
-    return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"

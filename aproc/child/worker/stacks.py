@@ -71,9 +71,11 @@ def place(task: asyncio.Task[Any]) -> str | None:
     """The line of the user's own code at which a task waits."""
     frames = [frame for frame in _task_frames(task) if not is_machinery(frame)]
     own = [frame for frame in frames if "site-packages" not in frame.f_code.co_filename] or frames
-    if not own:
-        return None
-    return f"{own[-1].f_code.co_filename}:{own[-1].f_lineno} in {own[-1].f_code.co_name}"
+    return line_of(own[-1], own[-1].f_lineno) if own else None
+
+
+def line_of(frame: FrameType, line: int) -> str:
+    return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
 
 
 def of_process(loop: asyncio.AbstractEventLoop, interrupted: FrameType | None) -> str:

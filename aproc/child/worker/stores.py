@@ -13,6 +13,7 @@ from aproc.child.worker.syntax import (
     AnyLoop,
     called,
     callee_of,
+    calls_in,
     coroutines_in,
     discarded_in,
     dotted,
@@ -41,7 +42,7 @@ def _source(wait: ast.AST, body: Sequence[ast.AST]) -> Name:
     """A token is not looked at, and what is borrowed from a pool is put back."""
     name = callee_of(wait)[:-1] or dotted(getattr(wait, "iter", wait))
     endings = [each for node in own_nodes(body) for each in getattr(node, "finalbody", ())]
-    is_a_pool = not {(*name, "put"), (*name, "put_nowait")}.isdisjoint(_calls(endings))
+    is_a_pool = not {(*name, "put"), (*name, "put_nowait")}.isdisjoint(calls_in(endings))
     return () if is_a_pool or wait in discarded_in(body) else name
 
 
@@ -49,7 +50,7 @@ def batches(loop: AnyLoop, function: ast.AsyncFunctionDef, tree: ast.AST) -> dic
     """The lists that it works off now and then, each with whether it also fills that itself."""
     found: dict[Name, bool] = {(name,): True for name in _local_batches(loop, function)}
     steps = [(function, parts_of(loop), ())]
-    steps += [(f, f.body, owner) for f, owner in _callees(_calls(parts_of(loop)), tree)]  # type: ignore[misc]
+    steps += [(f, f.body, owner) for f, owner in _callees(calls_in(parts_of(loop)), tree)]  # type: ignore[misc]
     fills = {_renamed(name, by) for _, body, by in steps for name in _filled(own_nodes(body))}
     for within, body, owner in steps:
         for name in _flushed(body) - _locals(within):
@@ -86,10 +87,6 @@ def _work(body: Sequence[ast.AST]) -> list[ast.AST]:
 def _all_names(nodes: Iterable[ast.AST], role: type) -> set[Name]:
     found = (each for each in own_nodes(nodes) if isinstance(each, ast.Name | ast.Attribute))
     return {dotted(each) for each in found if isinstance(each.ctx, role)}
-
-
-def _calls(body: Iterable[ast.AST]) -> list[Name]:
-    return [callee_of(each) for each in own_nodes(body) if isinstance(each, ast.Call)]
 
 
 def _filled(nodes: Iterable[ast.AST]) -> set[Name]:
@@ -151,5 +148,5 @@ def _used_on_the_way_out(tree: ast.AST) -> set[str]:
     """A `finally` or an `__aexit__` that knows of a batch will see to it."""
     body: list[ast.AST] = [s for each in ast.walk(tree) for s in getattr(each, "finalbody", ())]
     for _ in range(2):  # as from `finally` to `close` to `flush`
-        body += [s for f, _ in _callees([*_calls(body), ("__aexit__",)], tree) for s in f.body]
+        body += [s for f, _ in _callees([*calls_in(body), ("__aexit__",)], tree) for s in f.body]
     return {name[-1] for name in _all_names(body, ast.Load)}

@@ -70,6 +70,10 @@ def callee_of(node: ast.AST) -> tuple[str, ...]:
     return dotted(call.args[0].func) if is_wrapper else name  # type: ignore[attr-defined]
 
 
+def calls_in(nodes: Iterable[ast.AST]) -> list[tuple[str, ...]]:
+    return [callee_of(each) for each in own_nodes(nodes) if isinstance(each, ast.Call)]
+
+
 def called(node: ast.AST) -> str:
     return "".join(callee_of(node)[-1:])
 

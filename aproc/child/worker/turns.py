@@ -21,6 +21,7 @@ from aproc.child.worker.syntax import (
     Scope,
     called,
     callee_of,
+    calls_in,
     coroutines_in,
     discarded_in,
     end_of,
@@ -190,8 +191,9 @@ def _sets_up(node: ast.AST) -> bool:
 def _fruitless(nodes: list[ast.AST], filled: frozenset[str]) -> set[ast.AST]:
     """The awaits whose result is nothing, and those that would have worked on it."""
     found: set[ast.AST] = set()
-    calls = (callee_of(each) for each in own_nodes(nodes) if isinstance(each, ast.Call))
-    filled |= {name[0] for name in calls if name and name[-1].startswith(("pop", "clear"))}
+    filled |= {
+        name[0] for name in calls_in(nodes) if name and name[-1].startswith(("pop", "clear"))
+    }
     for node in own_nodes(nodes):
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
