@@ -451,19 +451,20 @@ async def test_a_callback_may_acknowledge_by_a_block():
     broker, client = Broker(iter(())), {"__name__": "client"}
     source = """
 async def run(callback, broker, asyncio):
-    while True:
-        await asyncio.wait([asyncio.create_task(callback(broker))])
+    call = None
+    while not (call and call.cancelled()):  # a broker sends no more until it is acknowledged
+        await asyncio.wait([call := asyncio.create_task(callback(broker))])
 """
     exec(compile(source, "<client>", "exec"), client)
     broker.process = contextlib.nullcontext
 
-    async def on_message(message):
+    async def on_delivery(message):
         async with message.process():
             broker.taken.append(1)
             await broker.deliver(1)
 
     async def worker(ctx):
-        task = asyncio.create_task(client["run"](on_message, broker, asyncio))
+        task = asyncio.create_task(client["run"](on_delivery, broker, asyncio))
         ctx.ready()
         await asyncio.wait([task])
 

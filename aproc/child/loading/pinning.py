@@ -23,7 +23,7 @@ _NEVER = ("__pycache__", "node_modules")
 
 
 def pin(fd: int, project: Project, read: list[str] | None) -> None:
-    """`read` are the files and folders that the app opened by itself, or None if that is not known."""
+    """`read` are the files and folders that the app opened by itself; None if that is unknown."""
     roots = [os.path.abspath(entry) for entry in sys.path]
     roots += [importing.locate(source)[1] for source in project.targets if names_a_file(source)]
     roots = [root for root in roots if not is_library(root)]
