@@ -59,9 +59,10 @@ def _code_on_disk(folder: str) -> set[str]:
 
 def _changes(sources: pinned.Pinned) -> dict[str, tuple[set[str], set[str]]]:
     """The modules and packages that each folder has gained since the pin, and has lost."""
-    listed = sources.folders.keys() & sources.read
+    if not (listed := sources.folders.keys() & sources.read):
+        return {}
     before = defaultdict[str, set[str]](set)
-    for path in sources.files if listed else ():
+    for path in sources.files:
         folder, _, name = path.rpartition(os.sep)
         before[folder].add(name)
         if name == "__init__.py":

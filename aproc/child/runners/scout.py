@@ -50,7 +50,8 @@ class _Files:
             self.read.append(path)
 
     def _note_listing(self, folder: Any, lister: str) -> None:
-        if isinstance(folder, str | os.PathLike) and not lister.startswith("<frozen importlib"):
+        # What `importlib.metadata` looks for, on all of `sys.path`, is not code.
+        if isinstance(folder, str | os.PathLike) and "importlib" not in lister:
             self.read.append(os.path.abspath(os.fsdecode(folder)))
 
 
