@@ -98,6 +98,12 @@ class Empty(Exception):
         return 0
 
 
+def validate(value):
+    import pydantic
+
+    return pydantic.TypeAdapter(int).validate_python(value)
+
+
 def throw(error):
     raise error
 

@@ -116,7 +116,8 @@ def pack_error(error: BaseException) -> bytes | None:
         if not all(type(each) is str for each in error.args) or copy.args == error.args:
             return loadable
     with suppress(Exception):
-        return pickle.dumps(_Uninitialised(error))
+        pickle.loads(pickled := pickle.dumps(_Uninitialised(error)))  # a native class may refuse
+        return pickled
     return loadable
 
 

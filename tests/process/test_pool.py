@@ -65,6 +65,16 @@ def test_a_timeout_counts_from_the_start_and_really_stops_the_call(on_loop):
                 assert after != before and not alive(before)
 
 
+def test_a_native_exception_keeps_its_class(on_loop):
+    import pydantic
+
+    @on_loop
+    async def _():
+        async with aproc.Pool(1) as pool:
+            with pytest.raises(pydantic.ValidationError, match="valid integer"):
+                await pool.call(work.validate, "x")
+
+
 def test_what_cannot_cross_fails_only_its_call(on_loop):
     @on_loop
     async def _():
