@@ -116,6 +116,21 @@ def test_a_batch_finishes_and_is_not_run_twice(lab):
     assert lab.noted("done")[0].pid == run.pid and lab.noted("run", 2)
 
 
+def test_an_inherited_batch_that_fails_shows_why(lab):
+    lab.app("""
+        async def job():
+            if not flag("go"):
+                note("run"); await wait_for_flag("go")
+                raise ValueError("no such" + " table")
+    """)
+    master = lab.run("app:job", "--cron", "* * * * * *")
+    lab.noted("run")
+    assert master.ask("restart").returncode == 0
+    lab.flag("go")
+    until(lambda: "from before the restart, exited with code 1" in master.log)
+    until(lambda: master.log.count("ValueError: no such table") == 1)
+
+
 def test_an_inherited_batch_keeps_its_timeout(lab):
     lab.app("async def job():\n    note('run'); await asyncio.sleep(600)")
     master = lab.run("app:job", "--cron", "* * * * * *", "--job-timeout", 5, "--grace", 0)

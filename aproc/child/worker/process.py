@@ -5,6 +5,7 @@ import faulthandler
 import os
 import signal
 import socket
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -52,6 +53,7 @@ class WorkerProcess:
         self._decoder = channel.Decoder(messages.TO_WORKER)
         self._outbox: deque[bytes] = deque()
         self._sending = threading.Lock()
+        self._is_unheard = False  # its master has died, or has restarted
         self._row = row
         self._loop = _loop_maker(plan.settings)()
         self._internals = Internals(
@@ -102,6 +104,9 @@ class WorkerProcess:
                 self._internals.driver.run(self._drain.quiet())
         reason = reason or self._drain.doubt
         self._tell(messages.Ending(code, reason, trace, self._drain.cancelled_at))
+        if reason and self._is_unheard:
+            with suppress(OSError, ValueError):
+                print(trace.rstrip() or reason, file=sys.stderr)
         if uncaught is not None:
             exits.announce_uncaught(uncaught)
         self._wind_up()
@@ -193,8 +198,10 @@ class WorkerProcess:
         self._outbox.append(channel.line(message))
         while self._outbox and self._sending.acquire(blocking=False):
             try:
-                with suppress(OSError, IndexError):
+                with suppress(IndexError):
                     self._sock.sendall(self._outbox.popleft(), socket.MSG_NOSIGNAL)
+            except OSError:
+                self._is_unheard = True
             finally:
                 self._sending.release()
 
