@@ -127,6 +127,36 @@ def test_a_halted_job_runs_its_finally(lab, kind, how, code):
     assert ("timed out" if how == "timeout" else "halted") in launcher.log
 
 
+@pytest.mark.parametrize(("job", "end"), [("script", "interrupted"), ("drains", "finished")])
+def test_ctrl_c_reaches_the_subprocesses_of_a_job_unless_it_drains(lab, job, end):
+    lab.app("""
+        def child():
+            try:
+                note("begun")
+                while not flag("go"):
+                    time.sleep(0.01)
+                note("finished")
+            except KeyboardInterrupt:
+                note("interrupted")
+        def script():
+            os.system(f"exec {sys.executable} -c 'import app; app.child()'")
+        async def drains(ctx):
+            async with ctx.job():
+                running = await asyncio.create_subprocess_exec(sys.executable, "-c", "import app; app.child()")
+                await ctx.wait_stop()
+                note("stopping")
+                await running.wait()
+    """)
+    launcher = lab.start("once", f"app:{job}", "--grace", 1000)
+    lab.noted("begun")
+    launcher.signal(signal.SIGINT)
+    if job == "drains":
+        lab.noted("stopping")
+        lab.flag("go")
+    launcher.wait()
+    assert lab.notes()[-1].kind == end
+
+
 def test_a_job_that_cannot_be_cancelled_is_killed_at_its_timeout(lab):
     lab.app()
     for job in (["app:hold_gil"], ["--", "sh", "-c", "trap '' TERM; sleep 1000"]):

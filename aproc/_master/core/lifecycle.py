@@ -128,6 +128,7 @@ class Drain(NamedTuple):
     patient: bool = False
     signal: int | None = None  # in place of its own
     within: tuple[float, float] = (inf, inf)  # limits on its grace and its kill_after
+    to_all: bool = False  # the signal goes to its whole process group
 
 
 class Cut(NamedTuple):
@@ -307,9 +308,7 @@ def _drain(life: Life, order: Drain, now: float) -> Step:
     life = _draining(life._replace(patient=order.patient), order.reason, now)
     actions: list[Action] = [PleaseDrain(order.patient)]
     if not (kind.program and kind.on_stop is OnStop.LET_FINISH):
-        # A terminal would have sent its signal to every process of a command.
-        is_typed = kind.program and order.signal in (signal.SIGINT, signal.SIGHUP)
-        actions.append(Signal(order.signal or terms.stop_signal, group=is_typed))
+        actions.append(Signal(order.signal or terms.stop_signal, group=order.to_all))
     return life, [*actions, Change.DRAINING]
 
 

@@ -18,6 +18,7 @@ from aproc._master.guards.guard import Guard, HostGuard, open_guard
 from aproc._master.process.spawn import Boot, Spawned
 from aproc._master.process.worker import Worker
 from aproc._text import seconds
+from aproc._wire import board
 from aproc._wire.signals import ONCE_SIGNALS, heeded
 from aproc.errors import AlreadyRunning
 
@@ -91,7 +92,12 @@ class Once:
         ):
             self._worker.kill(f"the stop was forced by {name}")
         else:
-            self._worker.feed(Drain(f"it received {name}", signal=number))
+            # A terminal would have sent these to every process of the job. But one that drains by
+            # itself still needs its subprocesses.
+            health = self._worker.health
+            drains = health.count(board.COOPERATIVE) or health.count(board.STARTED)
+            to_all = number in (signal.SIGINT, signal.SIGHUP) and not drains
+            self._worker.feed(Drain(f"it received {name}", signal=number, to_all=to_all))
 
     def _conclude(self, run: Run) -> int:
         assert self._worker
