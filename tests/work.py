@@ -104,6 +104,12 @@ def validate(value):
     return pydantic.TypeAdapter(int).validate_python(value)
 
 
+async def settle(message):
+    async with message.process():
+        message.taken.append(1)
+        await message.deliver(1)
+
+
 def throw(error):
     raise error
 

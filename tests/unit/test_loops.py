@@ -10,6 +10,7 @@ import time
 
 import pytest
 from lab import eventually
+from work import settle
 
 from aproc.child.worker import loops
 from aproc.testing import run_worker
@@ -447,7 +448,7 @@ async def test_a_client_with_a_backlog_cannot_call_back_for_ever(in_step):
     assert sorted(broker.done) == begun
 
 
-async def test_a_callback_may_acknowledge_by_a_block():
+async def test_a_callback_may_acknowledge_by_a_block_in_another_module():
     broker, client = Broker(iter(())), {"__name__": "client"}
     source = """
 async def run(callback, broker, asyncio):
@@ -459,9 +460,7 @@ async def run(callback, broker, asyncio):
     broker.process = contextlib.nullcontext
 
     async def on_delivery(message):
-        async with message.process():
-            broker.taken.append(1)
-            await broker.deliver(1)
+        await settle(message)
 
     async def worker(ctx):
         task = asyncio.create_task(client["run"](on_delivery, broker, asyncio))

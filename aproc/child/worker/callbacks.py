@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 from types import CodeType, FrameType
 
-from aproc._functions import names_used
+from aproc._functions import with_helpers
 from aproc.child.compat.tasks import LineWatch
 from aproc.child.worker.sightings import tree_of
 from aproc.child.worker.syntax import callee_of, coroutines_in, last_name
@@ -41,9 +41,10 @@ class Callbacks:
 
 
 def acknowledges(frame: FrameType) -> bool:
-    code = frame.f_code
-    names = names_used(code, frame.f_globals) | {code.co_name}
-    return not names.isdisjoint(_ACKNOWLEDGES | _acknowledging_blocks(code.co_filename))
+    return any(
+        {code.co_name, *code.co_names} & (_ACKNOWLEDGES | _acknowledging_blocks(code.co_filename))
+        for code in with_helpers(frame.f_code, frame.f_globals)
+    )
 
 
 @lru_cache(maxsize=64)
