@@ -246,14 +246,19 @@ def test_a_file_that_the_app_reads_and_runs_by_itself_is_pinned_too(lab, preload
 
 
 @pytest.mark.parametrize("preload", ["auto", "false"])
-def test_a_folder_of_plugins_is_listed_as_it_was_pinned(lab, preload):
+def test_a_folder_of_plugins_shows_none_that_was_refused(lab, preload):
     for name in ("kept.py", "dropped.py", "pack/__init__.py"):
         lab.write(f"plugins/{name}", "")
     lab.app("""
         import glob, importlib, pathlib
+        import pkgutil
         folder = pathlib.Path("plugins")
+        class Files:
+            listdir = os.listdir
+        importlib.invalidate_caches()
+        assert "new" not in [each.name for each in pkgutil.iter_modules(["plugins"])]
         ways = [
-            os.listdir("plugins"),
+            Files().listdir("plugins"),
             [os.path.basename(path) for path in glob.glob("plugins/*")],
             [path.name for path in folder.iterdir()],
             [path.name for path in folder.resolve().glob("*")],
@@ -267,12 +272,30 @@ def test_a_folder_of_plugins_is_listed_as_it_was_pinned(lab, preload):
             await idle(ctx)
     """)
     master = lab.run("app:worker", "-n", 1, "--preload", preload)
-    for name in ("new.py", "more/__init__.py", "notes.txt"):
+    for name in ("new.py", "more/__init__.py", "loose/one.py", "notes.txt"):
         lab.write(f"plugins/{name}", "refused")
     (lab.dir / "plugins/dropped.py").unlink()
-    shutil.rmtree(lab.dir / "plugins/pack")
     assert master.ask("reload").returncode == 1
     kill(master.pids()[0])
     first, second = lab.noted("found", 2)
     assert first.value == [["dropped.py", "kept.py", "pack"]] * 5
-    assert second.value == [["dropped.py", "kept.py", "notes.txt", "pack"]] * 5 and second.later
+    assert second.value == [["kept.py", "notes.txt", "pack"]] * 5 and second.later
+
+
+@pytest.mark.parametrize("preload", ["auto", "false"])
+def test_an_import_may_clear_and_list_the_modules_that_it_generates(lab, preload):
+    lab.write("made/__init__.py", "")
+    lab.app("""
+        import glob
+        for path in glob.glob("made/stub_*.py"):
+            os.unlink(path)
+        for name in ("always", os.getpid()):
+            open(f"made/stub_{name}.py", "w").close()
+        found = sorted(entry.name for entry in os.scandir("made") if entry.stat())
+        async def worker(ctx):
+            note("found", own={"stub_always.py", f"stub_{os.getpid()}.py"} <= set(found))
+            await idle(ctx)
+    """)
+    master = lab.run("app:worker", "-n", 1, "--preload", preload)
+    kill(master.pids()[0])
+    assert [each.own for each in lab.noted("found", 2)] == [True, True]

@@ -1,12 +1,13 @@
 """Folders of code that an app lists as it is imported, to find its plugins.
 
-The scout notes which there are. A worker's `os` is touched only if one of them has changed since.
+A listing leaves out the code that has come since the pin, which the app could not import. The scout
+notes which folders are listed. A worker's `os` is touched only if one of them has gained some.
 """
 
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
@@ -14,28 +15,7 @@ from aproc._wire import pinned
 from aproc.child.compat import cpython
 
 
-class _Lost:
-    """The directory entry of a module or a package that has left the disk."""
-
-    def __init__(self, folder: str, name: str) -> None:
-        self.name, self.path = name, os.path.join(folder, name)
-
-    def __fspath__(self) -> str:
-        return self.path
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return self.name.endswith(".py")
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return not self.is_file()
-
-    def is_symlink(self) -> bool:
-        return False
-
-    is_junction = is_symlink
-
-
-class _Entries(chain[Any]):
+class _Entries(chain[os.DirEntry[str]]):
     """What `os.scandir` returns."""
 
     def __enter__(self) -> Self:
@@ -47,58 +27,52 @@ class _Entries(chain[Any]):
     __exit__ = close
 
 
-def _code_on_disk(folder: str) -> set[str]:
-    found = set()
+def _holds_code(folder: str) -> bool:
     with suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            source = os.path.join(entry, "__init__.py") if entry.is_dir() else entry.path
-            if source.endswith(".py") and os.path.isfile(source):
-                found.add(entry.name)
-    return found
+        return any(entry.name.endswith(".py") for entry in entries)
+    return False
 
 
-def _changes(sources: pinned.Pinned) -> dict[str, tuple[set[str], set[str]]]:
-    """The modules and packages that each folder has gained since the pin, and has lost."""
-    if not (listed := sources.folders.keys() & sources.read):
-        return {}
-    before = defaultdict[str, set[str]](set)
-    for path in sources.files:
-        folder, _, name = path.rpartition(os.sep)
-        before[folder].add(name)
-        if name == "__init__.py":
-            before[os.path.dirname(folder)].add(os.path.basename(folder))
-    return {
-        folder: (now - before[folder] - set(sources.folders[folder]), before[folder] - now)
-        for folder in listed
-        if (now := _code_on_disk(folder)) != before[folder]
-    }
+def _newcomers(sources: pinned.Pinned, folder: str) -> dict[str, pinned.Stamp]:
+    def is_new_code(entry: os.DirEntry[str]) -> bool:
+        if entry.is_dir():
+            return entry.name not in sources.folders[folder] and _holds_code(entry.path)
+        return entry.name.endswith(".py") and entry.path not in sources.files
+
+    with suppress(OSError), os.scandir(folder) as entries:
+        return {entry.name: pinned.stamp(entry.path) for entry in entries if is_new_code(entry)}
+    return {}
 
 
 @contextmanager
 def as_pinned() -> Iterator[None]:
-    changes = _changes(pinned.in_use) if pinned.in_use else {}
-    on_disk = os.scandir
+    hidden = {}
+    if sources := pinned.in_use:
+        listed = sources.folders.keys() & sources.read
+        hidden = {folder: new for folder in listed if (new := _newcomers(sources, folder))}
 
-    def entries(path: Any) -> _Entries | None:
+    def hidden_in(path: Any) -> set[str]:
+        """What the import has written anew is its own."""
         path = os.fspath(path) if isinstance(path, os.PathLike) else path or os.curdir
-        if not isinstance(path, str) or not (change := changes.get(os.path.abspath(path))):
-            return None
-        gained, lost = change
-        found = {name: _Lost(path, name) for name in lost}
-        there = {entry.name: entry for entry in on_disk(path)} if os.path.isdir(path) else {}
-        return _Entries(entry for name, entry in (found | there).items() if name not in gained)
+        new = hidden.get(os.path.abspath(path), {}) if isinstance(path, str) else {}
+        return {name for name in new if pinned.stamp(os.path.join(path, name)) == new[name]}
 
-    def scandir(original: Any) -> Callable[..., Any]:
-        return lambda path=None: entries(path) or original(path)
+    def scandir(original: Any, path: Any = None) -> Any:
+        entries, names = original(path), hidden_in(path)
+        return _Entries([each for each in entries if each.name not in names]) if names else entries
 
-    def listdir(original: Any) -> Callable[..., Any]:
-        return lambda path=None: (
-            [entry.name for entry in found] if (found := entries(path)) else original(path)
-        )
+    def listdir(original: Any, path: Any = None) -> list[Any]:
+        found, names = original(path), hidden_in(path)
+        return [name for name in found if name not in names]
 
     with ExitStack() as undo:
-        if changes:
-            undo.callback(changes.clear)  # a library may have kept a stand-in
-            undo.enter_context(cpython.scandir_replaced(scandir))
-            undo.enter_context(cpython.replaced(os, "listdir", listdir))
+        if hidden:
+            undo.callback(hidden.clear)  # a library may have kept a stand-in
+            undo.enter_context(cpython.scandir_replaced(partial(_unbound, scandir)))
+            undo.enter_context(cpython.replaced(os, "listdir", partial(_unbound, listdir)))
         yield
+
+
+def _unbound(stand_in: Any, original: Any) -> Any:
+    """As a built-in does, it takes no `self` when a class keeps it."""
+    return staticmethod(partial(stand_in, original))
