@@ -85,9 +85,11 @@ def test_a_module_that_the_app_writes_itself_can_be_imported(lab):
         open("at_import.py", "w").write("V = 1"); importlib.invalidate_caches(); import at_import
         async def worker(ctx):
             open("later.py", "w").write("V = 2"); importlib.invalidate_caches(); import later
-            print(at_import.V, later.V)
+            open("made/stub.py", "w").write("V = 3"); importlib.invalidate_caches(); import made.stub
+            print(at_import.V, later.V, made.stub.V)
     """)
-    assert lab.aproc("run", "app:worker", "-n", 1).stdout == "1 2\n"
+    lab.write("made/__init__.py", "")
+    assert lab.aproc("run", "app:worker", "-n", 1).stdout == "1 2 3\n"
 
 
 def test_a_folder_that_the_app_puts_on_the_path_is_pinned_too(lab):

@@ -98,6 +98,8 @@ def _disk_finder(path: str) -> Any:
 class _Finder:
     """Finds the modules that one pinned folder had."""
 
+    _any_expects_more = False  # a folder's finder may be made only after the program has said so
+
     def __init__(self, path: str) -> None:
         assert pinned.in_use
         self._sources = pinned.in_use
@@ -110,10 +112,15 @@ class _Finder:
 
     def invalidate_caches(self) -> None:
         """This is how a program says that it has written a module of its own."""
-        self._expects_more = True
+        self._expects_more = _Finder._any_expects_more = True
         self._disk.invalidate_caches()
 
     def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
+        return self._find(name, target, new_too=self._any_expects_more)
+
+    def _find(
+        self, name: str, target: ModuleType | None, new_too: bool
+    ) -> machinery.ModuleSpec | None:
         sources, tail = self._sources, name.rpartition(".")[2]
         known, shown = os.path.join(self._folder, tail), os.path.join(self.path, tail)
         on_disk: machinery.ModuleSpec | None = self._disk.find_spec(name, target)
@@ -125,7 +132,7 @@ class _Finder:
                 return on_disk if is_there else spec_from_file_location(name, shown + ending)
         unsearched = known not in sources.folders and tail in sources.folders[self._folder]
         is_of_another_sort = on_disk and not (on_disk.origin or ".py").endswith(".py")
-        if unsearched or is_of_another_sort or (on_disk and self._expects_more):
+        if unsearched or is_of_another_sort or (on_disk and new_too):
             return on_disk
         if known not in sources.folders:
             return None
@@ -142,5 +149,9 @@ class _Finder:
         files = self._sources.files
         names.update(os.path.basename(p)[:-3] for p in files if os.path.dirname(p) == self._folder)
         for name in sorted(names - {"__init__"}):
-            if "." not in name and (spec := self.find_spec(name)) and spec.loader:
+            if (
+                "." not in name
+                and (spec := self._find(name, None, self._expects_more))
+                and spec.loader
+            ):
                 yield prefix + name, spec.submodule_search_locations is not None
