@@ -235,6 +235,29 @@ def test_a_loop_can_be_run_from_inside_a_step_that_is_taken_between_its_runs():
         assert driver.run(held()) == ("went on", True, True)
 
 
+@pytest.mark.parametrize("new_loop", [uvloop.new_event_loop, asyncio.new_event_loop])
+def test_a_task_that_wakes_just_as_another_is_let_go_takes_its_step(new_loop):
+    async def waker():
+        driver.set_aside(asyncio.current_task())
+        return await moment
+
+    async def held():
+        driver.set_aside(asyncio.current_task())
+        await asyncio.sleep(0)
+        loop.call_later(0.01, moment.set_result, "woke")
+        driver.hold(moment)
+
+    async def main():
+        other = loop.create_task(waker())
+        await loop.create_task(held())
+        await asyncio.wait([other], timeout=20)
+        return other.done() and other.result()
+
+    with contextlib.closing(new_loop()) as loop:
+        driver, moment = Driver(loop), loop.create_future()
+        assert driver.run(main()) == "woke"
+
+
 async def test_a_requests_connection_can_be_watched_and_dropped():
     seen = asyncio.Queue()
 

@@ -80,3 +80,5 @@ class Driver:
         """From a trace function, in a step that is between runs."""
         with inside.interrupted(self._loop):
             sys.call_tracing(self.run, (until,))
+        if self._steps:  # the stop that they asked for was the one that ended that run
+            self._loop.call_soon(self._loop.stop)
