@@ -1,6 +1,7 @@
 """Queues and leases through a failover, an outage, an upgrade and awkward items."""
 
 import asyncio
+import gc
 import sys
 import time
 from collections import Counter
@@ -298,6 +299,7 @@ def test_a_module_level_queue_serves_one_test_after_another(redis_server):
 
     asyncio.run(one_test(False))
     asyncio.run(one_test(True))
+    gc.collect()  # here, since pytest keeps a socket whose finalizer fails until this phase ends
     assert len(seen) == 2
 
 
