@@ -418,8 +418,9 @@ async def test_a_handler_with_a_loop_of_its_own_is_no_idle_consumer(cooperative)
     assert sorted(broker.done) == [0, 1]
 
 
+@pytest.mark.parametrize("nap", [None, 0.1, 1000])
 @pytest.mark.parametrize("in_step", [False, True])
-async def test_a_client_with_a_backlog_cannot_call_back_for_ever(in_step):
+async def test_a_client_with_a_backlog_cannot_call_back_for_ever(in_step, nap):
     broker, begun = Broker(iter(())), []
 
     async def on_message(item):
@@ -441,7 +442,10 @@ async def test_a_client_with_a_backlog_cannot_call_back_for_ever(in_step):
         for _ in range(20):
             call_back()
         ctx.ready()
-        await asyncio.Future()
+        if not nap:
+            await asyncio.Future()
+        while True:
+            await asyncio.sleep(nap)
 
     async with run_worker(worker, grace=30):
         pass

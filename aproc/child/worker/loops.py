@@ -153,7 +153,8 @@ class Loops:
                 self.offshoots.prepare(stop.task)
         self._jobs.row[TURN] = is_busy = bool(self.busy or self.offshoots.held)
         self._first_look = self._first_look or monotonic()
-        if monotonic() - self._first_look >= MOMENT and not self._stops:
+        takes_items = not all(stop.loop.ticks for stop in self._all_stops())
+        if monotonic() - self._first_look >= MOMENT and not takes_items:
             self._callbacks.notice(seen.entry for seen in sighted.values())
         return waiting if calm and not is_busy else None
 
