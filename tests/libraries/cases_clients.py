@@ -189,7 +189,6 @@ CASES = {
         def stop(): channel.close()
         """,
         server="grpc",
-        heavy=True,
     ),
     "requests": Case(
         "requests urllib3",

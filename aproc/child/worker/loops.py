@@ -22,6 +22,7 @@ from aproc.child.worker.callbacks import Callbacks, acknowledges
 from aproc.child.worker.driver import Driver
 from aproc.child.worker.jobs import Jobs
 from aproc.child.worker.offshoots import Offshoots
+from aproc.child.worker.rpc import RpcServers
 from aproc.child.worker.sightings import Sighting
 from aproc.child.worker.turns import Loop, Stance
 
@@ -74,6 +75,7 @@ class Loops:
         self._releases: list[Callable[[], None]] = []
         self._first_look = 0.0
         self._callbacks = Callbacks(self._watch)
+        self._rpc = RpcServers(patience=grace / 2)
         self._outlast: set[Task] = set()  # the watch goes on until these are done
         self._main_waits = False  # for another loop to stop
         self._over = False
@@ -133,7 +135,10 @@ class Loops:
         """
         if not self._counted:
             self.find_consumers()
-        with_jobs, waiting, calm = self._jobs.tasks(), [], True
+        if not self._first_look:
+            self._first_look = monotonic()
+            self._rpc.stop(self._tasks())
+        with_jobs, waiting, calm = self._jobs.tasks(), [], not self._rpc.are_stopping
         self.busy = []
         for task, seen in (sighted := self._sight_others()).items():
             self._arm(task, seen, hurried)
@@ -152,7 +157,6 @@ class Loops:
             if has_offshoots or stop.spawns:
                 self.offshoots.prepare(stop.task)
         self._jobs.row[TURN] = is_busy = bool(self.busy or self.offshoots.held)
-        self._first_look = self._first_look or monotonic()
         takes_items = not all(stop.loop.ticks for stop in self._all_stops())
         if monotonic() - self._first_look >= MOMENT and not takes_items:
             self._callbacks.notice(seen.entry for seen in sighted.values())

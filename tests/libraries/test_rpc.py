@@ -1,0 +1,44 @@
+"""grpc.aio's quick start, which never stops its server, under load."""
+
+import grpc
+import pytest
+from lab import Load, fixed_port, until
+
+APP = """
+    import grpc
+    async def say(request, context):
+        note("begun")
+        await asyncio.sleep(0.05)
+        return str(os.getpid()).encode()
+    async def worker(ctx):
+        server, say_rpc = grpc.aio.server(), grpc.unary_unary_rpc_method_handler(say)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("S", {{"Say": say_rpc}})])
+        server.add_insecure_port("127.0.0.1:{port}")
+        await server.start()
+        try:
+            await server.wait_for_termination()
+        finally:
+            {clean_up}
+"""
+
+
+@pytest.mark.parametrize("clean_up", ["pass", "await server.stop(5)"])
+def test_a_reload_fails_no_call_that_has_begun(lab, clean_up):
+    lab.app(APP.format(port=(port := fixed_port()), clean_up=clean_up))
+    master = lab.run("app:worker", "-n", 1)
+    line = grpc.insecure_channel(f"ipv4:127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
+    replies = []
+
+    def call():
+        try:
+            return line.unary_unary("/S/Say")(b"", timeout=60)
+        except grpc.RpcError as error:
+            assert error.code() is grpc.StatusCode.CANCELLED  # as by any `stop`, in its instant
+
+    with line:
+        with Load(lambda: replies.append(call()), threads=6):
+            for generations in (1, 2, 3):
+                until(lambda: len(set(replies) - {None}) == generations)
+                assert generations == 3 or master.ask("reload").returncode == 0
+        assert master.stop() == 0
+    assert len(lab.notes("begun")) == len(replies) - replies.count(None)
