@@ -12,6 +12,7 @@ from functools import cache
 from importlib import machinery
 from importlib.util import decode_source, spec_from_file_location
 from itertools import dropwhile
+from traceback import walk_stack
 from types import ModuleType
 from typing import Any
 
@@ -95,6 +96,11 @@ def _disk_finder(path: str) -> Any:
     return machinery.FileFinder(path)  # the folder has gone
 
 
+def _is_in_an_import() -> bool:
+    running = (frame for frame, _ in walk_stack(sys._getframe()))
+    return any(f.f_code.co_name == "<module>" and f.f_globals.get("__spec__") for f in running)
+
+
 class _Finder:
     """Finds the modules that one pinned folder had."""
 
@@ -112,11 +118,12 @@ class _Finder:
 
     def invalidate_caches(self) -> None:
         """This is how a program says that it has written a module of its own."""
-        self._expects_more = _Finder._any_expects_more = True
+        self._expects_more = True
+        _Finder._any_expects_more |= not _is_in_an_import()  # whose modules the scout has made
         self._disk.invalidate_caches()
 
     def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
-        return self._find(name, target, new_too=self._any_expects_more)
+        return self._find(name, target, new_too=self._expects_more or self._any_expects_more)
 
     def _find(
         self, name: str, target: ModuleType | None, new_too: bool
