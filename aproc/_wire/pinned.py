@@ -7,6 +7,7 @@ the master seals it and never reads it, and every worker of the generation impor
 import marshal
 import os
 from collections.abc import Iterable
+from os import stat  # the real one, whatever stands in for it during an import
 
 Stamp = tuple[int, ...]
 
@@ -17,7 +18,7 @@ in_use: "Pinned | None" = None
 def stamp(path: str | int) -> Stamp:
     """Differs whenever a file has been written, replaced or removed."""
     try:
-        info = os.stat(path)
+        info = stat(path)
     except OSError:
         return ()
     return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns

@@ -248,16 +248,17 @@ def test_a_file_that_the_app_reads_and_runs_by_itself_is_pinned_too(lab, preload
 
 
 @pytest.mark.parametrize("preload", ["auto", "false"])
-def test_a_folder_of_plugins_shows_none_that_was_refused(lab, preload):
+def test_a_folder_of_plugins_is_listed_as_it_was_pinned(lab, preload):
     for name in ("kept.py", "dropped.py", "pack/__init__.py"):
         lab.write(f"plugins/{name}", "")
     lab.app("""
         import glob, importlib, pathlib
-        import pkgutil
+        import importlib.util, pkgutil
         folder = pathlib.Path("plugins")
         class Files:
             listdir = os.listdir
         importlib.invalidate_caches()
+        assert not importlib.util.find_spec("plugins.new")
         assert "new" not in [each.name for each in pkgutil.iter_modules(["plugins"])]
         ways = [
             Files().listdir("plugins"),
@@ -265,23 +266,26 @@ def test_a_folder_of_plugins_shows_none_that_was_refused(lab, preload):
             [path.name for path in folder.iterdir()],
             [path.name for path in folder.resolve().glob("*")],
             sum(next(os.walk("plugins"))[1:], []),
+            [path.name for path in folder.iterdir() if path.is_file() or (path / "__init__.py").exists()],
         ]
         found = [sorted(set(names) - {"__pycache__"}) for names in ways]
         for name in set(found[0]) - {"notes.txt"}:
             importlib.import_module("plugins." + name.removesuffix(".py"))
+        assert {open(path).read() for path in folder.glob("*.py")} == {""}
         async def worker(ctx):
             note("found", value=found, later=os.path.exists("plugins/new.py") and "new.py" in os.listdir("plugins"))
             await idle(ctx)
     """)
     master = lab.run("app:worker", "-n", 1, "--preload", preload)
-    for name in ("new.py", "more/__init__.py", "loose/one.py", "notes.txt"):
+    for name in ("new.py", "more/__init__.py", "loose/deep/one.py", "notes.txt"):
         lab.write(f"plugins/{name}", "refused")
     (lab.dir / "plugins/dropped.py").unlink()
+    shutil.rmtree(lab.dir / "plugins/pack")
     assert master.ask("reload").returncode == 1
     kill(master.pids()[0])
     first, second = lab.noted("found", 2)
-    assert first.value == [["dropped.py", "kept.py", "pack"]] * 5
-    assert second.value == [["kept.py", "notes.txt", "pack"]] * 5 and second.later
+    assert first.value == [["dropped.py", "kept.py", "pack"]] * 6
+    assert second.value == [["dropped.py", "kept.py", "notes.txt", "pack"]] * 6 and second.later
 
 
 @pytest.mark.parametrize("preload", ["auto", "false"])
