@@ -23,6 +23,7 @@ from aproc.child.loading.project import is_library
 _Loader = machinery.SourceFileLoader
 _disk_data, _disk_stats = _Loader.get_data, _Loader.path_stats
 _COPY = 2_000_000_000  # nanoseconds; a copy of a tree reaches a source and its bytecode within this
+_TEMPLATE = b"from mako import runtime"  # Mako's cache, which it rewrites when a template changes
 
 
 def use(sources: pinned.Pinned | None) -> None:
@@ -73,7 +74,8 @@ def _get_data(self: Any, path: str) -> bytes:
         if path != self.path and not is_library(self.path) and _is_outdated(path, self.path):
             raise OSError("the source has changed since this was compiled")
     elif pinned.in_use and (whole := os.path.abspath(path)) in pinned.in_use.files:
-        return pinned.in_use.source(whole)
+        source = pinned.in_use.source(whole)
+        return _disk_data(self, path) if _TEMPLATE in source[:100] else source
     return _disk_data(self, path)
 
 
