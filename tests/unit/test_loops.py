@@ -452,6 +452,31 @@ async def test_a_client_with_a_backlog_cannot_call_back_for_ever(in_step, nap):
     assert sorted(broker.done) == begun
 
 
+async def test_the_handlers_of_a_periodic_turn_are_no_callbacks():
+    async def send(item):
+        begun.append(item)
+        await asyncio.sleep(loops.MOMENT / 4)
+        done.append(item)
+
+    async def flush():
+        for item in range(8):
+            await asyncio.create_task(handlers["mail"](item))
+
+    async def periodic():
+        while True:
+            await flush()
+            await asyncio.sleep(30)
+
+    async def worker(ctx):
+        ctx.ready()
+        await asyncio.gather(periodic())
+
+    handlers, begun, done = {"mail": send}, [], []
+    async with run_worker(worker, grace=30):
+        await eventually(lambda: begun)
+    assert done == list(range(8))
+
+
 async def test_a_callback_may_acknowledge_by_a_block_in_another_module():
     broker, client = Broker(iter(())), {"__name__": "client"}
     source = """

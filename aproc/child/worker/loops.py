@@ -157,8 +157,8 @@ class Loops:
             if has_offshoots or stop.spawns:
                 self.offshoots.prepare(stop.task)
         self._jobs.row[TURN] = is_busy = bool(self.busy or self.offshoots.held)
-        takes_items = not all(stop.loop.ticks for stop in self._all_stops())
-        if monotonic() - self._first_look >= MOMENT and not takes_items:
+        only_idles = all(stop.loop.idles for stop in self._all_stops())
+        if monotonic() - self._first_look >= MOMENT and only_idles:  # so no call is for a turn
             self._callbacks.notice(seen.entry for seen in sighted.values())
         return waiting if calm and not is_busy else None
 

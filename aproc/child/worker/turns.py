@@ -81,6 +81,7 @@ class Loop(NamedTuple):
     spawns: bool = False  # it starts tasks
     batches: tuple[stores.Name, ...] = ()  # where it gathers items from turn to turn
     inboxes: tuple[stores.Name, ...] = ()  # where others gather items for it
+    idles: bool = False  # it awaits nothing but sleep, and starts no task
 
 
 class Place(NamedTuple):
@@ -309,8 +310,9 @@ def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef, tree: a
         tuple(name for name in found if found[name] is own) for own in (True, False)
     )
     inboxes = inboxes if ticks else ()  # or else it has items of its own to stop taking
+    idles = ticks and not (work or spawns)
     return Loop(
-        kind, head, body, endless, stance, sources, sets_up, ticks, spawns, batches, inboxes
+        kind, head, body, endless, stance, sources, sets_up, ticks, spawns, batches, inboxes, idles
     )
 
 
