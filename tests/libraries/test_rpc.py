@@ -1,5 +1,7 @@
 """grpc.aio's quick start, which never stops its server, under load."""
 
+import signal
+
 import grpc
 import pytest
 from lab import Load, fixed_port, until
@@ -42,3 +44,34 @@ def test_a_reload_fails_no_call_that_has_begun(lab, clean_up):
                 assert generations == 3 or master.ask("reload").returncode == 0
         assert master.stop() == 0
     assert len(lab.notes("begun")) == len(replies) - replies.count(None)
+
+
+@pytest.mark.parametrize("wait", ["{}", "asyncio.gather({})", "asyncio.wait_for({}, 600)"])
+def test_the_clean_up_after_the_server_waits_for_other_work(lab, wait):
+    lab.app(f"""
+        import grpc
+        async def consume(state):
+            while True:
+                item = await asyncio.sleep(0, "item")
+                note("taken")
+                await wait_for_flag("go")
+                await asyncio.sleep(0.3)
+                note("done", is_open=state["open"])
+        async def serve(server):
+            await server.wait_for_termination()
+        async def worker(ctx):
+            (server := grpc.aio.server()).add_insecure_port("127.0.0.1:0")
+            await server.start()
+            task = asyncio.create_task(consume(state := {{"open": True}}))
+            try:
+                await {wait.format("serve(server)")}
+            finally:
+                state["open"] = False
+                task.cancel()
+    """)
+    master = lab.run("app:worker", "-n", 1)
+    master.signal(signal.SIGTERM)
+    until(lambda: "stopping" in master.log)
+    lab.flag("go")
+    assert master.wait() == 0
+    assert [each.is_open for each in lab.notes("done")] == [True] * len(lab.notes("taken")) != []

@@ -114,6 +114,11 @@ def withhold_result(task: asyncio.Task[Any]) -> Callable[[], None]:
     return release
 
 
+def keep_asleep(task: asyncio.Task[Any]) -> Callable[[], None]:
+    """Keep a task from hearing of what it awaits, until the result of this is called."""
+    return withhold_result(task._fut_waiter)  # type: ignore[attr-defined]
+
+
 def intercept_cancel(task: asyncio.Task[Any], allow: Callable[[], bool]) -> None:
     """Have `task.cancel()` do nothing whenever `allow()` says no."""
 

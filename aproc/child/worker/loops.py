@@ -116,7 +116,8 @@ class Loops:
         return seen
 
     def _sight_others(self, than: Task | None = None) -> dict[Task, Sighting]:
-        tasks = self._own_tasks() - self._stopped - {than, asyncio.current_task(self._jobs.loop)}
+        tasks = self._own_tasks() - self._stopped - self._rpc.waiters
+        tasks -= {than, asyncio.current_task(self._jobs.loop)}
         return {task: seen for task in tasks if (seen := self._sight(task))}
 
     def find_offshoots(self, of: Task | None = None) -> set[Task]:
@@ -137,7 +138,7 @@ class Loops:
             self.find_consumers()
         if not self._first_look:
             self._first_look = monotonic()
-            self._rpc.stop(self._tasks())
+            self._releases += self._rpc.stop(self._tasks())
         with_jobs, waiting, calm = self._jobs.tasks(), [], not self._rpc.are_stopping
         self.busy = []
         for task, seen in (sighted := self._sight_others()).items():

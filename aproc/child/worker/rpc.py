@@ -1,12 +1,13 @@
 """A `grpc.aio` server, which its quick start never stops.
 
 To cancel its `wait_for_termination` would fail the calls that are on their way, and any later
-`stop` too. So a drain stops it first, as its clients expect.
+`stop` too. So a drain stops it first, as its clients expect. That wait is kept from returning
+meanwhile, since the clean-up after it may close what other work still uses.
 """
 
 import asyncio
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
 
@@ -19,17 +20,24 @@ class RpcServers:
     """Those that a worker's tasks hold when its drain begins."""
 
     def __init__(self, patience: float) -> None:
+        self.waiters: set[asyncio.Task[Any]] = set()  # the tasks in `wait_for_termination`
         self._patience = patience  # for a stream that merely stays open
         self._stopping: list[asyncio.Task[None]] = []
         self._until = 0.0
 
-    def stop(self, tasks: Iterable[asyncio.Task[Any]]) -> None:
-        if kind := getattr(sys.modules.get("grpc.aio"), "Server", None):
-            frames = (frame for task in tasks for frame, _ in inside.chain(task))
-            held = (value for frame in frames for value in frame.f_locals.values())
-            servers = {value for value in held if kind in type(value).__mro__}
-            self._stopping = [asyncio.create_task(server.stop(_NEVER)) for server in servers]
-            self._until = monotonic() + self._patience
+    def stop(self, tasks: Iterable[asyncio.Task[Any]]) -> list[Callable[[], None]]:
+        """Returns what lets each of the waiters go on."""
+        kind, servers = getattr(sys.modules.get("grpc.aio"), "Server", None), set()
+        for task in tasks if kind else ():
+            for frame, _ in inside.chain(task):
+                held = {each for each in frame.f_locals.values() if kind in type(each).__mro__}
+                servers |= held
+                is_waiting = held and frame.f_code.co_name == "wait_for_termination"
+                if is_waiting and not inside.is_about_to_run(task):
+                    self.waiters.add(task)
+        self._stopping = [asyncio.create_task(server.stop(_NEVER)) for server in servers]
+        self._until = monotonic() + self._patience
+        return list(map(inside.keep_asleep, self.waiters))
 
     @property
     def are_stopping(self) -> bool:
