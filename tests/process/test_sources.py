@@ -85,10 +85,14 @@ def test_a_module_that_the_app_writes_itself_can_be_imported(lab):
         open("at_import.py", "w").write("V = 1"); importlib.invalidate_caches(); import at_import
         async def worker(ctx):
             open("later.py", "w").write("V = 2"); importlib.invalidate_caches(); import later
-            open("made/stub.py", "w").write("V = 3"); importlib.invalidate_caches(); import made.stub
+            import generator, made.stub
             print(at_import.V, later.V, made.stub.V)
     """)
     lab.write("made/__init__.py", "")
+    lab.write("generator.py", """\
+        import importlib
+        open("made/stub.py", "w").write("V = 3"); importlib.invalidate_caches()
+    """)  # fmt: skip
     assert lab.aproc("run", "app:worker", "-n", 1).stdout == "1 2 3\n"
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from aproc.child.loading import heap, listing, personal, reading
+from aproc.child.loading import heap, listing, personal, reading, sources
 from aproc.child.loading.descriptors import kept_open
 from aproc.child.loading.warmth import Gate
 from aproc.child.plan import Birth, Plan
@@ -17,6 +17,7 @@ def importing(plan: Plan, birth: Birth, unfit: Callable[[str], None]) -> Iterato
     with (
         kept_open(birth.fork.channel),
         heap.few_collections(),
+        sources.loading(),
         reading.as_pinned(),
         listing.as_pinned(),
     ):

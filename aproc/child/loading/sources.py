@@ -7,12 +7,11 @@ files. Only what a source file holds, and which modules a folder has, come from 
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import machinery
 from importlib.util import decode_source, spec_from_file_location
 from itertools import dropwhile
-from traceback import walk_stack
 from types import ModuleType
 from typing import Any
 
@@ -33,6 +32,16 @@ def use(sources: pinned.Pinned | None) -> None:
         pinned.in_use = sources
         sys.path_hooks.insert(0, _Finder)
         forget_finders(sys.path)
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """The app's own import. The modules that it writes are pinned, since the scout wrote them."""
+    _Finder.is_loading = True
+    try:
+        yield
+    finally:
+        _Finder.is_loading = False
 
 
 def forget_finders(entries: Iterable[str]) -> None:
@@ -98,14 +107,10 @@ def _disk_finder(path: str) -> Any:
     return machinery.FileFinder(path)  # the folder has gone
 
 
-def _is_in_an_import() -> bool:
-    running = (frame for frame, _ in walk_stack(sys._getframe()))
-    return any(f.f_code.co_name == "<module>" and f.f_globals.get("__spec__") for f in running)
-
-
 class _Finder:
     """Finds the modules that one pinned folder had."""
 
+    is_loading = False
     _any_expects_more = False  # a folder's finder may be made only after the program has said so
 
     def __init__(self, path: str) -> None:
@@ -121,7 +126,7 @@ class _Finder:
     def invalidate_caches(self) -> None:
         """This is how a program says that it has written a module of its own."""
         self._expects_more = True
-        _Finder._any_expects_more |= not _is_in_an_import()  # whose modules the scout has made
+        _Finder._any_expects_more |= not _Finder.is_loading
         self._disk.invalidate_caches()
 
     def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
