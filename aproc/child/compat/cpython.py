@@ -70,11 +70,11 @@ def replaced(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[N
 
 @contextmanager
 def scandir_replaced(wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Python 3.13's `Path.glob` keeps a reference of its own to `os.scandir`."""
+    """Python 3.13's `Path.glob` keeps `os.scandir` on a class, so a stand-in must not bind."""
     globber = getattr(sys.modules.get("glob"), "_StringGlobber", None)
     with ExitStack() as undo:
         if globber and globber.scandir is os.scandir:
-            undo.enter_context(replaced(globber, "scandir", lambda own: staticmethod(wrap(own))))
+            undo.enter_context(replaced(globber, "scandir", wrap))
         undo.enter_context(replaced(os, "scandir", wrap))
         yield
 

@@ -56,7 +56,9 @@ class _Entries(chain[Any]):
 def _is_new_code(sources: pinned.Pinned, folder: str, entry: os.DirEntry[str]) -> bool:
     if not entry.is_dir():
         return entry.name.endswith(".py") and entry.path not in sources.files
-    below = islice(os.walk(entry), 0 if entry.name in sources.folders[folder] else _SEARCHED)
+    if entry.name in sources.folders[folder]:
+        return False
+    below = islice(os.walk(entry), _SEARCHED)
     return any(name.endswith(".py") for _, _, names in below for name in names)
 
 
