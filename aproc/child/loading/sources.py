@@ -7,7 +7,7 @@ files. Only what a source file holds, and which modules a folder has, come from 
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from importlib import machinery
 from importlib.util import decode_source, spec_from_file_location
@@ -34,14 +34,9 @@ def use(sources: pinned.Pinned | None) -> None:
         forget_finders(sys.path)
 
 
-@contextmanager
-def loading() -> Iterator[None]:
+def loading() -> AbstractContextManager[None]:
     """The app's own import. The modules that it writes are pinned, since the scout wrote them."""
-    _Finder.is_loading = True
-    try:
-        yield
-    finally:
-        _Finder.is_loading = False
+    return cpython.replaced(_Finder, "is_loading", lambda _: True)
 
 
 def forget_finders(entries: Iterable[str]) -> None:
