@@ -1,7 +1,8 @@
 """Libraries that find Python files in a folder, or write some, and load them by their paths."""
 
 import os
-import signal
+
+from lab import kill
 
 REVISION = "revision, down_revision = {!r}, {!r}\ndef upgrade(): pass"
 
@@ -31,7 +32,7 @@ def test_alembic_at_import_finds_its_revisions_after_a_refused_deploy(lab):
     lab.write("migrations/versions/b.py", REVISION.format("b", "a"))
     lab.app("refused")
     assert master.ask("reload").returncode == 1
-    os.kill(master.pids()[0], signal.SIGKILL)
+    kill(master.pids()[0])
     assert [each.revision for each in lab.noted("at", 2)] == [[["a"]]] * 2
 
 
