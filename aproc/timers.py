@@ -27,13 +27,12 @@ _INBOX = 256
 class Timer:
     """A pending call. It can be reset after it has fired or been cancelled."""
 
-    __slots__ = ("_args", "_bucket", "_callback", "_clock", "_floor", "_wheel", "deadline")
+    __slots__ = ("_args", "_bucket", "_callback", "_floor", "_wheel", "deadline")
 
     deadline: float
     _args: tuple[Any, ...]
     _bucket: "set[Timer] | None"
     _callback: Callable[..., object]
-    _clock: Callable[[], float]
     _floor: float  # the earliest deadline that its bucket serves in time; inf when not pending
     _wheel: "TimerWheel"
 
@@ -44,7 +43,7 @@ class Timer:
 
     def reset(self, delay: float) -> None:
         """Fire `delay` seconds from now instead."""
-        clock = self._clock
+        clock = self._wheel._clock
         deadline = clock() + delay
         if deadline > self._floor:
             self.deadline = deadline
@@ -120,6 +119,7 @@ class TimerWheel:
         self._buckets: dict[float, set[Timer]] = {}
         self._keys: list[float] = []
         self._inbox: set[Timer] = set()
+        self._earliest = inf  # no timer in the inbox is due before this
         self._due: set[Timer] = set()  # the bucket of the turn that is under way
         self._filled = 0  # buckets that are not empty, apart from the inbox
         self._handle: asyncio.TimerHandle | None = None
@@ -142,13 +142,15 @@ class TimerWheel:
         timer._wheel = self
         timer._callback = callback
         timer._args = args
-        timer._clock = clock = self._clock
+        clock = self._clock
         timer.deadline = deadline = clock() + delay
         inbox = self._inbox
         if self._wake_at <= deadline < inf and len(inbox) < _INBOX:
             inbox.add(timer)
             timer._bucket = inbox
             timer._floor = deadline
+            if deadline < self._earliest:
+                self._earliest = deadline
         else:
             self._place(timer, deadline, delay)
             if len(inbox) >= _INBOX:
@@ -197,14 +199,14 @@ class TimerWheel:
     def _shelve_inbox(self) -> None:
         """A full one becomes a bucket as it is, to be sorted when its first timer is nearly due."""
         bucket, self._inbox = self._inbox, set()
-        key = min(map(attrgetter("_floor"), bucket)) - self._tick
+        key, self._earliest = self._earliest - self._tick, inf
         while key in self._buckets:
             key = nextafter(key, -inf)
         self._filled += 1
         self._open(key, bucket)
 
     def _sort_inbox(self) -> None:
-        now = self._clock()
+        now, self._earliest = self._clock(), inf
         while self._inbox:
             timer = self._inbox.pop()
             self._place(timer, timer.deadline, timer.deadline - now)
