@@ -47,7 +47,9 @@ def disown_finalizers() -> None:
 
 
 def forget_lookups() -> None:
-    """Empty the interpreter's cache of the attributes of classes."""
+    """Empty the interpreter's cache of the attributes of classes, and that of `typing`."""
+    for clear in sys.modules["typing"]._cleanups:
+        clear()
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
 
 

@@ -38,7 +38,7 @@ def keep_all() -> None:
 
 def freeze() -> None:
     gc.freeze()  # or a worker's first collection would write to every object
-    cpython.forget_lookups()  # each one that a worker displaced would be a write to its name's page
+    cpython.forget_lookups()  # each one that a worker displaced would be a write to a shared page
     gc.collect()  # finds nothing now, but hands the interpreter's free lists back
     # An import leaves small holes all over the heap. A worker that allocated into them would copy
     # a page for each, so fill them, and its own objects go side by side on fresh pages.
