@@ -47,7 +47,7 @@ def freeze() -> None:
         for size in range(48, 513, 16):
             _fill(size, partial(b"x".__mul__, size - bytes.__basicsize__))
     if malloc := system.glibc_malloc():  # native modules use this, and it keeps a word of each
-        for size in (4096, 1024, 256, 128, 64, 32):
+        for size in (4096, 2048, *range(1040, 31, -16)):  # it keeps a list for each small size
             _fill(size, partial(malloc, size - 8), address=int)
     gc.freeze()
 
