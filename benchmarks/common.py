@@ -84,6 +84,16 @@ class Tree:
         tasks = (Path(f"/proc/{p.pid}/task").glob("*/schedstat") for p in self.processes())
         return sum(int(path.read_text().split()[0]) for each in tasks for path in each) / 1e9
 
+    def settle(self):
+        """Wait for a second and a half in which the tree does next to nothing."""
+        before = -1
+        while True:
+            with suppress(psutil.Error, OSError):  # a helper has just ended
+                if abs((now := self.cpu()) - before) < 0.02:
+                    return
+                before = now
+            time.sleep(1.5)
+
     def stop(self):
         """Seconds from SIGTERM to the master's exit."""
         self.processes()

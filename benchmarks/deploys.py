@@ -6,8 +6,9 @@ import time
 from statistics import median
 
 from benchmarks import ordinary, peers
-from benchmarks.common import APPS, Tree, goals, scratch, table, tool
+from benchmarks.common import APPS, Tree, free_port, goals, scratch, table, tool
 from benchmarks.lifecycle import MEASURES, chart, live_through
+from benchmarks.web import CLOSE, read_wrk, start_wrk
 
 WORKERS = 8
 GOALS = {
@@ -21,19 +22,25 @@ SYSTEMS = {
     "gunicorn": ("gunicorn", []),
     "gunicorn --preload": ("gunicorn", ["--preload"]),
 }
+PAGES = {"shop": "/shop.part0/Order/1", "blog": "/"}
+ANNOUNCING = {  # for the blog, since WSGI has no lifespan
+    "aproc": ["--ready-check", "/announce"],
+    "gunicorn": ["-c", APPS / "gunicorn_hooks.py"],
+}
 
 
-def command(server, app, directory):
+def command(name, app, directory, port=0):
+    server, options = SYSTEMS[name]
     if app == "heavy":
-        return getattr(peers, server)(directory, WORKERS)
-    if app == "shop":
+        words = getattr(peers, server)(directory, WORKERS)
+    elif app == "shop":
         start = peers.aproc_asgi if server == "aproc" else peers.gunicorn
-        return start(directory, WORKERS, "shop.main:app")
-    if server == "aproc":
-        options = ["--wsgi", "-b", 0, "--ready-check", "/announce", "-n", WORKERS]
-        return [tool("aproc"), "run", "blog.main:app", *options]
-    hooks = ["-c", APPS / "gunicorn_hooks.py"]
-    return [*peers.gunicorn(directory, WORKERS, "blog.main:app", kind="sync"), *hooks]
+        words = start(directory, WORKERS, "shop.main:app", port)
+    elif server == "aproc":
+        words = [tool("aproc"), "run", "blog.main:app", "--wsgi", "-b", port, "-n", WORKERS]
+    else:
+        words = peers.gunicorn(directory, WORKERS, "blog.main:app", port, kind="sync")
+    return [*words, *options]
 
 
 def lay_out(directory, size):
@@ -44,7 +51,7 @@ def lay_out(directory, size):
 
 
 def trial(name, app, size):
-    server, options = SYSTEMS[name]
+    announcing = ANNOUNCING[SYSTEMS[name][0]] if app == "blog" else []
     with scratch() as directory:
         lay_out(directory, size)
 
@@ -54,8 +61,21 @@ def trial(name, app, size):
             ) as file:
                 file.write("\nVERSION = 2\n")
 
-        with Tree([*command(server, app, directory), *options], directory, BENCH_APP=app) as tree:
+        with Tree([*command(name, app, directory), *announcing], directory, BENCH_APP=app) as tree:
             return live_through(tree, WORKERS, None if "--preload" in name else deploy)
+
+
+def memory(name, app, size):
+    """Of a site before its first request, which `ready_check` would be, and after some load."""
+    with scratch() as directory:
+        lay_out(directory, size)
+        with Tree(command(name, app, directory, port := free_port()), directory) as tree:
+            tree.settle()
+            idle = tree.pss()
+            load = read_wrk(start_wrk(port, 5, CLOSE, PAGES[app]))
+            assert load["requests"], load
+            assert not load["failed"], load
+            return {"pss": idle, "used": tree.pss()}
 
 
 def with_cron_groups(count):
@@ -73,7 +93,8 @@ def with_cron_groups(count):
 
 def measure(app, size=12, rounds=3, names=SYSTEMS):
     found = [{name: trial(name, app, size) for name in names} for _ in range(rounds)]
-    return {n: {key: median(each[n][key] for each in found) for key in found[0][n]} for n in names}
+    rows = {n: {key: median(each[n][key] for each in found) for key in found[0][n]} for n in names}
+    return {n: row | memory(n, app, size) if app in PAGES else row for n, row in rows.items()}
 
 
 def run():
@@ -94,5 +115,6 @@ def run():
     for app in ("shop", "blog"):
         results[f"{app}, ten times larger"] = measure(app, 120, 1)
     for app, found in results.items():
-        rows = [[name, *map(row.get, MEASURES)] for name, row in found.items()]
-        yield table([app, *MEASURES.values()], rows)
+        columns = MEASURES if app == "heavy" else MEASURES | {"used": "PSS after load (MiB)"}
+        rows = [[name, *map(row.get, columns)] for name, row in found.items()]
+        yield table([app, *columns.values()], rows)
