@@ -53,6 +53,14 @@ def forget_lookups() -> None:
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
 
 
+def namespace(module: object) -> dict[str, Any]:
+    """Of anything in `sys.modules`, with no code run: a lazy module stays so. cffi's have none."""
+    try:
+        return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
 def environment() -> dict[bytes, bytes]:
     """A copy of `os.environ` that takes a microsecond to make and to compare."""
     return dict(os.environ._data)  # type: ignore[attr-defined]

@@ -189,7 +189,7 @@ def _holds_part_of(module: str, gone: set[str]) -> bool:
     if module.rpartition(".")[0] in gone:
         return True
     # By type alone: to look at a lazy object's attributes, even its class, would evaluate it.
-    for value in list(getattr(sys.modules.get(module), "__dict__", {}).values()):
+    for value in list(cpython.namespace(sys.modules.get(module)).values()):
         kind = type(value)
         if kind is ModuleType and value.__name__ in gone:
             return True

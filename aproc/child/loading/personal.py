@@ -105,7 +105,7 @@ class Watch:
     def before_end(self, module: str) -> None:
         """Many ask for the PID only to read their /proc. It matters if they keep it."""
         if module in self._asked_for_pid and _holds(
-            getattr(sys.modules.get(module), "__dict__", {}), self._pid, 3
+            cpython.namespace(sys.modules.get(module)), self._pid, 3
         ):
             self._object("keeps its PID")
 

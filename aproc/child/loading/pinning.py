@@ -11,8 +11,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.util import find_spec
+from typing import Any
 
 from aproc._wire import pinned
+from aproc.child.compat import cpython
 from aproc.child.loading import importing
 from aproc.child.loading.project import Project, is_library, names_a_file
 from aproc.errors import AprocError
@@ -43,8 +45,8 @@ def pin(fd: int, project: Project, read: list[str] | None) -> None:
 def _imported_files(project: Project) -> list[str]:
     found = []
     for module in list(sys.modules.values()):
-        with suppress(AttributeError):  # not by getattr, which would load a lazy module
-            spec = object.__getattribute__(module, "__dict__").get("__spec__")
+        spec: Any = cpython.namespace(module).get("__spec__")
+        with suppress(AttributeError):
             if spec.has_location and spec.origin.endswith(".py") and project.owns(spec):
                 found.append(os.path.abspath(spec.origin))
     return found

@@ -101,12 +101,8 @@ class Warmth:
 
     def stamp_own_modules(self) -> None:
         """Those that came in for aproc's sake."""
-        files = [
-            object.__getattribute__(m, "__dict__").get("__file__")
-            for m in sys.modules.values()
-            if isinstance(m, type(sys))
-        ]
-        for path in set(filter(None, files)) - self.stamps.keys():
+        files = [cpython.namespace(module).get("__file__") for module in sys.modules.values()]
+        for path in {each for each in files if isinstance(each, str)} - self.stamps.keys():
             self.stamps[path] = pinned.stamp(path)
 
     def add(self, lesson: Lesson) -> None:
