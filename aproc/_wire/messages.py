@@ -132,6 +132,7 @@ class Fork(NamedTuple):
     cold: bool = False  # start from a fresh interpreter, without the template's libraries
     notify: str | None = None  # for a program: its NOTIFY_SOCKET
     terminal: bool = False  # it may read the master's
+    keeps_libraries: bool = False  # the template's, even if the disk has other versions now
 
     @property
     def for_worker(self) -> list[int]:

@@ -417,3 +417,47 @@ def test_the_scout_finishes_a_job_that_the_import_began_or_says_so(lab, length):
     scout = lab.notes("began")[0].pid
     assert (scout in [each.pid for each in lab.notes("ended")]) == (length < 3)
     assert ("cut off after kill_after" in master.log) == (length > 3)
+
+
+def upgrade(lab, version):
+    """As an installer does it. The package has a part that is only imported when it is used."""
+    lab.library("lib/__init__.py", f"version = {version}")
+    lab.library("lib/late.py", f"version = {version}")
+    lab.library(f"lib-{version}.dist-info/METADATA")
+
+
+def test_a_respawn_after_an_upgrade_runs_one_version_of_a_library(lab):
+    upgrade(lab, 9)
+    project(lab, "import lib\nvalue = lambda: [lib.version, __import__('lib.late').late.version]")
+    master = lab.run("app:worker", "-n", 1)
+    upgrade(lab, 10)
+    kill(master.pids()[0])
+    assert [each.value for each in lab.noted("report", 2)] == [[9, 9], [10, 10]]
+
+
+def test_old_code_that_cannot_use_an_upgraded_library_goes_back_to_its_templates(lab):
+    upgrade(lab, 1)
+    project(lab, "import lib\nassert lib.version == 1\nvalue = lambda: lib.version")
+    master = lab.run("app:worker", "-n", 1)
+    upgrade(lab, 10)
+    assert master.ask("reload").returncode == 1
+    for count in (2, 3):
+        kill(lab.notes("report")[-1].pid)
+        assert lab.noted("report", count)[-1].value == 1
+    assert master.group()["restarts"] == 3
+
+
+def test_anything_may_stand_in_sys_modules(lab):
+    lab.library("lib.py", """
+        class Native:  # as cffi's libraries do
+            __slots__, __class__ = (), type(sys)
+        sys.modules["lib.native"] = Native()
+    """)  # fmt: skip
+    lab.app("import lib\nworker = idle")
+    lab.write("aproc.toml", """
+        [workers]
+        one = { run = "app:worker", count = 1 }
+        two = { run = "app:worker", count = 1 }
+    """)  # fmt: skip
+    master = lab.run()
+    assert master.ask("reload").returncode == 0

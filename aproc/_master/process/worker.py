@@ -78,6 +78,7 @@ class Worker:
         self._runtime = runtime = generation.runtime
         self.id = next(runtime.serials)
         self._post = post
+        self._tries_an_upgrade = False
         self._owner = owner
         self._stacks = StackReader()
         self._muted = Muted(runtime.output) if post.kind.helper and post.kind.batch else None
@@ -144,6 +145,7 @@ class Worker:
                 sockets=[each.socket(self.index).fileno() for each in listeners] + line,
                 errand=post.errand,
                 cold=generation.cold and not post.errand,
+                keeps_libraries=generation.keeps_libraries,
                 terminal=runtime.options.debug,
                 notify=self._notify.name if self._notify else None,
             )
@@ -281,7 +283,8 @@ class Worker:
                 self._stacks.hear(text)
             case messages.Trouble(reason):
                 self.trouble = reason and reason[:500]
-            case messages.Unfit(reason) if not self._post.errand:
+            case messages.Unfit(reason, stale) if not self._post.errand:
+                self._tries_an_upgrade = stale
                 if self._runtime.unseen(reason):
                     log.info("%s imports its libraries by itself, since %s", self, reason)
             case _ if isinstance(message, Event):
@@ -297,6 +300,10 @@ class Worker:
         for pipe in self.pipes:
             pipe.close()
         self._runtime.workers.discard(self)
+        is_unproven = self.kind.batch or not self.life.was_ready
+        self.generation.keeps_libraries |= (
+            self._tries_an_upgrade and self.exit.failed and is_unproven
+        )
         try:
             self._owner(self, Change.EXITED)  # before the tidying, so that its heir starts sooner
         finally:

@@ -26,6 +26,10 @@ def is_library(path: str) -> bool:
     return is_installed(path) or (path + os.sep).startswith((_STANDARD, _OURS))
 
 
+def is_ours(path: str) -> bool:
+    return path.startswith(_OURS)
+
+
 def is_third_party(module: str) -> bool:
     top = module.partition(".")[0]
     return (

@@ -18,7 +18,7 @@ from aproc._wire import pinned
 from aproc.child.compat import cpython
 from aproc.child.loading import conditions
 from aproc.child.loading.conditions import Surroundings
-from aproc.child.loading.project import is_installed, is_third_party
+from aproc.child.loading.project import is_installed, is_ours, is_third_party
 
 
 class LoggerState(NamedTuple):
@@ -97,6 +97,7 @@ class Warmth:
         self.canary = _Canary()
         self.has_failures = False  # an import ran part of the way here, and will run again
         self._installed = {folder: _listing(folder) for folder in filter(is_installed, sys.path)}
+        self._folders = {folder: pinned.stamp(folder) for folder in self._installed}
         self.stamp_own_modules()
 
     def stamp_own_modules(self) -> None:
@@ -117,6 +118,13 @@ class Warmth:
         files = (path for path, seen in self.stamps.items() if pinned.stamp(path) != seen)
         folders = (path for path, seen in self._installed.items() if _listing(path) != seen)
         return next(files, None) or next(folders, None)
+
+    def upgraded_file(self) -> str | None:
+        """One that an installer has replaced. Quick if none has been at work."""
+        if all(pinned.stamp(folder) == seen for folder, seen in self._folders.items()):
+            return None
+        held = (path for path in self.stamps if is_installed(path) and not is_ours(path))
+        return next((p for p in held if pinned.stamp(p) not in (self.stamps[p], ())), None)
 
     def summary(self) -> str:
         kept = [(each.module, each.before) for each in self.lessons if is_third_party(each.module)]

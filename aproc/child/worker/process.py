@@ -128,6 +128,10 @@ class WorkerProcess:
         return entry
 
     def _import(self) -> Entry:
+        warmth, keeps = self._birth.inherited.warmth, self._birth.fork.keeps_libraries
+        if warmth and not keeps and (path := warmth.upgraded_file()):
+            # What the old version imports late would come from the new one.
+            self._start_afresh(f"{path} has changed", stale=True)
         try:
             with entering.importing(self._plan, self._birth, self._start_afresh):
                 return self._plan.load(self._kind)
@@ -138,8 +142,8 @@ class WorkerProcess:
         finally:
             self._loopless = False
 
-    def _start_afresh(self, reason: str) -> None:
-        self._tell(messages.Unfit(reason))
+    def _start_afresh(self, reason: str, stale: bool = False) -> None:
+        self._tell(messages.Unfit(reason, stale))
         if self._drain.begun and self._kind.on_stop is not OnStop.LET_FINISH:
             raise Halted
         cold.start_afresh(self._plan, self._birth)
