@@ -7,6 +7,7 @@ completion and mistakes.
 
 import os
 import re
+import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
@@ -82,13 +83,14 @@ def main() -> NoReturn:
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     if sys.stdout:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    interrupted = False
     try:
         code = _dispatch(sys.argv[1:])
         print(end="", flush=True)
     except AprocError as error:
         code = complain(error)
     except KeyboardInterrupt:
-        code = 130
+        code, interrupted = 130, True
     except BrokenPipeError:
         code = 141
     except OSError as error:  # such as a full disk under stdout
@@ -96,4 +98,8 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
+    if interrupted:  # a shell goes on with its script unless we die of the signal, as Python does
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.raise_signal(signal.SIGINT)
     os._exit(code)  # tearing the interpreter down would take longer than the stop itself

@@ -65,13 +65,17 @@ def once_command(words: list[str], given: Given) -> int:
         from aproc._wire import kinds
         from aproc._wire.messages import Caller
 
-        async def supervise() -> int:
+        async def supervise() -> tuple[int, list[int]]:
             kind = kinds.ONCE_PROGRAM if group.command else kinds.ONCE
             spec = Spec(group, kind, Caller(args, argv=words))
-            return await Once(spec, master, early).run(claim, wait)
+            code = await (once := Once(spec, master, early)).run(claim, wait)
+            return code, once.halted_by
 
         (claim.retitle if claim else system.set_title)(f"once {group.run or group.name}")
-        return asyncio.new_event_loop().run_until_complete(supervise())
+        code, received = asyncio.new_event_loop().run_until_complete(supervise())
+        if code == 128 + signal.SIGINT and signal.SIGINT in received:
+            raise KeyboardInterrupt
+        return code
     finally:
         if claim:
             claim.release()

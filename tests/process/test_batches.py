@@ -3,6 +3,7 @@
 import os
 import pty
 import select
+import shlex
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -107,7 +108,7 @@ BLOCKERS = {
 
 
 @pytest.mark.parametrize("kind", BLOCKERS)
-@pytest.mark.parametrize(("how", "code"), [("SIGTERM", 143), ("SIGINT", 130), ("timeout", 124)])
+@pytest.mark.parametrize(("how", "code"), [("SIGTERM", 143), ("SIGINT", -2), ("timeout", 124)])
 def test_a_halted_job_runs_its_finally(lab, kind, how, code):
     lab.app(f"""
         {BLOCKERS[kind][0]} job():
@@ -155,6 +156,18 @@ def test_ctrl_c_reaches_the_subprocesses_of_a_job_unless_it_drains(lab, job, end
         lab.flag("go")
     launcher.wait()
     assert lab.notes()[-1].kind == end
+
+
+@pytest.mark.parametrize("job", ["app:job", "-- python -c 'import app; app.job()'"])
+def test_ctrl_c_ends_the_script_that_runs_a_job(lab, needs, job):
+    needs("bash")
+    lab.app("def job():\n    note('begun')\n    time.sleep(1000)")
+    command = f"{shlex.join(APROC)} once {job.replace('python', sys.executable)}"
+    script = lab.spawn(["bash", "-c", f"{command}; touch went_on"])
+    lab.noted("begun")
+    os.killpg(script.pid, signal.SIGINT)
+    assert script.wait() == -signal.SIGINT
+    assert not (lab.dir / "went_on").exists()
 
 
 def test_a_job_that_cannot_be_cancelled_is_killed_at_its_timeout(lab):

@@ -36,7 +36,7 @@ class Once:
         self._tree = Tree(options)
         self._tree.log_to_stderr(settings, "aproc")
         self._worker: Worker | None = None
-        self._halted_by: list[int] = []
+        self.halted_by: list[int] = []
         self._interrupts = Interrupts()
 
     async def run(self, claim: Claim | None, wait: bool) -> int:
@@ -57,7 +57,7 @@ class Once:
                 await _acquire(guard, wait)
             return self._conclude(await self._execute(guard))
         except asyncio.CancelledError:
-            return 128 + self._halted_by[0]
+            return 128 + self.halted_by[0]
         finally:
             self._task = None
             await tree.stop()
@@ -82,7 +82,7 @@ class Once:
                 terminal.close()
 
     def _on_signal(self, number: int) -> None:
-        self._halted_by.append(number)
+        self.halted_by.append(number)
         name = signal.Signals(number).name
         if not self._worker:
             if self._task:
