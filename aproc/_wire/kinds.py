@@ -41,6 +41,11 @@ class Kind(NamedTuple):
         """Whether it is another program, with no line to the master."""
         return self.runner == "program"
 
+    @property
+    def is_a_users_batch(self) -> bool:
+        """Whether the processes that it leaves behind may be a part of its work."""
+        return self.batch and not self.helper
+
 
 FUNCTION = Kind("function", "function", Ready.BY_AGE)
 ASGI = Kind("asgi", "asgi", Ready.BY_WORD)

@@ -232,6 +232,7 @@ class Exited(NamedTuple):
     worker: int
     code: int
     forced: bool = False  # the template had to cancel or kill it
+    left_some: bool = False  # it is a batch, and the template had to end what it left running
 
 
 class Reclaimed(NamedTuple):

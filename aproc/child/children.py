@@ -17,6 +17,7 @@ from aproc._wire.kinds import KINDS
 from aproc.child.plan import Plan
 
 _LOOK_AGAIN = 0.1  # at the open jobs, in a patient drain
+_LAST_WORDS = 1.0  # for what a failed batch has left, such as a `tee` of its output
 
 
 class Child:
@@ -30,11 +31,13 @@ class Child:
         self.cancel_at = self.kill_at = inf
         self.code: int | None = None  # once its top process has ended
         self.forced = False
+        self.left_some = False  # it is a batch that ended, and processes of its did not
         self._row = row
         self._stop_signal = signals.by_name(plan.settings.stop_signal)
         self._told: set[int] = set()  # those that its top process left, and that we have signalled
         self._patient_since = self._look_at = inf
         self._has_waited = False
+        self._is_outlived = False
 
     @property
     def due(self) -> float:
@@ -69,23 +72,33 @@ class Child:
             else:  # once its work is over, it has grace again to clean up
                 more = settings.grace if self._has_waited and not until else 0
                 self._hold_to(now + more, settings.kill_after)
-        self.forced |= now >= min(self.cancel_at, self.kill_at)
+        if now >= min(self.cancel_at, self.kill_at):
+            self.forced, self.left_some = self.forced or not self._is_outlived, self._is_outlived
         if now >= self.kill_at:
             self.cancel_at = self.kill_at = inf
             system.signal_group(self.pid, signal.SIGKILL)
         elif now >= self.cancel_at:
             self.cancel_at = inf
-            if self.kind.program:
+            if self.kind.program or self._is_outlived:
                 self._row[board.DISMISSED] = board.ALL
                 system.signal_group(self.pid, self._stop_signal)
             else:
                 system.send_signal(self.pid, None, signals.CANCEL)
 
     def lingers(self) -> bool:
-        """Its top process has ended. If that was asked to, what it left is asked in turn."""
+        """Its top process has ended. If that was asked to, what it left is asked in turn.
+
+        What a batch has left of its own accord, as with `&`, has `grace` to finish.
+        """
         asked = self._row[board.DISMISSED] or self.code == -self._stop_signal  # by systemd, say
-        if not (self.kind.program and asked and system.group_exists(self.pid)):
+        if not system.group_exists(self.pid):
             return False
+        if not (self.kind.program and asked):
+            if self.kind.is_a_users_batch and not self._is_outlived:
+                self._is_outlived, grace = True, self.settings.grace
+                wait = min(grace, _LAST_WORDS) if self.code else grace
+                self._hold_to(monotonic() + wait, self.settings.kill_after)
+            return self._is_outlived
         for pid in system.children() - self._told:
             with suppress(ProcessLookupError):
                 if os.getpgid(pid) == self.pid and self._row[board.DISMISSED] != board.ALL:
@@ -144,6 +157,7 @@ class Children:
                 else:
                     child.code = os.waitstatus_to_exitcode(status)
                     self._lingering.add(child)
+                    self._timed.add(child)
         self._end_lingerers()
 
     def _end_lingerers(self) -> None:
@@ -155,4 +169,6 @@ class Children:
             self._timed.discard(child)
             self._lingering.discard(child)
             self._on_end(child)
-            self._tell(messages.Exited(child.fork.worker, child.code, child.forced))
+            self._tell(
+                messages.Exited(child.fork.worker, child.code, child.forced, child.left_some)
+            )

@@ -170,6 +170,28 @@ def test_ctrl_c_ends_the_script_that_runs_a_job(lab, needs, job):
     assert not (lab.dir / "went_on").exists()
 
 
+def test_what_a_batch_leaves_in_the_background_has_grace_to_finish(lab):
+    late = "(sleep 3; touch uploaded) &"
+    lab.write("aproc.toml", f'[workers.job]\ncommand = "{late}"\ncron = "@yearly"')
+    master = lab.run()
+    assert master.ask("trigger", "job").returncode == 0
+    assert (lab.dir / "uploaded").exists() and "cut off" not in master.log
+
+
+@pytest.mark.parametrize(("ending", "code"), [("return", 0), ("await asyncio.sleep(1000)", 124)])
+def test_a_subprocess_that_outlasts_its_batch_may_clean_up(lab, ending, code):
+    lab.app(f"""
+        async def job():
+            script = "trap 'touch cleaned; exit' TERM; touch begun; sleep 1000 & wait"
+            os.spawnlp(os.P_NOWAIT, "sh", "sh", "-c", script)
+            await wait_for_flag("begun")
+            {ending}
+    """)
+    result = lab.aproc("once", "app:job", "--grace", 0.5, "--timeout", 4 if code else 1000)
+    assert result.returncode == code and "left processes running" in result.stderr
+    assert (lab.dir / "cleaned").exists() and not lab.processes()
+
+
 def test_a_job_that_cannot_be_cancelled_is_killed_at_its_timeout(lab):
     lab.app()
     for job in (["app:hold_gil"], ["--", "sh", "-c", "trap '' TERM; sleep 1000"]):

@@ -264,11 +264,12 @@ def _wait(life: Life, of: Await, span: float, now: float) -> Life:
 
 
 def _expect_status(life: Life, now: float) -> Life:
-    """Its template speaks at once, unless it is seeing out what a draining program has left."""
-    lingers = life.terms.kind.program and life.phase is Phase.DRAINING and not life.orphaned
-    if not life.vanished or (lingers and life.force is not Force.KILLED):
+    """Its template speaks at once, unless it is seeing out what a program or a batch has left."""
+    terms, may_linger = life.terms, not life.orphaned and life.force is not Force.KILLED
+    if not life.vanished or (may_linger and terms.kind.program and life.phase is Phase.DRAINING):
         return life._replace(status_by=inf)
-    return life._replace(status_by=now + (0.01 if life.orphaned else _ANSWER))
+    more = terms.grace + terms.kill_after if may_linger and terms.kind.is_a_users_batch else 0
+    return life._replace(status_by=now + (0.01 if life.orphaned else _ANSWER + more))
 
 
 def _forked(life: Life, now: float) -> Step:

@@ -246,6 +246,9 @@ class Worker:
         match message:
             case messages.Forked() if not self.pid and self._is_templates_child(message.pid):
                 self._adopt(message)
+            case messages.Exited(left_some=True):
+                log.warning("%s left processes running, which have been cut off", self)
+                self.feed(message)
             case messages.ForkFailed() | messages.Exited():
                 self.feed(message)
             case messages.Suspended():
