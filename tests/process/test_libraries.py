@@ -176,6 +176,40 @@ def test_a_library_that_cannot_be_forked_costs_that_library_alone(lab, case):
     assert [each.shared for each in reports] == [["below", "beside"]] * 5
 
 
+LOADERS = {
+    "a global": """
+        plugins = None
+        def load():
+            global plugins
+            if plugins is None:
+                plugins = []
+                plugins.append(__import__("plugin").__name__)
+            return plugins
+    """,
+    "an entry point": """
+        from importlib.metadata import EntryPoint
+        found = {}
+        def load():
+            if not found:
+                found["plugins"] = []
+                found["plugins"].append(EntryPoint("one", "plugin", "host").load().__name__)
+            return found["plugins"]
+    """,
+}
+
+
+@pytest.mark.parametrize("first", ["host", "os"])
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_plugin_that_cannot_be_forked_is_still_loaded(lab, loader, first):
+    lab.library("host.py", LOADERS[loader])
+    lab.library("plugin.py", UNFORKABLE["id"][0])
+    lab.library("lib.py", "import host; host.load()")
+    lab.library("beside.py", WITNESS)
+    project(lab, f"import {first}, lib, beside; value = lib.host.load")
+    _, reports = through_a_life(lab)
+    assert [(each.value, each.shared) for each in reports] == [(["plugin"], ["beside"])] * 5
+
+
 def test_a_librarys_own_generator_is_seeded_again(lab):
     lab.library(
         "lib.py", f"{WITNESS}import random; dice, fixed = random.Random(), random.Random(1)"

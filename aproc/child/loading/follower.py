@@ -6,6 +6,7 @@ or a socket, or whose failure cannot be tidied away, spoils this template: the m
 another, which leaves it out from the beginning.
 """
 
+import dis
 import importlib
 import logging
 import sys
@@ -13,6 +14,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from inspect import CO_OPTIMIZED
+from traceback import walk_stack
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -22,9 +25,11 @@ from aproc.child.compat import cpython
 from aproc.child.loading import conditions, heap, personal
 from aproc.child.loading.conditions import Surroundings
 from aproc.child.loading.leftovers import Leftovers
-from aproc.child.loading.project import Project
+from aproc.child.loading.project import Project, is_third_party
 from aproc.child.loading.warmth import Lesson, LoggerState, Warmth
 from aproc.child.worker import exits
+
+_STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]
 
 
 class _Refused(BaseException):
@@ -46,6 +51,7 @@ class Follower:
         self._stack = [""]  # the modules that are running
         self._loaded: list[ModuleSpec] = []  # in the present attempt
         self._failed: list[str] = []
+        self._misled: set[str] = set()  # they may believe that they have loaded what was refused
         self._refusal = ""
         self._reasons: dict[str, str] = {}
         self._until_sealed = ExitStack()
@@ -110,7 +116,7 @@ class Follower:
     def _attempt(self, module: str, lesson: Lesson) -> bool:
         if module in sys.modules:
             return True
-        self._loaded, self._failed, self._refusal = [], [], ""
+        self._loaded, self._failed, self._misled, self._refusal = [], [], set(), ""
         warned = len(lesson.warnings)
         try:
             importlib.import_module(module)
@@ -125,6 +131,7 @@ class Follower:
         if not self._refusal and self._stack[-1] and len(self._reasons) < 50:
             self._reasons.setdefault(self._stack[-1], why)
         self._refusal = self._refusal or why
+        self._misled.update(_plugin_loaders())
         raise _Refused(why)
 
     def _load(self, spec: ModuleSpec, load: Callable[[ModuleSpec], Any]) -> Any:
@@ -162,7 +169,13 @@ class Follower:
         """Forget the failed modules, and those that hold parts of them, so workers start clean."""
         gone = set(self._failed)
         self._warmth.has_failures |= bool(gone)
-        while more := [spec for spec in self._loaded if _holds_part_of(spec.name, gone)]:
+        for name in self._misled - gone - {spec.name for spec in self._loaded}:
+            self._spoilt_by[name] = "its plugins half loaded"
+        while more := [
+            spec
+            for spec in self._loaded
+            if spec.name in self._misled or _holds_part_of(spec.name, gone)
+        ]:
             for spec in more:
                 self._loaded.remove(spec)
                 gone.add(spec.name)
@@ -183,6 +196,21 @@ class Follower:
         heap.keep_all()
         self._until_sealed.close()
         return Done(spoilt_by or None, self._warmth.summary(), self._reasons)
+
+
+def _plugin_loaders() -> Iterator[str]:
+    """The modules whose functions began the imports under way, and keep note of what they load.
+
+    Those are functions that load an entry point, or set a global. They will not try twice.
+    """
+    is_importing, callee = False, ""
+    for frame, _ in walk_stack(sys._getframe()):
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        is_importing |= code is Follower._load.__code__
+        is_a_loader = is_importing and code.co_flags & CO_OPTIMIZED and is_third_party(module)
+        if is_a_loader and (callee == "EntryPoint.load" or _STORE_GLOBAL in code.co_code[::2]):
+            yield module
+        callee = code.co_qualname
 
 
 def _holds_part_of(module: str, gone: set[str]) -> bool:
