@@ -219,3 +219,17 @@ def test_a_kept_groups_output_follows_the_log_through_restarts(lab):
 def test_a_restart_of_a_stopped_group_says_that_it_stays_so(master):
     assert master.ask("stop", "mail").returncode == 0
     assert "mail is still stopped" in master.ask("restart", "mail").stdout
+
+
+@pytest.mark.parametrize("words", ["reload", "restart worker", "start worker"])
+def test_a_slot_that_is_done_is_filled_again(lab, words):
+    lab.app("""
+        async def worker(ctx):
+            if ctx.index or flag("again"):
+                await idle(ctx)
+    """)
+    master = lab.start("run", "app:worker", "-n", 2)
+    until(lambda: "it will not be restarted" in master.log and "is up" in master.log)
+    lab.flag("again")
+    assert master.ask(*words.split()).returncode == 0
+    until(lambda: [each["state"] for each in master.group()["workers"]] == ["ready"] * 2)

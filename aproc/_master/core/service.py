@@ -97,6 +97,13 @@ class Service(BaseGroup):
         self.slots += added
         return added
 
+    def reopen(self) -> None:
+        """Fill the slots that are done, as a group that is all done is started anew."""
+        for slot in self.slots:
+            slot.done = False
+        self._check_finished()
+        self._fill()
+
     def _fill(self) -> None:
         for slot in self.slots:
             slot.ensure()
@@ -226,6 +233,7 @@ class Service(BaseGroup):
         count = self.count_for(generation)
         super().commit(generation)
         self._stand_on(generation, count, "reload")
+        self.reopen()
         self.probe.follow(generation if self.is_wanted else None)
 
     def _stand_on(self, generation: Generation, count: int, reason: str) -> None:

@@ -6,6 +6,7 @@ from aproc._config.settings import GroupSettings
 from aproc._master.core.changeover import former_selves
 from aproc._master.core.elders import Elders
 from aproc._master.core.group import BaseGroup
+from aproc._master.core.service import Service
 from aproc._master.core.tasks import together
 from aproc._master.core.tree import Tree
 from aproc._text import cut_off
@@ -53,6 +54,8 @@ async def start_groups(tree: Tree, names: list[str]) -> None:
     async def start(name: str) -> None:
         async with tree.turns[name]:
             if (group := tree.find(name)).is_wanted and not group.finished.is_set():
+                if isinstance(group, Service):
+                    group.reopen()
                 return
             group.pause()  # one that is done has slots to clear
             if isinstance(group, Elders):
