@@ -380,3 +380,14 @@ def test_a_client_that_closes_its_half_gets_its_answer(lab, serve, loop, parser)
         lab.flag("go")
         assert b"".join(iter(partial(client.recv, 1 << 16), b"")).startswith(b"HTTP/1.1 200")
     assert master.stop() == 0 and "Traceback" not in master.log
+
+
+def test_a_lone_thread_has_the_context_of_the_import(lab, serve):
+    lab.app("""
+        import decimal
+        decimal.getcontext().rounding = decimal.ROUND_HALF_UP
+        def app(environ, start):
+            start("200 OK", [])
+            return [str(round(decimal.Decimal("2.665"), 2)).encode()]
+    """)
+    assert request(serve()[1], "/") == (200, b"2.67")

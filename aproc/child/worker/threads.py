@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -82,6 +83,8 @@ class Threads:
         self.on_vacancy: Callable[[], None] | None = None
         self._queue = Tray()
         self._started = 0
+        # A lone thread stands for the main one, so it has the context that the import set up.
+        self._context = contextvars.copy_context()
 
     def submit(self, call: Chore) -> None:
         """The caller must report its end with `vacate`, on the loop."""
@@ -97,7 +100,8 @@ class Threads:
 
     def _start_one(self) -> None:
         self._started += 1
-        threading.Thread(target=self._work, name=f"worker-{self._started}", daemon=True).start()
+        work = partial(self._context.copy().run, self._work) if self.count == 1 else self._work
+        threading.Thread(target=work, name=f"worker-{self._started}", daemon=True).start()
 
     def _work(self) -> None:
         me, running = threading.get_ident(), self.running
