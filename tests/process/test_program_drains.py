@@ -152,3 +152,10 @@ def test_a_reload_that_fails_runs_no_finished_program_again(lab):
     lab.write("aproc.toml", web + '[workers.other]\ncommand = "false"')
     assert master.ask("reload").returncode == 1 and master.stop() == 0
     assert (lab.dir / "seeded").read_text() == "x\n"
+
+
+def test_a_stop_cuts_no_work_off_in_a_program_that_had_not_got_going(lab):
+    script = "trap 'exit 2' TERM; touch begun; sleep 1000 & wait"
+    master = lab.start("run", "--ready", "explicit", "--", "sh", "-c", script)
+    until((lab.dir / "begun").exists)
+    assert master.stop() == 0

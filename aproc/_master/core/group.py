@@ -227,8 +227,9 @@ class BaseGroup(ABC):
             self.totals.fold_in(worker)
             if life.exit.failed:
                 self.runtime.on_trouble()
-            # A successor that was called off before it was ready had nothing to lose.
-            matters = not worker.called_off or life.seen.open_jobs
+            # These had nothing to lose: a successor called off, and a program that cannot start.
+            is_stillborn = worker.kind.program and not life.was_ready and not life.exit.forced
+            matters = not (worker.called_off or is_stillborn) or life.seen.open_jobs
             matters = matters and (life.exit.forced or not worker.kind.batch)  # or it just failed
             if life.exit.failed and matters:
                 was_cut = life.exit.forced and life.patient and life.was_ready
