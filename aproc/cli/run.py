@@ -173,7 +173,9 @@ def check_command(words: list[str], given: Given) -> int:
             )
     _check(loaded)
     for group in loaded.groups:
-        print(f"{group.name}: {group.run or (group.command or [''])[0]} is fine")
+        what = group.run or (group.command or [""])[0]
+        verdict = "is there, but its script is not checked" if what == "/bin/sh" else "is fine"
+        print(f"{group.name}: {what} {verdict}")
     return 0
 
 

@@ -409,7 +409,7 @@ def test_a_script_parses_its_own_arguments(lab, function):
     """)
     result = lab.aproc("once", f"app:{function}", "--", "--days", 3)
     assert (result.returncode, result.stdout) == (0, "4\n")
-    assert "must take 1 argument" in lab.aproc("once", "app:deaf", "--", "--dry-run").stderr
+    assert "would be given 1 argument" in lab.aproc("once", "app:deaf", "--", "--dry-run").stderr
 
 
 def test_a_function_that_also_looks_at_argv_still_gets_its_word(lab):

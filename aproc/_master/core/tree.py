@@ -118,7 +118,7 @@ class Tree:
                     await self._reload(read(), complete=only is None)
                 except AprocError as error:
                     message, trace = error.message, self.runtime.unseen(error.trace)
-                    log.error("the reload failed, and the old code goes on: %s%s", message, trace)
+                    log.error("the reload failed, and has been rolled back: %s%s", message, trace)
                     self.runtime.events.emit("failed", only or "", f"reload: {message}")
                     raise
                 except Exception as error:  # it has been rolled back like any other

@@ -52,4 +52,4 @@ def check_shape(target: str, function: Callable[..., Any], context: bool, count:
         wanted = plural(count, "argument")
         if context:
             wanted = f"the context and {wanted}" if count else "the context alone"
-        raise AprocError(f"{target} must take {wanted}, but it takes {shape}")
+        raise AprocError(f"{target} takes {shape}, but would be given {wanted}")
