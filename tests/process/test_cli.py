@@ -58,7 +58,7 @@ from aproc.errors import SettingsError
         ("once -- no-such-program", 127, "no program"),
         ("once app:missing", 1, "no attribute 'missing'"),
         ("once app:bare 2027-01-31", 2, "takes (), but would be given 1 argument"),
-        ("once app:api x", 2, "it takes (scope, receive, send)"),
+        ("once app:api x", 2, "takes (scope, receive, send)"),
         ("once app:bare --pidfile app.py", 1, "would be lost"),
         ("run app:idle --pidfile same --log-file same", 2, "different files"),
         ("run app:idle --port 80", 2, "did you mean --bind"),
