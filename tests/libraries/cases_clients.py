@@ -235,4 +235,17 @@ CASES = {
         expect="hello",
         server="http",
     ),
+    "cryptography": Case(
+        "cryptography.fernet jwt argon2",
+        """
+        import argon2, jwt
+        from cryptography.fernet import Fernet
+        key, hasher = Fernet.generate_key(), argon2.PasswordHasher(memory_cost=64)
+        def same():
+            sealed = Fernet(key).encrypt(jwt.encode({"user": 1}, key).encode())
+            return jwt.decode(Fernet(key).decrypt(sealed), key, ["HS256"])["user"]
+        def own(): return {"key": key.decode(), "hash": hasher.hash("secret")}
+        """,
+        expect=1,
+    ),
 }
