@@ -198,16 +198,34 @@ LOADERS = {
 }
 
 
+PLUGINS = {
+    "plain": UNFORKABLE["id"][0],
+    "on a thread": """
+        import concurrent.futures, uuid
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            node = pool.submit(uuid.uuid4).result()
+    """,
+    "where no error can be raised": """
+        import uuid
+        class Passing:
+            def __del__(self): uuid.uuid4()
+        Passing()
+    """,
+}
+
+
 @pytest.mark.parametrize("first", ["host", "os"])
 @pytest.mark.parametrize("loader", LOADERS)
-def test_a_plugin_that_cannot_be_forked_is_still_loaded(lab, loader, first):
+@pytest.mark.parametrize("plugin", PLUGINS)
+def test_a_plugin_that_cannot_be_forked_is_still_loaded(lab, plugin, loader, first):
     lab.library("host.py", LOADERS[loader])
-    lab.library("plugin.py", UNFORKABLE["id"][0])
+    lab.library("plugin.py", PLUGINS[plugin])
     lab.library("lib.py", "import host; host.load()")
     lab.library("beside.py", WITNESS)
     project(lab, f"import {first}, lib, beside; value = lib.host.load")
-    _, reports = through_a_life(lab)
+    master, reports = through_a_life(lab)
     assert [(each.value, each.shared) for each in reports] == [(["plugin"], ["beside"])] * 5
+    assert "Traceback" not in master.log
 
 
 def test_a_librarys_own_generator_is_seeded_again(lab):

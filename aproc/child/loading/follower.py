@@ -10,9 +10,11 @@ import dis
 import importlib
 import logging
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from inspect import CO_OPTIMIZED
 from traceback import walk_stack
@@ -95,12 +97,17 @@ class Follower:
         def keep(message: Any, category: Any, filename: str, line: int, *_: object) -> None:
             lesson.warnings.append((message, category, filename, line))
 
+        def unless_ours(report: Callable[[Any], None], ignored: Any) -> None:
+            if not isinstance(ignored.exc_value, _Refused):  # as native code could not pass it on
+                report(ignored)
+
         self._leftovers.look("", closely=True)  # the template's own come and go between reports
         try:
             with (
                 self._watch.watching(),
                 cpython.around_each_load(self._load),
                 cpython.replaced(warnings, "showwarning", lambda _: keep),
+                cpython.replaced(sys, "unraisablehook", lambda hook: partial(unless_ours, hook)),
             ):
                 yield
         finally:
@@ -201,10 +208,11 @@ class Follower:
 def _plugin_loaders() -> Iterator[str]:
     """The modules whose functions began the imports under way, and keep note of what they load.
 
-    Those are functions that load an entry point, or set a global. They will not try twice.
+    Those are functions that load an entry point, or set a global. They will not try twice. What was
+    refused may have been a call on another thread, which the import waits for.
     """
     is_importing, callee = False, ""
-    for frame, _ in walk_stack(sys._getframe()):
+    for frame, _ in walk_stack(sys._current_frames()[threading.main_thread().ident or 0]):
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         is_importing |= code is Follower._load.__code__
         is_a_loader = is_importing and code.co_flags & CO_OPTIMIZED and is_third_party(module)
