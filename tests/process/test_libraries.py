@@ -102,6 +102,14 @@ CASES = {
         "import warnings\nwith warnings.catch_warnings(record=True) as seen: import lib\n"
         "value = lambda: [str(each.message) for each in seen]",
     ),
+    "the frames of an import that fails": (
+        "",
+        "import importlib, lib, traceback\n"
+        "depths = []; value = lambda: depths\n"
+        "for load in (__import__, importlib.import_module):\n"
+        "    try: load('absent')\n"
+        "    except ImportError as e: depths.append(len(traceback.extract_tb(e.__traceback__)))",
+    ),
     "an optional import that fails": (
         "try: import not_installed\nexcept ImportError: not_installed = None",
         "import lib; value = lambda: lib.not_installed",

@@ -116,17 +116,30 @@ def before_each_import(notice: Callable[[str], None]) -> Iterator[None]:
         notice(whole)
         for part in fromlist or ():
             notice(f"{whole}.{part}")
-        return original(name, globals, locals, fromlist, level)
+        try:
+            return original(name, globals, locals, fromlist, level)
+        except ImportError as error:
+            _drop_a_frame(error)
+            raise
 
     def call(original: Any, name: str, package: str | None = None, level: int = 0) -> Any:
         notice(f"{package.rsplit('.', level - 1)[0]}.{name}" if level and package else name)
-        return original(name, package, level)
+        try:
+            return original(name, package, level)
+        except ImportError as error:
+            _drop_a_frame(error)
+            raise
 
     with (
         replaced(builtins, "__import__", lambda original: partial(statement, original)),
         replaced(sys.modules["_frozen_importlib"], "_gcd_import", lambda f: partial(call, f)),
     ):
         yield
+
+
+def _drop_a_frame(error: ImportError) -> None:
+    """The caller's. Some code tells a missing module from a broken one by counting the frames."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
 
 
 def before_system_random(notice: Callable[[], None]) -> AbstractContextManager[None]:
