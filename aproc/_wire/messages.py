@@ -159,7 +159,7 @@ class Bequeath(NamedTuple):
 
 
 class Dismiss(NamedTuple):
-    """From that successor: drain this worker, within these limits. Crosses releases."""
+    """From that successor, mostly: drain this worker, within these limits. Crosses releases."""
 
     worker: int
     patient: bool = False

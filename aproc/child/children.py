@@ -31,17 +31,18 @@ class Child:
         self.cancel_at = self.kill_at = inf
         self.code: int | None = None  # once its top process has ended
         self.forced = False
-        self.left_some = False  # it is a batch that ended, and processes of its did not
+        self.left_some = False  # it is a batch, and what it left running had to be signalled
         self._row = row
         self._stop_signal = signals.by_name(plan.settings.stop_signal)
         self._told: set[int] = set()  # those that its top process left, and that we have signalled
         self._patient_since = self._look_at = inf
         self._has_waited = False
-        self._is_outlived = False
+        self._is_outlived = False  # it is a batch that has ended, and its processes have not
+        self._leftovers_at = inf  # when they are next signalled
 
     @property
     def due(self) -> float:
-        return min(self.cancel_at, self.kill_at, self._look_at)
+        return min(self.cancel_at, self.kill_at, self._look_at, self._leftovers_at)
 
     def drain(self, patient: bool = False, grace: float = inf, kill_after: float = inf) -> None:
         """What the master would have done. A batch is only given its time."""
@@ -72,18 +73,30 @@ class Child:
             else:  # once its work is over, it has grace again to clean up
                 more = settings.grace if self._has_waited and not until else 0
                 self._hold_to(now + more, settings.kill_after)
-        if now >= min(self.cancel_at, self.kill_at):
-            self.forced, self.left_some = self.forced or not self._is_outlived, self._is_outlived
+        if self._is_outlived:
+            self._see_off_leftovers(now)
+        self.forced |= now >= min(self.cancel_at, self.kill_at)
         if now >= self.kill_at:
             self.cancel_at = self.kill_at = inf
             system.signal_group(self.pid, signal.SIGKILL)
         elif now >= self.cancel_at:
             self.cancel_at = inf
-            if self.kind.program or self._is_outlived:
+            if self.kind.program:
                 self._row[board.DISMISSED] = board.ALL
                 system.signal_group(self.pid, self._stop_signal)
             else:
                 system.send_signal(self.pid, None, signals.CANCEL)
+
+    def _see_off_leftovers(self, now: float) -> None:
+        """At their own deadline or the batch's, whose outcome that does not change."""
+        if now >= self.kill_at or (self.left_some and now >= self._leftovers_at):
+            self.left_some, self._leftovers_at, self.kill_at = True, inf, inf
+            system.signal_group(self.pid, signal.SIGKILL)
+        elif now >= min(self.cancel_at, self._leftovers_at) and not self.left_some:
+            self.left_some, self._leftovers_at = True, now + self.settings.kill_after
+            system.signal_group(self.pid, self._stop_signal)
+        if self.left_some:
+            self.cancel_at = inf
 
     def lingers(self) -> bool:
         """Its top process has ended. If that was asked to, what it left is asked in turn.
@@ -97,7 +110,7 @@ class Child:
             if self.kind.is_a_users_batch and not self._is_outlived:
                 self._is_outlived, grace = True, self.settings.grace
                 wait = min(grace, _LAST_WORDS) if self.code else grace
-                self._hold_to(monotonic() + wait, self.settings.kill_after)
+                self._leftovers_at = monotonic() + wait
             return self._is_outlived
         for pid in system.children() - self._told:
             with suppress(ProcessLookupError):

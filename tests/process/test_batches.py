@@ -192,6 +192,31 @@ def test_a_subprocess_that_outlasts_its_batch_may_clean_up(lab, ending, code):
     assert (lab.dir / "cleaned").exists() and not lab.processes()
 
 
+@pytest.mark.parametrize("how", ["timeout", "SIGTERM", "stop"])
+def test_what_a_batch_leaves_does_not_change_its_outcome(lab, how):
+    lab.app("""
+        async def job(ctx):
+            script = "trap 'touch cleaned; exit' TERM; touch begun; sleep 1000 & wait"
+            os.spawnlp(os.P_NOWAIT, "sh", "sh", "-c", script)
+            await wait_for_flag("begun")
+            note("begun")
+            if not flag("timeout"):
+                await ctx.wait_stop()
+    """)
+    lab.flag(how)
+    words = {
+        "timeout": ["once", "app:job", "--grace", 1000, "--timeout", 6],
+        "SIGTERM": ["once", "app:job", "--grace", 1000],
+        "stop": ["run", "app:job", "--grace", 4, "--cron", "* * * * * *"],
+    }
+    launcher = lab.start(*words[how])
+    lab.noted("begun")
+    if how != "timeout":
+        launcher.signal(signal.SIGTERM)
+    assert launcher.wait() == 0
+    assert (lab.dir / "cleaned").exists() and "left processes running" in launcher.log
+
+
 def test_a_job_that_cannot_be_cancelled_is_killed_at_its_timeout(lab):
     lab.app()
     for job in (["app:hold_gil"], ["--", "sh", "-c", "trap '' TERM; sleep 1000"]):

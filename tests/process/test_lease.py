@@ -187,3 +187,11 @@ def test_options_in_the_url(lab, redis_server, option, code):
         "once", "--name", "j", "--lock", f"{redis_server.url}?{option}", "--", "sleep", "0.2"
     )
     assert result.returncode == code and "Traceback" not in result.stderr
+
+
+def test_a_leases_renewals_do_not_put_off_the_end_of_what_a_batch_has_left(lab, redis_server):
+    script = "(trap 'touch cleaned; exit' TERM; touch begun; sleep 1000 & wait) &"
+    script += " until test -e begun; do sleep 0.01; done"
+    lease = ["--lock", redis_server.url, "--name", "job", "--grace", 2.5]
+    assert lab.aproc("once", *lease, "--", "sh", "-c", script).returncode == 0
+    assert (lab.dir / "cleaned").exists()

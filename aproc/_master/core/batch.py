@@ -39,10 +39,8 @@ class Batch(BaseGroup):
 
         def on_change(worker: Worker, change: Change) -> None:
             if change is Change.EXITED and worker.exit:
-                took, timed_out = (
-                    time.monotonic() - worker.life.born,
-                    bool(timer and not timer.active),
-                )
+                took = time.monotonic() - worker.life.born
+                timed_out = bool(timer and not timer.active and worker.exit.forced)
                 if timer:
                     timer.cancel()
                 if not outcome.done():

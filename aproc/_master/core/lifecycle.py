@@ -189,6 +189,10 @@ class Overstay(NamedTuple):
     """An action: log that a patient drain has outlasted grace."""
 
 
+class EndLeftovers(NamedTuple):
+    """An action: have its template end what a batch has left running."""
+
+
 class KillTemplate(NamedTuple):
     """An action: a template that does not fork is no use."""
 
@@ -198,7 +202,9 @@ Event = (
     | (Forked | ForkFailed | Exited)  # from its template
     | (Running | Reached | Retire | Leaving | Ending)  # from the worker
 )
-Action = Change | Signal | PleaseDrain | ShowStacks | RunCheck | Overstay | KillTemplate
+Action = (
+    Change | Signal | PleaseDrain | ShowStacks | RunCheck | Overstay | EndLeftovers | KillTemplate
+)
 Step = tuple[Life, list[Action]]
 
 
@@ -230,7 +236,7 @@ def step(life: Life, event: Event, now: float) -> Step:
         case Retire(reason) if life.retiring is None:
             return life._replace(retiring=reason or "it asked to retire"), [Change.RETIRING]
         case Drain():
-            return _drain(life, event, now)
+            return _halting(*_drain(life, event, now))
         case Leaving(reason) if life.phase < Phase.DRAINING:
             life = _draining(life._replace(unbidden=True), reason or "it left", now)
             return life, [PleaseDrain(), Change.DRAINING]
@@ -243,7 +249,7 @@ def step(life: Life, event: Event, now: float) -> Step:
         case Kill(reason):
             return _kill(life, reason, now)
         case Notice.VANISHED:
-            return _expect_status(life._replace(vanished=True), now), []
+            return _halting(_expect_status(life._replace(vanished=True), now), [])
         case Notice.CHECK_PASSED if life.checking:
             return _consider(life._replace(terms=life.terms._replace(checked=False)))
         case Notice.TEMPLATE_LOST if life.forked:  # an adopting master reaps it in a moment
@@ -270,6 +276,19 @@ def _expect_status(life: Life, now: float) -> Life:
         return life._replace(status_by=inf)
     more = terms.grace + terms.kill_after if may_linger and terms.kind.is_a_users_batch else 0
     return life._replace(status_by=now + (0.01 if life.orphaned else _ANSWER + more))
+
+
+def _is_outlived(life: Life) -> bool:
+    """A batch has its outcome. A program that was halted has not, until all of it has gone."""
+    kind = life.terms.kind
+    is_halted = kind.program and kind.foreground and life.phase is Phase.DRAINING
+    return kind.is_a_users_batch and life.vanished and not (is_halted or life.orphaned)
+
+
+def _halting(life: Life, actions: list[Action]) -> Step:
+    """Whoever has halted a command does not want to wait for what it leaves."""
+    is_halted = life.terms.kind.foreground and life.phase is Phase.DRAINING
+    return life, [*actions, EndLeftovers()] if is_halted and _is_outlived(life) else actions
 
 
 def _forked(life: Life, now: float) -> Step:
@@ -328,6 +347,8 @@ def _winding_up(life: Life, now: float) -> Life:
 def _cut(life: Life, reason: str, now: float) -> Step:
     if life.force is not Force.NONE:
         return life, []
+    if _is_outlived(life):
+        return life, [EndLeftovers()]
     terms = life.terms
     verdict = f"was cancelled because {reason}{cutting_off(life.seen.open_jobs)}"
     life = life._replace(force=Force.CUT, cut_for=reason, verdict=verdict)

@@ -220,6 +220,8 @@ class Worker:
                 log.info("%s has work in hand, so its drain goes on; `aproc dump` shows it", self)
             case lifecycle.RunCheck():
                 self._runtime.launch(readiness.run_check(self))
+            case lifecycle.EndLeftovers():
+                self.template.link.send(messages.Dismiss(self.id, grace=0))
             case lifecycle.KillTemplate():
                 self.template.kill()
 
@@ -303,7 +305,7 @@ class Worker:
         for pipe in self.pipes:
             pipe.close()
         self._runtime.workers.discard(self)
-        is_unproven = self.kind.batch or not self.life.was_ready
+        is_unproven = self.life.of_age_at == inf if self.kind.batch else not self.life.was_ready
         self.generation.keeps_libraries |= (
             self._tries_an_upgrade and self.exit.failed and is_unproven
         )
