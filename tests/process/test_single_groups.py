@@ -233,3 +233,31 @@ def test_a_slot_that_is_done_is_filled_again(lab, words):
     lab.flag("again")
     assert master.ask(*words.split()).returncode == 0
     until(lambda: [each["state"] for each in master.group()["workers"]] == ["ready"] * 2)
+
+
+def test_a_slot_that_the_new_code_finishes_during_a_reload_stays_done(lab):
+    lab.app("""
+        async def shard(ctx):
+            ctx.ready()
+            await wait_for_flag(f"finish{ctx.generation}.{ctx.index}")
+        async def slow(ctx):
+            if ctx.generation == 2:
+                await wait_for_flag("go")
+            ctx.ready()
+            await ctx.wait_stop()
+    """)
+    lab.write("aproc.toml", """
+        [workers]
+        shard = { run = "app:shard", count = 2 }
+        slow = { run = "app:slow", count = 1, ready = "explicit" }
+    """)  # fmt: skip
+    master = lab.run()
+    master.signal(signal.SIGHUP)
+    until(lambda: [each["generation"] for each in master.group("shard")["workers"]] == [2, 2])
+    lab.flag("finish2.0")
+    until(lambda: "it will not be restarted" in master.log)
+    lab.flag("go")
+    until(lambda: "reloaded slow" in master.log)
+    assert master.group("shard")["restarts"] == 0
+    assert master.log.count("it will not be restarted") == 1
+    assert [each["state"] for each in master.group("shard")["workers"]] == ["done", "ready"]

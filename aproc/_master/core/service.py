@@ -232,8 +232,9 @@ class Service(BaseGroup):
     def commit(self, generation: Generation) -> None:
         count = self.count_for(generation)
         super().commit(generation)
+        for slot in self.slots:  # those that the old code finished; `roll` has passed them over
+            slot.done &= slot.generation is generation
         self._stand_on(generation, count, "reload")
-        self.reopen()
         self.probe.follow(generation if self.is_wanted else None)
 
     def _stand_on(self, generation: Generation, count: int, reason: str) -> None:
