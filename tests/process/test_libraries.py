@@ -495,6 +495,15 @@ def test_a_respawn_after_an_upgrade_runs_one_version_of_a_library(lab):
     assert [each.value for each in lab.noted("report", 2)] == [[9, 9], [10, 10]]
 
 
+def test_a_cron_run_that_fails_after_an_upgrade_brings_no_old_version_back(lab):
+    upgrade(lab, 9)
+    lab.app("import lib\ndef job():\n    note('ran', version=lib.version)\n    raise OSError")
+    master = lab.run("app:job", "--cron", "@yearly")
+    upgrade(lab, 10)
+    assert [master.ask("trigger", "job").returncode for _ in range(2)] == [1, 1]
+    assert [each.version for each in lab.notes("ran")] == [10, 10]
+
+
 def test_old_code_that_cannot_use_an_upgraded_library_goes_back_to_its_templates(lab):
     upgrade(lab, 1)
     project(lab, "import lib\nassert lib.version == 1\nvalue = lambda: lib.version")

@@ -120,11 +120,14 @@ class Warmth:
         return next(files, None) or next(folders, None)
 
     def upgraded_file(self) -> str | None:
-        """One that an installer has replaced. Quick if none has been at work."""
+        """One that an installer has replaced. Quick if none has been at work.
+
+        None if aproc has been replaced too, since a fresh interpreter would then be of no use.
+        """
         if all(pinned.stamp(folder) == seen for folder, seen in self._folders.items()):
             return None
-        held = (path for path in self.stamps if is_installed(path) and not is_ours(path))
-        return next((p for p in held if pinned.stamp(p) not in (self.stamps[p], ())), None)
+        changed = [p for p, seen in self.stamps.items() if pinned.stamp(p) not in (seen, ())]
+        return None if any(map(is_ours, changed)) else next(filter(is_installed, changed), None)
 
     def summary(self) -> str:
         kept = [(each.module, each.before) for each in self.lessons if is_third_party(each.module)]
