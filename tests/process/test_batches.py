@@ -251,7 +251,8 @@ def test_on_a_terminal_the_job_reads_suspends_and_is_interrupted(lab, needs):
         until(shown, 20)
 
     try:
-        type_and_expect(f"{APROC[0]} once app:job\n", "app:job started")
+        script = f"sh -c '{APROC[0]} once app:job; touch went_on'"
+        type_and_expect(f"{script}\n", "app:job started")
         type_and_expect("one\n", "got ONE True")
         type_and_expect("\x1a", "Stopped")
         type_and_expect("fg\n", "app:job")
@@ -259,6 +260,7 @@ def test_on_a_terminal_the_job_reads_suspends_and_is_interrupted(lab, needs):
         type_and_expect("\x03", "halted")
         assert b"CLEANED" in screen
         type_and_expect("echo code=$?; exit\n", "code=130")
+        assert not (lab.dir / "went_on").exists()
     finally:
         os.close(terminal)
 

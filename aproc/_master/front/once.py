@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 from contextlib import suppress
 from time import monotonic
@@ -78,8 +79,9 @@ class Once:
         try:
             return await outcome
         finally:
-            if terminal:
-                terminal.close()
+            if terminal and terminal.close() and not self.halted_by:
+                self.halted_by.append(signal.SIGINT)
+                os.killpg(0, signal.SIGINT)  # for the script that runs us
 
     def _on_signal(self, number: int) -> None:
         self.halted_by.append(number)

@@ -53,6 +53,9 @@ class Terminal:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def close(self) -> None:
-        self._pass(self._worker.pid, os.getpgrp())
+    def close(self) -> bool:
+        """Take the terminal back. True if the job had it, and so had a Ctrl+C to itself."""
+        had_it = self._pass(self._worker.pid, os.getpgrp())
         os.close(self._fd)
+        exit, reason = self._worker.exit, self._worker.life.drained or ""
+        return had_it and bool(exit and (exit.code == -signal.SIGINT or reason.endswith("SIGINT")))
