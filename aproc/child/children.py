@@ -140,6 +140,7 @@ class Children:
             child.cancel_at, child.kill_at = deadlines.cancel_at, deadlines.kill_at
 
     def dismiss(self, order: messages.Dismiss) -> None:
+        self.reap()  # the master may have seen a batch end before we have
         for child in self.find(order.worker):
             child.drain(order.patient, order.grace, order.kill_after)
 

@@ -220,8 +220,8 @@ class Worker:
                 log.info("%s has work in hand, so its drain goes on; `aproc dump` shows it", self)
             case lifecycle.RunCheck():
                 self._runtime.launch(readiness.run_check(self))
-            case lifecycle.EndLeftovers():
-                self.template.link.send(messages.Dismiss(self.id, grace=0))
+            case lifecycle.EndLeftovers(kill_after):
+                self.template.link.send(messages.Dismiss(self.id, grace=0, kill_after=kill_after))
             case lifecycle.KillTemplate():
                 self.template.kill()
 
