@@ -38,7 +38,8 @@ class Child:
         self._patient_since = self._look_at = inf
         self._has_waited = False
         self._is_outlived = False  # it is a batch that has ended, and its processes have not
-        self._leftovers_at = inf  # when they are next signalled
+        self._leftovers_at = inf  # when they are next signalled; no lease's renewal moves this
+        self._leftovers_kill_after = plan.settings.kill_after
 
     @property
     def due(self) -> float:
@@ -50,6 +51,10 @@ class Child:
         if patient:
             self._patient_since = min(self._patient_since, now)
             self._look_at = self._patient_since + grace
+        elif self._is_outlived:
+            self._leftovers_kill_after = kill_after = min(kill_after, self._leftovers_kill_after)
+            wait = kill_after if self.left_some else grace
+            self._leftovers_at = min(self._leftovers_at, now + wait)
         else:
             self._hold_to(now + grace, min(kill_after, self.settings.kill_after))
         if self.fork.errand:  # a scout has nothing to finish, and an import can hang
@@ -93,7 +98,7 @@ class Child:
             self.left_some, self._leftovers_at, self.kill_at = True, inf, inf
             system.signal_group(self.pid, signal.SIGKILL)
         elif now >= min(self.cancel_at, self._leftovers_at) and not self.left_some:
-            self.left_some, self._leftovers_at = True, now + self.settings.kill_after
+            self.left_some, self._leftovers_at = True, now + self._leftovers_kill_after
             system.signal_group(self.pid, self._stop_signal)
         if self.left_some:
             self.cancel_at = inf

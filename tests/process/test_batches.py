@@ -206,7 +206,7 @@ def test_what_a_batch_leaves_does_not_change_its_outcome(lab, how):
     lab.flag(how)
     words = {
         "timeout": ["once", "app:job", "--grace", 1000, "--timeout", 6],
-        "SIGTERM": ["once", "app:job", "--grace", 1000],
+        "SIGTERM": ["once", "app:job", "--grace", 4],
         "stop": ["run", "app:job", "--grace", 4, "--cron", "* * * * * *"],
     }
     launcher = lab.start(*words[how])
@@ -215,6 +215,16 @@ def test_what_a_batch_leaves_does_not_change_its_outcome(lab, how):
         launcher.signal(signal.SIGTERM)
     assert launcher.wait() == 0
     assert (lab.dir / "cleaned").exists() and "left processes running" in launcher.log
+
+
+def test_with_no_pidfd_a_batch_that_has_ended_does_not_time_out(lab):
+    lab.library("sitecustomize.py", """
+        import errno
+        def pidfd_open(*_): raise OSError(errno.ENOSYS, "")
+        os.pidfd_open = pidfd_open
+    """)  # fmt: skip
+    result = lab.aproc("once", "--timeout", 4, "--grace", 1000, "--", "sh", "-c", "sleep 1000 &")
+    assert result.returncode == 0 and "left processes running" in result.stderr
 
 
 def test_a_job_that_cannot_be_cancelled_is_killed_at_its_timeout(lab):

@@ -238,7 +238,7 @@ def step(life: Life, event: Event, now: float) -> Step:
         case Retire(reason) if life.retiring is None:
             return life._replace(retiring=reason or "it asked to retire"), [Change.RETIRING]
         case Drain():
-            return _halting(*_drain(life, event, now), now)
+            return _drain(life, event, now)
         case Leaving(reason) if life.phase < Phase.DRAINING:
             life = _draining(life._replace(unbidden=True), reason or "it left", now)
             return life, [PleaseDrain(), Change.DRAINING]
@@ -251,7 +251,7 @@ def step(life: Life, event: Event, now: float) -> Step:
         case Kill(reason):
             return _kill(life, reason, now)
         case Notice.VANISHED:
-            return _halting(_expect_status(life._replace(vanished=True), now), [], now)
+            return _expect_status(life._replace(vanished=True), now), []
         case Notice.CHECK_PASSED if life.checking:
             return _consider(life._replace(terms=life.terms._replace(checked=False)))
         case Notice.TEMPLATE_LOST if life.forked:  # an adopting master reaps it in a moment
@@ -287,19 +287,11 @@ def _is_outlived(life: Life) -> bool:
     return kind.is_a_users_batch and life.vanished and not (is_halted or life.orphaned)
 
 
-def _halting(life: Life, actions: list[Action], now: float) -> Step:
-    """Whoever has halted a command does not want to wait for what it leaves."""
-    is_halted = life.terms.kind.foreground and life.phase is Phase.DRAINING
-    return (
-        _end_leftovers(life, actions, now) if is_halted and _is_outlived(life) else (life, actions)
-    )
-
-
-def _end_leftovers(life: Life, actions: list[Action], now: float) -> Step:
+def _end_leftovers(life: Life, now: float) -> Step:
     """The template has half of `kill_after`, so that its report comes within the whole."""
     span = max(life.terms.kill_after, _LOOK_AGAIN)
     life = life._replace(status_by=min(life.status_by, now + span))
-    return life, [*actions, EndLeftovers(span / 2)]
+    return life, [EndLeftovers(span / 2)]
 
 
 def _forked(life: Life, now: float) -> Step:
@@ -359,7 +351,7 @@ def _cut(life: Life, reason: str, now: float) -> Step:
     if life.force is not Force.NONE:
         return life, []
     if _is_outlived(life):
-        return _end_leftovers(life, [], now)
+        return _end_leftovers(life, now)
     terms = life.terms
     verdict = f"was cancelled because {reason}{cutting_off(life.seen.open_jobs)}"
     life = life._replace(force=Force.CUT, cut_for=reason, verdict=verdict)

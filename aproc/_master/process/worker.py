@@ -264,10 +264,12 @@ class Worker:
     def _adopt(self, forked: messages.Forked) -> None:
         assert self._link
         self.pid = pid = forked.pid
+        is_batch = self.kind.is_a_users_batch
         self._watch = ExitWatch(
             pid,
             lambda: self.feed(Notice.VANISHED),
-            lambda: not self.template.alive and not system.alive(pid),
+            # Its template reports the end, but that of a batch only once all of it has gone.
+            lambda: (is_batch or not self.template.alive) and not system.alive(pid),
         )
         self._relay_output()
         self._link.listen()
