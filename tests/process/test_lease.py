@@ -195,3 +195,21 @@ def test_a_leases_renewals_do_not_put_off_the_end_of_what_a_batch_has_left(lab, 
     lease = ["--lock", redis_server.url, "--name", "job", "--grace", 2.5]
     assert lab.aproc("once", *lease, "--", "sh", "-c", script).returncode == 0
     assert (lab.dir / "cleaned").exists()
+
+
+def test_once_ends_though_the_client_loses_the_cancellation_of_a_renewal(lab, redis_server):
+    lab.library("sitecustomize.py", """
+        if "once" in sys.orig_argv:
+            import asyncio, contextlib, redis.asyncio
+            async def execute_command(self, *words, send=redis.asyncio.Redis.execute_command):
+                if "return 1" in str(words) and not os.path.exists("renewing"):
+                    open("renewing", "w").close()
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await asyncio.sleep(1000)
+                return await send(self, *words)
+            redis.asyncio.Redis.execute_command = execute_command
+    """)  # fmt: skip
+    lease = ["--lock", redis_server.url, "--name", "job"]
+    script = "until test -e renewing; do sleep 0.01; done"
+    assert lab.aproc("once", *lease, "--", "sh", "-c", script).returncode == 0
+    assert not redis_server.client.exists("aproc:{job}:lease")

@@ -90,6 +90,16 @@ class Lease:
         return renewed_at is not None and monotonic() < renewed_at + _DRAIN * self._ttl
 
     async def _ask(self, *command: object) -> Any:
+        """On Python 3.11 redis-py loses a cancellation that comes just as a write ends."""
+        task = asyncio.current_task()
+        assert task
+        before = task.cancelling()
+        answer = await self._execute(*command)
+        if task.cancelling() > before:
+            raise asyncio.CancelledError
+        return answer
+
+    async def _execute(self, *command: object) -> Any:
         try:
             if not self._client:
                 self._client = connect(self._url, retry=Retry(NoBackoff(), 1))
