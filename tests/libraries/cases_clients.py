@@ -190,6 +190,18 @@ CASES = {
         """,
         server="grpc",
     ),
+    "google-cloud-pubsub": Case(
+        "google.cloud.pubsub_v1 grpc",
+        """
+        os.environ["PUBSUB_EMULATOR_HOST"] = f"127.0.0.1:{os.environ['PORT']}"
+        from google.cloud import pubsub_v1
+        publisher = pubsub_v1.PublisherClient()
+        def send(text): publisher.publish("projects/shop/topics/orders", text.encode()).result(30)
+        def stop(): publisher.stop()
+        """,
+        server="grpc",
+        heavy=True,
+    ),
     "requests": Case(
         "requests urllib3",
         """

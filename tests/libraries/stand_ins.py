@@ -134,7 +134,12 @@ def serve_grpc():
 
     take = grpc.unary_unary_rpc_method_handler(lambda request, _: record(request) or b"taken")
     handler = grpc.method_handlers_generic_handler("Sink", {"Take": take})
-    server = grpc.server(ThreadPoolExecutor(2), [handler])
+    one_id = b"\n\x011"  # a PublishResponse
+    publish = grpc.unary_unary_rpc_method_handler(lambda request, _: record(request) or one_id)
+    topics = grpc.method_handlers_generic_handler(
+        "google.pubsub.v1.Publisher", {"Publish": publish}
+    )
+    server = grpc.server(ThreadPoolExecutor(2), [handler, topics])
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     note("listening", port=port)

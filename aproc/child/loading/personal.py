@@ -26,6 +26,7 @@ _FORK_AWARE = {"billiard", "bson", "multiprocess", "numpy", "prometheus_client",
 _HARMLESS = (
     # These draw names for their own keys and links.
     *("opentelemetry.context", "rich.style", "litestar.constants", "litestar.openapi.controller"),
+    "google.cloud.pubsub_v1.subscriber._protocol.helper_threads",
     "django.dispatch.dispatcher",  # reads the settings only to check a receiver in debug mode
     "joblib._multiprocessing_helpers",  # names a semaphore, which it removes at once
     "scipy.stats._new_distributions",  # examples for its docstrings
