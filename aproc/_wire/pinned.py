@@ -8,6 +8,7 @@ import marshal
 import os
 from collections.abc import Iterable
 from os import stat  # the real one, whatever stands in for it during an import
+from stat import S_ISREG
 
 Stamp = tuple[int, ...]
 
@@ -16,12 +17,16 @@ in_use: "Pinned | None" = None
 
 
 def stamp(path: str | int) -> Stamp:
-    """Differs whenever a file has been written, replaced or removed."""
+    """Differs whenever a file has been written, replaced or removed.
+
+    uv links each virtualenv's files to one cache, and every new link changes their ctime.
+    """
     try:
         info = stat(path)
     except OSError:
         return ()
-    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+    is_linked = info.st_nlink > 1 and S_ISREG(info.st_mode)
+    return info.st_ino, info.st_size, info.st_mtime_ns, 0 if is_linked else info.st_ctime_ns
 
 
 def write(

@@ -1,6 +1,7 @@
 """A template holds the libraries, and yet each worker sees what it would under `python`."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -308,6 +309,16 @@ def test_a_template_outlives_a_reload_until_a_library_or_its_environment_changes
     assert reload(imports="lib") == (False, [2, "b", "y"], ["lib"])
     lab.write("lib.py", "seen = 'the project has its own'")
     assert reload() == (False, "the project has its own", [])
+
+
+def test_a_template_outlives_another_virtualenv_that_links_to_its_libraries(lab):
+    lab.library("lib.py", WITNESS)
+    os.link(lab.dir / "site-packages/lib.py", lab.dir / "in uv's cache")
+    project(lab, "import lib; value = int")
+    master = lab.run("app:worker", "-n", 1)
+    before = master.templates()
+    os.link(lab.dir / "in uv's cache", lab.dir / "in another virtualenv")
+    assert master.ask("reload").returncode == 0 and master.templates() == before
 
 
 def test_groups_share_a_template_and_a_cron_group_never_costs_one(lab):
