@@ -157,6 +157,7 @@ class Gate:
             with cpython.before_each_import(self._notice):
                 yield
             self._catch_up(len(self._warmth.lessons), Surroundings.now())
+            self._notice("asyncio")
         finally:
             self._open = False  # a library may have kept our hook
 
@@ -172,6 +173,8 @@ class Gate:
         self._seen.add(module)
         if parent := module.rpartition(".")[0]:
             self._notice(parent)
+        if module == "asyncio" and self._warmth.canary.is_closed:
+            logging.getLogger(module).disabled = False  # no lesson, since aproc imported it first
         lesson = self._warmth.lesson_of.get(module)
         if lesson and lesson.place not in self._checked:
             self._checked.add(lesson.place)
