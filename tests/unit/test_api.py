@@ -44,7 +44,7 @@ def test_every_class_has_a_docstring_and_a_name_of_its_own():
             if isinstance(node, ast.ClassDef):
                 bare += [f"{path.name}: {node.name}"] * (not ast.get_docstring(node))
                 # Messages are named for the wire, and are always used through their module.
-                names += [node.name] * (path.parent.name != "_wire" and path.name != "lifecycle.py")
+                names += [node.name] * (path.parent.name != "_wire" and path.name != "life.py")
     assert not bare
     assert not {name for name in names if names.count(name) > 1}
 

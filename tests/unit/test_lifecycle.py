@@ -8,7 +8,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aproc._master.core import lifecycle as lc
-from aproc._master.core.lifecycle import Change, Notice, Phase
+from aproc._master.core.life import (
+    Change,
+    Condemn,
+    Cut,
+    Drain,
+    Force,
+    Kill,
+    KillTemplate,
+    Notice,
+    Observed,
+    Phase,
+    ShowStacks,
+    Signal,
+    Terms,
+)
 from aproc._wire import kinds, signals
 from aproc._wire import messages as m
 from aproc._wire.messages import Milestone
@@ -22,7 +36,7 @@ class Story:
 
     def __init__(self, kind=kinds.FUNCTION, bar=Milestone.NONE, checked=False):
         self.now, self.actions = 0.0, []
-        self.life = lc.begin(lc.Terms(kind, bar, START, GRACE, KILL_AFTER, checked=checked), 0)
+        self.life = lc.begin(Terms(kind, bar, START, GRACE, KILL_AFTER, checked=checked), 0)
 
     def feed(self, *events):
         for event in events:
@@ -32,8 +46,8 @@ class Story:
             assert not (before.exit and actions)
             self.actions += [(self.now, action) for action in actions]
             for action in actions:
-                if isinstance(action, lc.ShowStacks):
-                    self.feed(lc.Kill(action.reason))
+                if isinstance(action, ShowStacks):
+                    self.feed(Kill(action.reason))
         return self
 
     def wait(self, seconds):
@@ -45,7 +59,7 @@ class Story:
         return self
 
     def signals(self):
-        return [(round(at), a.number) for at, a in self.actions if isinstance(a, lc.Signal)]
+        return [(round(at), a.number) for at, a in self.actions if isinstance(a, Signal)]
 
     def changes(self):
         return [action for _, action in self.actions if isinstance(action, Change)]
@@ -53,14 +67,12 @@ class Story:
 
 EVENTS = st.one_of(
     st.sampled_from([FORKED, m.Running(), m.Retire("r"), m.Leaving("l"), m.ForkFailed(1, "f")]),
-    st.sampled_from([*Notice, lc.Cut("c"), lc.Condemn("c"), lc.Kill("k")]),
+    st.sampled_from([*Notice, Cut("c"), Condemn("c"), Kill("k")]),
     st.builds(m.Reached, st.sampled_from(Milestone)),
-    st.builds(
-        lc.Drain, st.just("d"), st.booleans(), st.none(), st.sampled_from([(inf, inf), (0, 1)])
-    ),
+    st.builds(Drain, st.just("d"), st.booleans(), st.none(), st.sampled_from([(inf, inf), (0, 1)])),
     st.builds(m.Ending, st.integers(0, 1)),
     st.builds(m.Exited, st.just(1), st.sampled_from([0, 1, -9, -15])),
-    st.builds(lc.Observed, st.integers(0, 2), st.sampled_from([0, 50, 200]), st.booleans()),
+    st.builds(Observed, st.integers(0, 2), st.sampled_from([0, 50, 200]), st.booleans()),
     st.sampled_from([0.3, 2, 30]),
 )
 STORIES = st.tuples(
@@ -93,7 +105,7 @@ def test_each_change_is_announced_at_most_once_and_the_exit_last(script):
 @settings(max_examples=600)
 @given(STORIES)
 def test_whatever_came_before_a_stop_ends_in_a_kill_on_time(script):
-    story = tell(*script).feed(lc.Drain("stop")).wait(GRACE + KILL_AFTER + 0.2)
+    story = tell(*script).feed(Drain("stop")).wait(GRACE + KILL_AFTER + 0.2)
     assert story.life.exit or signal.SIGKILL in [number for _, number in story.signals()]
 
 
@@ -104,23 +116,23 @@ def test_nobody_is_ready_short_of_the_bar_and_force_is_always_a_failure(script):
     if life.was_ready and life.terms.kind.ready is not kinds.Ready.AT_FORK:
         assert life.reached >= life.terms.bar
         assert not script[2] or Notice.CHECK_PASSED in script[3]
-    assert life.exit.failed or life.force is lc.Force.NONE
+    assert life.exit.failed or life.force is Force.NONE
 
 
 def test_a_drain_asks_then_cancels_then_kills():
-    story = Story().feed(FORKED, ANNOUNCED, lc.Drain("stop")).wait(100)
+    story = Story().feed(FORKED, ANNOUNCED, Drain("stop")).wait(100)
     assert story.signals() == [(0, signal.SIGTERM), (20, signals.CANCEL), (25, signal.SIGKILL)]
 
 
 def test_a_patient_drain_waits_for_jobs_and_then_gives_grace_again():
-    story = Story().feed(FORKED, ANNOUNCED, lc.Observed(1, 3600), lc.Drain("reload", patient=True))
-    story.wait(100).feed(lc.Observed()).wait(100)
+    story = Story().feed(FORKED, ANNOUNCED, Observed(1, 3600), Drain("reload", patient=True))
+    story.wait(100).feed(Observed()).wait(100)
     assert story.signals()[:2] == [(0, signal.SIGTERM), (120, signals.CANCEL)]
 
 
 def test_a_stop_ends_the_patience_of_a_drain():
-    story = Story().feed(FORKED, ANNOUNCED, lc.Observed(1, 3600), lc.Drain("reload", patient=True))
-    assert story.wait(100).feed(lc.Drain("stop")).wait(21).signals()[-1] == (120, signals.CANCEL)
+    story = Story().feed(FORKED, ANNOUNCED, Observed(1, 3600), Drain("reload", patient=True))
+    assert story.wait(100).feed(Drain("stop")).wait(21).signals()[-1] == (120, signals.CANCEL)
 
 
 @pytest.mark.parametrize("bar", Milestone)
@@ -131,16 +143,16 @@ def test_age_makes_a_worker_ready_only_once_it_has_reached_the_bar(bar):
 
 
 def test_time_in_which_the_master_was_stopped_counts_against_nobody():
-    story = Story().feed(FORKED, ANNOUNCED, lc.Drain("stop"))
+    story = Story().feed(FORKED, ANNOUNCED, Drain("stop"))
     story.now = 1000
     assert story.feed(Notice.TICK).signals() == [(0, signal.SIGTERM)]
     assert story.wait(6).signals()[-1] == (1005, signals.CANCEL)
 
 
 def test_a_template_that_does_not_fork_is_killed():
-    assert isinstance(Story().wait(START + 2).actions[-1][1], lc.KillTemplate)
+    assert isinstance(Story().wait(START + 2).actions[-1][1], KillTemplate)
 
 
 def test_a_draining_program_is_not_over_when_its_top_process_is():
-    story = Story(kinds.PROGRAM).feed(FORKED, Notice.VANISHED, lc.Drain("stop")).wait(GRACE - 1)
+    story = Story(kinds.PROGRAM).feed(FORKED, Notice.VANISHED, Drain("stop")).wait(GRACE - 1)
     assert not story.life.exit and story.wait(KILL_AFTER + 3).life.exit.failed

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Legacy, Totals, Wanted, report_exit, worker_status
-from aproc._master.core.lifecycle import Change
+from aproc._master.core.life import Change
 from aproc._master.core.runtime import log
 from aproc._master.core.verdicts import Exit
 from aproc._master.guards.guard import Guard, open_guard

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 from aproc._config.settings import GroupSettings
 from aproc._master.core.generation import Generation
-from aproc._master.core.lifecycle import Change
+from aproc._master.core.life import Change
 from aproc._master.core.runtime import log
 from aproc._master.process.worker import Post, Worker
 from aproc._wire import board

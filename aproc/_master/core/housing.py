@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from aproc._master.core.lifecycle import Change
+from aproc._master.core.life import Change
 from aproc._master.core.runtime import log
 from aproc._master.core.tasks import wait_briefly
 from aproc._master.process.template import Template, start_error

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from aproc._master.core import rules
 from aproc._master.core.generation import Generation
 from aproc._master.core.group import report_exit
-from aproc._master.core.lifecycle import Change
+from aproc._master.core.life import Change
 from aproc._master.core.runtime import log
 from aproc._master.process.worker import Post, Worker
 from aproc._wire import kinds, messages

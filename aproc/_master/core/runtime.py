@@ -16,7 +16,7 @@ from aiorwlock import RWLock
 from aproc._config.settings import GroupSettings
 from aproc._host.launcher import own_interpreter
 from aproc._master.core.events import Events
-from aproc._master.core.lifecycle import Change
+from aproc._master.core.life import Change
 from aproc._master.io.listeners import Listeners
 from aproc._master.io.output import Output
 from aproc._master.process.spawn import Boot, Spawned, spawn_template

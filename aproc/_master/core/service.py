@@ -11,7 +11,7 @@ from typing import Any
 from aproc._master.core import rollout, rules
 from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Legacy, Totals, Wanted, worker_status
-from aproc._master.core.lifecycle import Change
+from aproc._master.core.life import Change
 from aproc._master.core.probe import Probe
 from aproc._master.core.runtime import log
 from aproc._master.core.slot import Slot

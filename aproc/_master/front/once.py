@@ -10,7 +10,7 @@ from time import monotonic
 from aproc._config.settings import MasterSettings
 from aproc._host.claim import Claim
 from aproc._master.core.batch import Batch, Run
-from aproc._master.core.lifecycle import Drain
+from aproc._master.core.life import Drain
 from aproc._master.core.rules import Interrupts
 from aproc._master.core.runtime import Options, Spec, log
 from aproc._master.core.tree import Tree

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import aproc
 from aproc._host import system
-from aproc._master.core.lifecycle import Notice
+from aproc._master.core.life import Notice
 from aproc._master.core.verdicts import describe_code
 from aproc._master.process.link import ExitWatch, Link
 from aproc._text import seconds

@@ -18,8 +18,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
 from aproc._host import system
-from aproc._master.core import lifecycle
-from aproc._master.core.lifecycle import Action, Change, Event, Notice, Phase, Terms
+from aproc._master.core import life, lifecycle
+from aproc._master.core.life import Action, Change, Event, Notice, Phase, Terms
 from aproc._master.core.runtime import log
 from aproc._master.core.verdicts import Exit
 from aproc._master.io.output import Muted, Pipe
@@ -86,7 +86,7 @@ class Worker:
         self._watch: ExitWatch | None = None
         self._notify: readiness.NotifySocket | None = None
         self._held: list[int] = []  # the lifeline, and until the fork the output
-        self._unsent: list[lifecycle.Signal] = []
+        self._unsent: list[life.Signal] = []
         self._actions: deque[Action] = deque()
         self._timer = runtime.wheel.call_later(self.settings.start_timeout, self.feed, Notice.TICK)
 
@@ -157,19 +157,19 @@ class Worker:
 
     def drain(self, reason: str, *, patient: bool = False) -> None:
         within = self._runtime.time_left()
-        self.feed(lifecycle.Drain(reason, patient and not self._runtime.stopping, None, within))
+        self.feed(life.Drain(reason, patient and not self._runtime.stopping, None, within))
 
     def retire(self, reason: str) -> None:
         self.feed(messages.Retire(reason))
 
     def cut(self, reason: str) -> None:
-        self.feed(lifecycle.Cut(reason))
+        self.feed(life.Cut(reason))
 
     def condemn(self, reason: str) -> None:
-        self.feed(lifecycle.Condemn(reason))
+        self.feed(life.Condemn(reason))
 
     def kill(self, reason: str) -> None:
-        self.feed(lifecycle.Kill(reason))
+        self.feed(life.Kill(reason))
 
     def send(self, message: Message) -> None:
         if self._link and not self.kind.program:
@@ -210,19 +210,19 @@ class Worker:
                 self._bury()
             case Change():
                 self._owner(self, action)
-            case lifecycle.Signal(number, group):
+            case life.Signal(number, group):
                 self._signal(number, group)
             case messages.PleaseDrain():
                 self.send(action)
-            case lifecycle.ShowStacks(reason):
+            case life.ShowStacks(reason):
                 self._runtime.launch(self._show_stacks(reason), through_stop=True)
-            case lifecycle.Overstay():
+            case life.Overstay():
                 log.info("%s has work in hand, so its drain goes on; `aproc dump` shows it", self)
-            case lifecycle.RunCheck():
+            case life.RunCheck():
                 self._runtime.launch(readiness.run_check(self))
-            case lifecycle.EndLeftovers(kill_after):
+            case life.EndLeftovers(kill_after):
                 self.template.link.send(messages.Dismiss(self.id, grace=0, kill_after=kill_after))
-            case lifecycle.KillTemplate():
+            case life.KillTemplate():
                 self.template.kill()
 
     async def _show_stacks(self, reason: str) -> None:
@@ -237,7 +237,7 @@ class Worker:
         if self.kind.program and number != signal.SIGKILL:  # for its template, and before it dies
             self.row[board.DISMISSED] = board.ALL if group else board.TOP
         if not self.pid:
-            self._unsent.append(lifecycle.Signal(number, group))
+            self._unsent.append(life.Signal(number, group))
         elif group:
             system.signal_group(self.pid, number)
         elif not self.life.vanished:
