@@ -260,6 +260,7 @@ class GroupSettings(Settings):
 
     has_a_twin = False  # another group of its file runs the same thing, and is another job
     is_in_an_app = False  # a group of its file runs Python, so our virtualenv is the project's
+    has_own_grace = True  # it was given, so it bounds a program's drain in a deploy too
 
     _own_env: dict[str, str]  # as it was given, without what the files add
 
@@ -278,7 +279,7 @@ class GroupSettings(Settings):
             self.preload = False  # a library may read it as it is imported
 
     def _reconcile(self, given: set[str]) -> None:
-        self._own_env = self.env
+        self._own_env, self.has_own_grace = self.env, "grace" in given
         self.read_env_files()
         if bool(self.run) == bool(self.command):
             raise SettingsError("give either run (module:function) or command (a program)")

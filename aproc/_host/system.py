@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from aproc._host.rundir import run_directory
@@ -226,6 +227,45 @@ def children(pid: int | None = None) -> set[int]:
     return found
 
 
+def _family(pid: int) -> list[int]:
+    family = [pid]
+    for member in family:
+        family += children(member)
+    return family
+
+
+def catches(pid: int, number: int) -> bool:
+    """Whether a process or a descendant is known to have a handler for a signal."""
+    for member in _family(pid) if _own_proc() else ():
+        with suppress(OSError):
+            caught = _read(f"/proc/{member}/status").partition("\nSigCgt:")[2].split()[0]
+            if int(caught, 16) >> (number - 1) & 1:
+                return True
+    return False
+
+
+def listens(pid: int) -> bool:
+    """Whether a process or a descendant has a socket on which it takes connections."""
+    held = set()
+    for member in _family(pid):
+        with suppress(OSError):
+            for fd in os.listdir(folder := f"/proc/{member}/fd"):
+                with suppress(OSError):
+                    held.add(os.readlink(f"{folder}/{fd}"))
+    return any(f"socket:[{inode}]" in held for inode in _listening_inodes(pid))
+
+
+def _listening_inodes(pid: int) -> Iterator[int]:
+    for table in ("tcp", "tcp6", "unix"):
+        with suppress(OSError), open(f"/proc/{pid}/net/{table}", "rb") as file:
+            rows = map(bytes.split, islice(file, 1, None))
+            if table != "unix":  # the kernel lists these before its connections, which may be many
+                yield from (int(row[9]) for row in takewhile(lambda row: row[3] == b"0A", rows))
+            else:  # `multiprocessing` listens only for its own processes
+                found = (row for row in rows if row[3:4] == [b"00010000"])
+                yield from (int(row[6]) for row in found if b"/pymp-" not in row[-1])
+
+
 def group_exists(group: int) -> bool:
     """Whether it has a member that we could signal."""
     try:
@@ -240,9 +280,7 @@ def own_memory(pid: int, template: int, worry: int) -> int:
 
     The exact figure costs milliseconds, so if their resident size is within `worry`, it is that.
     """
-    family = [pid]
-    for member in family:
-        family += children(member)
+    family = _family(pid)
     resident = sum(found.memory for member in family if (found := process(member)))
     if resident <= worry or not _own_proc():
         return resident

@@ -22,7 +22,7 @@ Row: TypeAlias = "memoryview[float]"
     LAG,
     COOPERATIVE,  # 1 once the worker owns its exit
     LASTING,  # how many of the open jobs are connections that merely stay open
-    TURN,  # 1 while, in a drain, a loop of the worker's own has an item in hand
+    TURN,  # 1 while, in a drain, a loop has an item in hand, or a program may have
     LAST_DEADLINE,  # of the jobs that were open when the drain began
     DEAD,  # items that it has sent to the dead letters
     SECONDS,  # that its jobs have taken

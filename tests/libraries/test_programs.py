@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from lab import Load, alive, fixed_port, get, until
 
+from aproc._host import system
+
 
 @pytest.fixture(params=[False, True], ids=["bare", "shell"])
 def in_shell(request):
@@ -85,6 +87,11 @@ def test_celery_finishes_its_task_in_a_stop(lab, celery):
     lab.flag("go")
     assert celery.wait() == 0
     assert [note.kind for note in lab.notes()] == ["began", "finished"]
+
+
+def test_celery_is_taken_for_a_program_whose_work_a_deploy_must_wait_for(celery):
+    (pid,) = celery.pids()
+    assert system.catches(pid, signal.SIGTERM) and not system.listens(pid)
 
 
 def test_celery_finishes_its_task_in_a_reload(lab, celery):

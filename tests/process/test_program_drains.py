@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 
 import pytest
 from lab import alive, kill, spans_overlap, until
@@ -105,6 +106,55 @@ def test_a_deploy_that_cuts_a_program_off_says_so(lab, words):
     result = master.ask(*words)
     assert result.returncode == 1 and "failed" not in result.stderr
     assert "ed, but work was cut off" in result.stderr and str(old.pid) in result.stderr
+
+
+def outstaying(lab, source, command, verb):
+    """Deploy over a program that has no `grace` of its own and ends only at the flag `go`."""
+    lab.app(f"""
+        import multiprocessing, socket
+        signal.signal(signal.SIGTERM, lambda *_: note("signalled"))
+        if not flag("deployed"):
+            {source}
+            note("start")
+            while not flag("go"): time.sleep(0.05)
+            note("finished")
+            sys.exit()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(600)
+    """)
+    master = lab.run("--ready-check", "true", "--kill-after", 0.2, "--", *command)
+    lab.noted("start")
+    lab.flag("deployed")
+    return master, lab.start(verb)
+
+
+@pytest.mark.parametrize(
+    ("source", "command", "verb"),
+    [
+        ("pass", WRAPPED, "restart"),
+        ("manager = multiprocessing.get_context('fork').Manager()", BARE, "reload"),
+    ],
+    ids=["restart", "reload"],
+)
+def test_a_deploy_waits_past_grace_for_a_program_that_is_finishing(lab, source, command, verb):
+    _, client = outstaying(lab, source, command, verb)
+    (signalled,) = lab.noted("signalled")
+    until(lambda: time.monotonic() > signalled.at + 22)  # the default grace, and kill_after
+    lab.flag("go")
+    assert lab.noted("finished")[0].pid == signalled.pid and client.wait() == 0
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "server = socket.create_server(('127.0.0.1', 0))",
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)",
+    ],
+    ids=["listens", "ignores the signal"],
+)
+def test_a_deploy_holds_any_other_program_to_grace(lab, source):
+    _, client = outstaying(lab, source, BARE, "reload")
+    assert client.wait(60) == 1 and "work was cut off" in client.log
 
 
 def test_a_program_that_cannot_start_shows_its_last_words(lab):

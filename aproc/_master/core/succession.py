@@ -88,6 +88,7 @@ class Testament:
             for pipe in worker.pipes:  # or a line that we read at the last moment would be lost
                 pipe.close()
             worker.health.note_blocking()
+            worker.health.note_a_programs_work()
             worker.send(messages.Bequeath())
             if worker.life.drained:
                 worker.row[board.DISMISSED] = board.TOP

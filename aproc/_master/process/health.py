@@ -41,6 +41,16 @@ class Health:
     def note_blocking(self) -> None:
         self._worker.row[board.BLOCKED_AT] = inf if self.is_blocked else monotonic()
 
+    def note_a_programs_work(self) -> None:
+        """Before a deploy's signal. A program that handles it and stays is finishing its work.
+
+        A server is not given that credit: it may be waiting for an idle client, with its port shut.
+        """
+        worker, settings = self._worker, self._worker.settings
+        if worker.kind.program and worker.is_ready and worker.pid and not settings.has_own_grace:
+            heeds = system.catches(worker.pid, worker.life.terms.stop_signal)
+            worker.row[board.TURN] = heeds and not system.listens(worker.pid)
+
     def observe(self) -> Observed:
         worker = self._worker
         if worker.life.phase is not Phase.DRAINING:

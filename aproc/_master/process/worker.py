@@ -157,6 +157,8 @@ class Worker:
 
     def drain(self, reason: str, *, patient: bool = False) -> None:
         within = self._runtime.time_left()
+        if patient:
+            self.health.note_a_programs_work()
         self.feed(life.Drain(reason, patient and not self._runtime.stopping, None, within))
 
     def retire(self, reason: str) -> None:
@@ -216,6 +218,8 @@ class Worker:
                 self.send(action)
             case life.ShowStacks(reason):
                 self._runtime.launch(self._show_stacks(reason), through_stop=True)
+            case life.Overstay() if self.kind.program and not self.kind.batch:
+                log.info("%s has an hour to finish its work; to allow less, set grace", self)
             case life.Overstay():
                 log.info("%s has work in hand, so its drain goes on; `aproc dump` shows it", self)
             case life.RunCheck():
