@@ -61,20 +61,27 @@ class Health:
     def check(self, now: float, witnessed: float) -> None:
         worker = self._worker
         settings, row = worker.settings, worker.row
-        witnessed = 0.0 if self.is_blocked else witnessed
-        deadline = row[board.OVERDUE] or row[board.DEADLINE]
+        deadline, beat = row[board.OVERDUE] or row[board.DEADLINE], row[board.BEAT]
+        if 0 < deadline < now or 0 < beat < now:
+            self._judge_lateness(deadline, beat, now, 0.0 if self.is_blocked else witnessed)
+        if settings.max_age and worker.is_ready and now - worker.life.born >= settings.max_age:
+            worker.retire(f"it reached max_age ({seconds(settings.max_age)})")
+        if settings.max_memory and not worker.kind.helper and not self._is_starting:
+            self._weigh(settings.max_memory)
+
+    @property
+    def _is_starting(self) -> bool:
+        """Then `start_timeout` covers it."""
+        return self._worker.life.phase is Phase.STARTING
+
+    def _judge_lateness(self, deadline: float, beat: float, now: float, witnessed: float) -> None:
+        worker, settings = self._worker, self._worker.settings
         # A job that has been given longer may block the loop for that long.
-        limit = settings.stall_timeout and (inf if now < deadline < inf else settings.stall_timeout)
+        limit = None if now < deadline < inf or self._is_starting else settings.stall_timeout
         if self._job_late.measure(deadline, now, witnessed) >= settings.kill_after:
             worker.condemn("a job ran past its timeout and could not be cancelled")
-        elif worker.life.phase is Phase.STARTING:
-            return  # start_timeout covers it
-        elif limit and self._loop_late.measure(row[board.BEAT], now, witnessed) >= limit:
+        elif limit and self._loop_late.measure(beat, now, witnessed) >= limit:
             worker.condemn(f"its loop was blocked for {seconds(limit)} (stall_timeout)")
-        if worker.is_ready and settings.max_age and now - worker.life.born >= settings.max_age:
-            worker.retire(f"it reached max_age ({seconds(settings.max_age)})")
-        if settings.max_memory and not worker.kind.helper:
-            self._weigh(settings.max_memory)
 
     def _weigh(self, limit: int) -> None:
         worker = self._worker
