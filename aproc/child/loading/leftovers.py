@@ -44,15 +44,13 @@ class Leftovers:
             self._try_a_fork()
         self.look("", closely=True)
         names = {thread.native_id: repr(thread.name) for thread in threading.enumerate()}
-        found = {
+        threads = {
             module: f"the thread {names[id]} running" if id in names else "a native thread running"
             for id, module in self._threads.items()
             if module
         }
-        for fd, module in self._fds.items():
-            if module and (state := _shared_state(fd)):
-                found[module] = state
-        return found
+        fds = {m: state for fd, m in self._fds.items() if m and (state := _shared_state(fd))}
+        return threads | fds | {m: f"{threads[m]} and {fds[m]}" for m in threads.keys() & fds}
 
     def _try_a_fork(self) -> None:
         """Some libraries, numpy for one, stop their threads for a fork. Only the others matter."""
