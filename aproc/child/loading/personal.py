@@ -135,14 +135,12 @@ def _holds(value: object, pid: int, depth: int) -> bool:
     return any(_holds(part, pid, depth - 1) for part in gc.get_referents(value))
 
 
-def reseed(generators: list[random.Random], with_torch: bool = True) -> None:
-    """In a new worker. `random` itself does this at every fork; these would repeat.
-
-    An app that was imported whole may have seeded torch on purpose.
-    """
+def reseed(generators: list[random.Random]) -> None:
+    """In a new worker. `random` itself does this at every fork; these would repeat."""
     for generator in generators:
         generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-    if with_torch and (torchs := getattr(sys.modules.get("torch"), "default_generator", None)):
+    torchs = getattr(sys.modules.get("torch"), "default_generator", None)
+    if torchs and torchs.initial_seed() >> 32:  # a smaller one was chosen by an app
         torchs.seed()

@@ -122,7 +122,7 @@ class WorkerProcess:
             self._handle_signals()  # again, since the app may have set its own
         else:
             entry = plan.load(self._kind)
-            personal.reseed([], with_torch=False)
+            personal.reseed([])
         if not self._settings.bind:
             self._tell(messages.Running())
         return entry
