@@ -165,6 +165,13 @@ def supply_lines(lines_of: Callable[[str], list[str] | None]) -> None:
     from_disk, linecache.updatecache = linecache.updatecache, update  # type: ignore[assignment]
 
 
+def open_sources_with(opener: Callable[..., Any]) -> None:
+    """`tokenize.open` keeps a name of its own for the built-in."""
+    import tokenize
+
+    tokenize._builtin_open = opener  # type: ignore[attr-defined]
+
+
 @contextmanager
 def logging_limited_to(*names: str) -> Iterator[None]:
     """Hide all handlers and other loggers from `dictConfig`, which closes and rewrites them."""

@@ -17,6 +17,7 @@ from typing import Any
 
 from aproc._wire import pinned
 from aproc.child.compat import cpython
+from aproc.child.loading import reading
 from aproc.child.loading.project import is_library
 
 _Loader = machinery.SourceFileLoader
@@ -79,7 +80,9 @@ def _get_data(self: Any, path: str) -> bytes:
             raise OSError("the source has changed since this was compiled")
     elif pinned.in_use and (whole := os.path.abspath(path)) in pinned.in_use.files:
         source = pinned.in_use.source(whole)
-        return _disk_data(self, path) if _TEMPLATE in source[:100] else source
+        if _TEMPLATE not in source[:100]:
+            reading.as_pinned([whole])
+            return source
     return _disk_data(self, path)
 
 
