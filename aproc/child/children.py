@@ -8,12 +8,13 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from time import monotonic
+from time import monotonic, sleep
 
 from aproc._host import system
 from aproc._wire import board, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.kinds import KINDS
+from aproc.child.compat.cpython import TRACKER
 from aproc.child.plan import Plan
 
 _LOOK_AGAIN = 0.1  # at the open jobs, in a patient drain
@@ -191,3 +192,11 @@ class Children:
             self._tell(
                 messages.Exited(child.fork.worker, child.code, child.forced, child.left_some)
             )
+
+
+def await_trackers() -> None:
+    """Those of `multiprocessing` may be removing the shared memory of workers that were killed."""
+    patience = monotonic() + _LAST_WORDS
+    for pid in filter(system.group_exists, system.children()):  # our own would wait for us
+        while TRACKER in (system.cmdline(pid) or "") and monotonic() < patience:
+            sleep(0.005)

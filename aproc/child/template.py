@@ -29,7 +29,7 @@ from aproc._wire import channel, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.messages import Fork
 from aproc.child import setup
-from aproc.child.children import Child, Children
+from aproc.child.children import Child, Children, await_trackers
 from aproc.child.plan import Inheritance, Plan, runner_of
 from aproc.child.relay import Relay
 from aproc.child.worker import exits, forks
@@ -91,6 +91,7 @@ class TemplateProcess:
                     self._relay.pass_on(fd)
         exits.run_hooks()
         if not self._keeps_daemons:
+            await_trackers()
             system.end_children()
         os._exit(0)
 
@@ -223,11 +224,12 @@ class TemplateProcess:
             system.set_title(f"template {', '.join(names)}")
 
     def _seal(self) -> Message:
-        from aproc.child.loading import heap, sources
+        from aproc.child.loading import heap, offspring, sources
 
         follower, self._follower = self._follower, None
         done = follower.seal() if follower else messages.Done()
         sources.use(None)  # here once, since a change to a class copies many pages
+        offspring.provide_for()
         sources.forget_finders(sys.path_importer_cache)
         heap.freeze()
         return done

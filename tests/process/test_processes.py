@@ -333,3 +333,27 @@ def test_256_workers_start_under_a_soft_limit_of_1024_and_keep_that_limit(lab):
     assert len({(note.soft, note.fds) for note in lab.notes("limit")}) == 1
     assert lab.notes("limit")[0].soft == 1024
     assert master.stop() == 0
+
+
+@pytest.mark.parametrize("how", ["alone", "in a forced stop"])
+def test_the_shared_memory_of_a_killed_worker_is_removed(lab, how):
+    lab.app("""
+        from multiprocessing.shared_memory import SharedMemory
+
+        async def worker(ctx):
+            memory = SharedMemory(create=True, size=1)
+            while not any(os.getpgid(int(pid)) == int(pid) for pid in children()):
+                await asyncio.sleep(0.01)
+            note("made", name=memory.name)
+            await idle(ctx)
+
+        def children():
+            with open(f"/proc/self/task/{os.getpid()}/children") as file:
+                return file.read().split()
+    """)
+    master = lab.run("app:worker", "-n", 1)
+    (made,) = lab.noted("made")
+    path = f"/dev/shm/{made.name}"
+    assert os.path.exists(path)
+    kill(made.pid) if how == "alone" else master.ask("stop", "--force")
+    until(lambda: not os.path.exists(path))

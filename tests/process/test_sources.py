@@ -79,6 +79,57 @@ def test_code_that_a_reload_refused_never_runs_by_any_road(lab, preload):
     assert all(each.startswith("['v2', 'v2', 'v2', ['added', 'late'], True") for each in answers())
 
 
+CHILDREN = """
+    import multiprocessing, part
+
+    def report(method, depth):
+        import late
+        note("child", seen=[part.V, late.V])
+        if depth:
+            start(method, depth - 1)
+
+    def start(method, depth=1):
+        class_ = multiprocessing.get_context(method).Process if depth else part.Own
+        (child := class_(target=report, args=[method, depth])).start()
+        child.join()
+"""
+
+
+@pytest.mark.parametrize("preload", ["auto", "true", "false"])
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_child_of_multiprocessing_runs_its_workers_sources(lab, method, preload):
+    lab.app(CHILDREN + f"\n    def job(): start({method!r})")
+    own = "import multiprocessing\nclass Own(multiprocessing.get_context('spawn').Process): pass"
+    lab.write("part.py", f"V = 1\n{own}")
+    late = lab.write("late.py", "V = 1")
+    master = lab.run("app:job", "--cron", "@yearly", "--preload", preload)
+    assert master.ask("trigger", "job").returncode == 0
+    lab.write("part.py", "raise ValueError('refused')")
+    late.unlink()
+    assert master.ask("trigger", "job").returncode == 0
+    assert [each.seen for each in lab.notes("child")] == [[1, 1]] * 4
+
+
+def test_a_cache_that_is_keyed_on_source_reads_the_source_that_runs(lab):
+    lab.app("""
+        import pathlib, tokenize
+
+        def job():
+            import late
+            with open(late.__file__) as plain, tokenize.open(late.__file__) as decoded:
+                texts = [plain.read(), decoded.read(), pathlib.Path(late.__file__).read_text()]
+            pathlib.Path(late.__file__).write_text("V = 333")
+            note("read", texts=texts, written=pathlib.Path(late.__file__).read_text())
+    """)
+    lab.write("late.py", "V = 1")
+    master = lab.run("app:job", "--cron", "@yearly")
+    lab.write("late.py", "V = 22")
+    assert master.ask("trigger", "job").returncode == 0
+    assert [(each.texts, each.written) for each in lab.notes("read")] == [
+        (["V = 1"] * 3, "V = 333")
+    ]
+
+
 def test_a_module_that_the_app_writes_itself_can_be_imported(lab):
     lab.app("""
         import importlib

@@ -1,0 +1,49 @@
+"""The interpreters that a worker starts through `multiprocessing`, or a library on top of it.
+
+They run the worker's pinned sources, and what they share is cleared away even if it is killed.
+"""
+
+import os
+import sys
+from functools import cache
+from typing import Any
+
+from aproc._wire import pinned
+from aproc.child.loading import sources
+
+
+class _Pin:
+    """Unpickling it puts a child on its parent's sources, if the disk no longer has those."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from aproc.child.compat.spawning import descriptor_for_child
+
+        ours = pinned.in_use
+        if ours and any(map(ours.differs_on_disk, ours.files)):
+            if descriptor := descriptor_for_child(ours.fd):
+                return _take_up, (descriptor,)
+            return _Pin, ()
+        return tuple, ()  # so that the child need not import aproc
+
+
+def _take_up(descriptor: Any) -> _Pin:
+    os.set_inheritable(fd := descriptor.detach(), False)
+    sources.use(pinned.Pinned(fd))
+    sources.forget_finders(sys.path_importer_cache)
+    provide_for()
+    return _Pin()
+
+
+def provide_for() -> None:
+    """After an import. An app that has no use for `multiprocessing` is spared it."""
+    if "multiprocessing.process" in sys.modules:
+        _hook_in()
+
+
+@cache
+def _hook_in() -> None:
+    from aproc.child.compat import spawning
+
+    spawning.send_along(_Pin())
+    # A tracker removes shared memory once its users have died, so it must not die with their group.
+    spawning.precede_trackers("import os; os.setpgid(0, 0)")
