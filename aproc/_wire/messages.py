@@ -323,6 +323,7 @@ class Imported(NamedTuple):
 
     modules: list[str]  # what it brought in, in the order in which they ended
     fragile: list[str]  # the others, which came in under conditions of its own making
+    makers: list[str]  # those of the others that made such conditions
     files: list[str]  # the other files that it read
     hooks: list[str]  # the import hooks that it installed
 

@@ -202,6 +202,21 @@ def test_a_library_that_cannot_be_forked_costs_that_library_alone(lab, case):
     assert [each.shared for each in reports] == [["below", "beside"]] * 5
 
 
+@pytest.mark.parametrize("order", ["{setter}; {id}", "{id}; {setter}"], ids=["before", "after"])
+def test_what_a_library_sets_is_set_though_its_importer_is_left_to_the_workers(lab, order):
+    lab.library("setter.py", "os.environ.setdefault('SET', 'x')")
+    lab.library("later.py", "import setter")
+    lab.library("adder.py", "sys.path.append('/added')")
+    lab.library("lib.py", order.format(setter="import adder, setter", id=UNFORKABLE["id"][0]))
+    lab.library("beside.py", WITNESS)
+    project(
+        lab,
+        "import lib, later, beside; value = lambda: [os.getenv('SET'), sys.path.count('/added')]",
+    )
+    _, reports = through_a_life(lab)
+    assert [(each.value, each.shared) for each in reports] == [(["x", 1], ["beside"])] * 5
+
+
 LOADERS = {
     "a global": """
         plugins = None
@@ -326,6 +341,15 @@ def test_a_template_outlives_a_reload_until_a_library_or_its_environment_changes
     assert reload(imports="lib") == (False, [2, "b", "y"], ["lib"])
     lab.write("lib.py", "seen = 'the project has its own'")
     assert reload() == (False, "the project has its own", [])
+
+
+def test_a_respawn_after_an_edit_still_has_the_templates_libraries(lab):
+    lab.library("lib.py", WITNESS)
+    project(lab, "import lib; value = int")
+    master = lab.run("app:worker", "-n", 1)
+    lab.write("app.py", "not yet deployed")
+    kill(master.pids()[0])
+    assert [each.shared for each in lab.noted("report", 2)] == [["lib"]] * 2
 
 
 def test_a_template_outlives_another_virtualenv_that_links_to_its_libraries(lab):

@@ -1,5 +1,6 @@
 """What a library can see of its process as it is imported: reading that, and making it so again."""
 
+import io
 import os
 import sys
 from itertools import compress, repeat
@@ -16,7 +17,7 @@ _PATCHABLE = [
     *(("socket", "socket"), ("socket", "getaddrinfo"), ("ssl", "SSLContext"), ("select", "select")),
     *(("threading", "Thread"), ("threading", "local"), ("time", "sleep"), ("time", "time")),
     *(("queue", "Queue"), ("subprocess", "Popen"), ("asyncio", "run"), ("datetime", "datetime")),
-    *(("json", "dumps"), ("json", "loads"), ("json", "JSONEncoder"), ("builtins", "open")),
+    *(("json", "dumps"), ("json", "loads"), ("json", "JSONEncoder")),
     *(("sys", "stdout"), ("sys", "stderr")),
 ]
 
@@ -61,12 +62,18 @@ def impose(conditions: Conditions) -> None:
         os.chdir(conditions.directory)
 
 
+def glance() -> object:
+    """What an import may change of its surroundings, quick enough to take at every module."""
+    return cpython.environment(), sys.path.copy()
+
+
 def patches() -> list[object]:
     """Equal from one moment to the next unless something well known has been replaced."""
     modules = sys.modules
     found = [getattr(modules.get(module), name, None) for module, name in _PATCHABLE]
     sqlite = getattr(modules.get("sqlite3"), "__name__", "sqlite3")
-    return [*found, sqlite, modules["logging"].getLoggerClass()]
+    # Not `open` itself, since pinning replaces that too, under both its names.
+    return [*found, sqlite, modules["logging"].getLoggerClass(), open is io.open]
 
 
 def hooks() -> set[str]:

@@ -53,7 +53,7 @@ class Follower:
         self._stack = [""]  # the modules that are running
         self._loaded: list[ModuleSpec] = []  # in the present attempt
         self._failed: list[str] = []
-        self._misled: set[str] = set()  # they may believe that they have loaded what was refused
+        self._misled: set[str] = set()  # they must be forgotten too, if the attempt fails
         self._refusal = ""
         self._reasons: dict[str, str] = {}
         self._until_sealed = ExitStack()
@@ -84,8 +84,10 @@ class Follower:
         conditions.impose(lesson.before.against(self._base))
         with self._taking(lesson):
             self._warmth.stamps |= {path: pinned.stamp(path) for path in report.files}
-            for module in () if lesson.module in sys.modules else report.modules:
-                self._attempt(module, lesson)  # it failed, but most of what it needs can be had
+            if lesson.module not in sys.modules:  # it failed, but most of what it needs can be had
+                self._leave.update(report.makers)  # so that each worker has their effects
+                for module in report.modules:
+                    self._attempt(module, lesson)
 
     @contextmanager
     def _taking(self, lesson: Lesson) -> Iterator[None]:
@@ -149,6 +151,7 @@ class Follower:
         if spec.has_location and spec.origin:
             self._warmth.stamps[spec.origin] = pinned.stamp(spec.origin)
         self._stack.append(name)
+        before = conditions.glance()
         try:
             module = load(spec)
             self._look()
@@ -164,6 +167,8 @@ class Follower:
         finally:
             self._stack.pop()
         self._loaded.append(spec)
+        if conditions.glance() != before:  # only a lesson that succeeds has its effects replayed
+            self._misled.add(name)
         self._watch.after_load(name)
         return module
 
@@ -187,7 +192,7 @@ class Follower:
                 self._loaded.remove(spec)
                 gone.add(spec.name)
                 if isinstance(spec.loader, ExtensionFileLoader):  # few can be loaded twice
-                    self._spoilt_by[self._failed[-1]] = "a native module half loaded"
+                    self._spoilt_by[[spec.name, *self._failed][-1]] = "a native module half loaded"
         self._leave |= gone
         for name in gone:
             parent, _, child = name.rpartition(".")
