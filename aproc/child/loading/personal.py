@@ -21,7 +21,15 @@ from aproc.child.compat import cpython
 from aproc.child.loading.project import is_installed, is_third_party
 
 # These take such things at import, and renew them after a fork or are renewed by `reseed`.
-_FORK_AWARE = {"billiard", "bson", "multiprocess", "numpy", "prometheus_client", "torch"}
+_FORK_AWARE = {
+    "billiard",
+    "bson",
+    "filelock",
+    "multiprocess",
+    "numpy",
+    "prometheus_client",
+    "torch",
+}
 # Nothing that these do shows outside their process.
 _HARMLESS = (
     # These draw names for their own keys and links.
