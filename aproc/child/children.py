@@ -14,7 +14,7 @@ from aproc._host import system
 from aproc._wire import board, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.kinds import KINDS
-from aproc.child.compat.cpython import TRACKER
+from aproc.child.compat.spawning import TRACKER
 from aproc.child.plan import Plan
 
 _LOOK_AGAIN = 0.1  # at the open jobs, in a patient drain

@@ -9,8 +9,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-TRACKER = "resource_tracker import main"  # in the command line of multiprocessing's, and of loky's
-
 
 def set_running_loop(loop: object) -> None:
     """With None, code that the loop has called may itself call `asyncio.run`."""

@@ -1,22 +1,24 @@
 """What aproc needs of `multiprocessing` that has no public name. joblib's loky builds on it."""
 
-import multiprocessing
-from multiprocessing import context, reduction, spawn, util
 from typing import Any
 
-from aproc.child.compat.cpython import TRACKER
+TRACKER = "resource_tracker import main"  # in the command line of each tracker of shared memory
 
 
 def send_along(item: object) -> None:
     """Have each child that is a new interpreter unpickle `item` before any code of the app's."""
+    from multiprocessing import current_process, spawn
+
     prepare = spawn.get_preparation_data
     spawn.get_preparation_data = lambda name: prepare(name) | {"aproc": item}
     # loky prepares a child in its own way, but every process object has a copy of this.
-    multiprocessing.current_process()._config["aproc"] = item  # type: ignore[attr-defined]
+    current_process()._config["aproc"] = item  # type: ignore[attr-defined]
 
 
 def descriptor_for_child(fd: int) -> Any:
     """While a child is being pickled: what it can `detach()`. None if it has been given one."""
+    from multiprocessing import context, reduction
+
     launcher: Any = context.get_spawning_popen()
     if not launcher or hasattr(launcher, "has_aprocs"):
         return None
@@ -26,6 +28,7 @@ def descriptor_for_child(fd: int) -> Any:
 
 def precede_trackers(statement: str) -> None:
     """Have each resource tracker run a statement as it starts."""
+    from multiprocessing import util
 
     def start(path: Any, args: Any, passfds: Any) -> Any:
         if TRACKER in str(args[-1]):

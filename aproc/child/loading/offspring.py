@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from aproc._wire import pinned
+from aproc.child.compat import spawning
 from aproc.child.loading import sources
 
 
@@ -16,11 +17,9 @@ class _Pin:
     """Unpickling it puts a child on its parent's sources, if the disk no longer has those."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from aproc.child.compat.spawning import descriptor_for_child
-
         ours = pinned.in_use
         if ours and any(map(ours.differs_on_disk, ours.files)):
-            if descriptor := descriptor_for_child(ours.fd):
+            if descriptor := spawning.descriptor_for_child(ours.fd):
                 return _take_up, (descriptor,)
             return _Pin, ()
         return tuple, ()  # so that the child need not import aproc
@@ -42,8 +41,6 @@ def provide_for() -> None:
 
 @cache
 def _hook_in() -> None:
-    from aproc.child.compat import spawning
-
     spawning.send_along(_Pin())
     # A tracker removes shared memory once its users have died, so it must not die with their group.
     spawning.precede_trackers("import os; os.setpgid(0, 0)")
