@@ -26,6 +26,11 @@ EVENTS = """
         finally:
             note("closed")
 
+    async def result():
+        yield "begun, "
+        await wait_for_flag("go")
+        yield "done"
+
     async def save():
         await wait_for_flag("go")
         note("saved")
@@ -43,6 +48,7 @@ EVENTS = """
     app = Starlette(lifespan=lifespan, routes=[
         Route("/sse", lambda request: EventSourceResponse(ticks())),
         Route("/plain", lambda request: StreamingResponse(ticks(), media_type="text/event-stream")),
+        Route("/result", lambda request: StreamingResponse(result(), media_type="text/event-stream")),
         Route("/hang", hang),
         Route("/after", lambda request: StreamingResponse(iter("a"), media_type="text/event-stream", background=save)),
         Route("/500", lambda request: JSONResponse(0, 500)),
@@ -57,9 +63,9 @@ def app(lab):
     lab.app(EVENTS)
 
 
-@pytest.mark.parametrize("path", ["/sse", "/plain"])
-def test_an_event_stream_ends_at_a_drain(lab, path):
-    master = lab.run(*ASGI, "-b", 0, "--grace", "10m", "--uvicorn", "timeout_keep_alive=200")
+@pytest.mark.parametrize(("path", "grace"), [("/sse", "10m"), ("/plain", "10s")])
+def test_an_event_stream_ends_at_a_drain(lab, path, grace):
+    master = lab.run(*ASGI, "-b", 0, "--grace", grace, "--uvicorn", "timeout_keep_alive=200")
     connection = http.client.HTTPConnection("127.0.0.1", master.port(), timeout=30)
     connection.request("GET", path)
     response = connection.getresponse()
@@ -67,6 +73,17 @@ def test_an_event_stream_ends_at_a_drain(lab, path):
     response.read()
     connection.close()
     assert lab.notes("cleaned") and "Traceback" not in master.log
+
+
+def test_an_event_stream_that_is_working_towards_a_result_has_time_to_bring_it(lab):
+    master = lab.run(*ASGI, "-b", 0, "--grace", "10m")
+    connection = http.client.HTTPConnection("127.0.0.1", master.port(), timeout=30)
+    connection.request("GET", "/result")
+    response = connection.getresponse()
+    assert master.ask("reload").returncode == 0
+    lab.flag("go")
+    assert response.read() == b"begun, done"
+    connection.close()
 
 
 def test_work_that_follows_an_event_stream_is_left_to_finish(lab):

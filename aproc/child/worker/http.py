@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import sys
 from collections.abc import Awaitable
 from time import monotonic
 from typing import Any
@@ -53,6 +54,12 @@ class _HttpJob(Job):
             return False
         return any(value[:17] == b"text/event-stream" for _, value in self.head.get("headers", ()))
 
+    @property
+    def expects_an_end(self) -> bool:
+        """sse-starlette, whose header this is, ends its streams as soon as uvicorn is signalled."""
+        headers = self.head.get("headers", ()) if self.head else ()
+        return "sse_starlette" in sys.modules and (b"x-accel-buffering", b"no") in headers
+
 
 class _Requests:
     """The app as uvicorn calls it: each request is a job."""
@@ -96,10 +103,12 @@ class _Requests:
             await job.send({"type": "http.response.start", "status": 504, "headers": [_CLOSE]})
         await job.send({"type": "http.response.body"})
 
-    def end_streams(self) -> None:
-        """They would never end. A browser connects again, and says how far it had got."""
+    def end_streams(self, all_of_them: bool) -> None:
+        """Many would never end. A browser connects again, and says how far it had got."""
         for job in self._jobs.open():
-            if type(job) is _HttpJob and job not in self._ended and job.is_an_open_stream:
+            if type(job) is not _HttpJob or job in self._ended or not job.is_an_open_stream:
+                continue
+            if all_of_them or job.expects_an_end:
                 self._ended.add(job)
                 hang_up_after(job.receive)
                 job.task.cancel()
@@ -173,10 +182,11 @@ async def _see_out(
     # An idle client may be about to send, so it keeps the time that keep-alive promised it.
     patience = internals.settings.grace / 2
     close_idle_at, give_up_at = monotonic() + min(keep_alive, patience), monotonic() + patience
+    end_streams_at = give_up_at  # one may carry a result, as Gradio's do
     told: set[object] = set()
     while engine.requests or (engine.connections and not internals.drain.was_cut):
         give_up_at = monotonic() + patience if engine.requests else give_up_at
-        requests.end_streams()
+        requests.end_streams(all_of_them=monotonic() >= end_streams_at)
         due = engine.connections if monotonic() >= close_idle_at else engine.open_websockets()
         for connection in set(due) - told:
             told.add(connection)
