@@ -429,6 +429,24 @@ def test_the_scout_has_gone_before_a_worker_wants_what_it_held(lab):
     assert lab.run("app:idle", "-n", 1).group()["restarts"] == 0
 
 
+HOLDERS = {
+    "a port": "import socket; held = socket.socket(socket.AF_UNIX); held.bind('\\0' + os.getcwd())",
+    "a lock": "import fcntl; fcntl.flock(held := open('lock', 'w'), fcntl.LOCK_EX | fcntl.LOCK_NB)",
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("verb", ["reload", "restart"])
+def test_a_singleton_that_takes_something_at_import_can_be_deployed(lab, verb, holder):
+    project(lab, f"{HOLDERS[holder]}; value = lambda: 1")
+    master = lab.run("app:worker", "--singleton")
+    project(lab, f"{HOLDERS[holder]}; value = lambda: 22")
+    assert master.ask(verb).returncode == 0
+    project(lab, f"{HOLDERS[holder]}; value = absent")
+    assert master.ask("reload").returncode == 1
+    assert [each.value for each in lab.noted("report", 3)] == [1, 22, 22]
+
+
 def test_a_worker_ends_as_a_python_program_does(lab):
     lab.app("""
         import atexit, ctypes, multiprocessing

@@ -9,7 +9,8 @@ from aproc._config.settings import GroupSettings
 from aproc._master.core.batch import Batch, Cron
 from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Totals, Wanted
-from aproc._master.core.rollout import explained, is_stop_first, start_first_groups
+from aproc._master.core.rollout import explained, start_first_groups
+from aproc._master.core.rules import is_stop_first
 from aproc._master.core.runtime import Runtime, Spec, log
 from aproc._master.core.service import Service
 from aproc._master.core.tasks import together

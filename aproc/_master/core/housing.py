@@ -4,12 +4,14 @@ A template never imports anything once it is sealed, so no deploy can change wha
 forked from. Whether it fits is a scout's word, and in doubt it does not.
 """
 
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from aproc._master.core.life import Change
+from aproc._master.core.rules import is_stop_first
 from aproc._master.core.runtime import log
 from aproc._master.core.tasks import wait_briefly
 from aproc._master.process.template import Template, start_error
@@ -17,18 +19,45 @@ from aproc._master.process.worker import Post, Worker
 from aproc._wire import kinds, messages
 from aproc._wire.channel import Message
 from aproc._wire.messages import Errand
+from aproc.errors import StartError
 
 if TYPE_CHECKING:
     from aproc._master.core.generation import Generation
 
 _TRIES = 4  # templates, each leaving out what spoilt the last; then the workers import everything
 _EXIT_HOOKS = 1.0  # seconds for a scout's, once its work is done
+# A scout runs beside the old worker, which may have taken a port or a lock at its own import.
+_IS_HELD = re.compile(
+    "address already in use|resource temporarily unavailable"
+    "|database is locked|could not set lock|lock .* could not be acquired",
+    re.IGNORECASE,
+)
 
 
 async def house(generation: "Generation") -> Template:
     """A template that can fork this generation's workers. Raises StartError."""
     if generation.preload == "app":
         return await _preload_app(generation)
+    try:
+        if template := await _share_or_learn(generation):
+            return template
+    except StartError as error:
+        settings = generation.settings
+        if not (is_stop_first(settings) and _IS_HELD.search(error.message)):
+            raise
+        text = "%s is not tried before it starts, since its import needs what another process holds"
+        log.warning(text, settings.name)
+    generation.preload = "none"
+    async with _new_template(generation) as template:
+        await template.ask(generation, generation.definition())
+        if generation.sources is not None:
+            await template.ask(generation, messages.Seal())
+            await _scout(generation, template, Errand.PIN)
+        template.open_to_others()
+    return template
+
+
+async def _share_or_learn(generation: "Generation") -> Template | None:
     waited = await _await_likely_sharers(generation)
     candidates = _candidates(generation)
     for old in candidates:
@@ -40,14 +69,7 @@ async def house(generation: "Generation") -> Template:
     for _ in range(_TRIES if generation.preload == "libraries" else 0):
         if template := await _learn(generation):
             return template
-    generation.preload = "none"
-    async with _new_template(generation) as template:
-        await template.ask(generation, generation.definition())
-        if generation.sources is not None:
-            await template.ask(generation, messages.Seal())
-            await _scout(generation, template, Errand.PIN)
-        template.open_to_others()
-    return template
+    return None
 
 
 async def _await_likely_sharers(generation: "Generation") -> bool:

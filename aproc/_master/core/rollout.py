@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from aproc._config.settings import GroupSettings
 from aproc._master.core import rules
 from aproc._master.core.generation import Generation
+from aproc._master.core.rules import is_stop_first
 from aproc._master.core.runtime import log
 from aproc._master.core.slot import Slot
 from aproc._master.core.tasks import together, wait_briefly
@@ -23,10 +24,6 @@ from aproc.errors import AprocError, StartError
 
 if TYPE_CHECKING:
     from aproc._master.core.service import Service
-
-
-def is_stop_first(settings: GroupSettings) -> bool:
-    return not settings.cron and (settings.singleton or settings.surge == 0)
 
 
 def start_first_groups(groups: list[GroupSettings]) -> set[str]:

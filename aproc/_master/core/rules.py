@@ -14,6 +14,10 @@ PROGRAM_PROBATION = 5.0  # and its first new program, unless that has a ready_ch
 START_TRIES = 3
 
 
+def is_stop_first(settings: GroupSettings) -> bool:
+    return not settings.cron and (settings.singleton or settings.surge == 0)
+
+
 def restarts(policy: str, failed: bool) -> bool:
     return policy == "always" or (policy == "on-failure" and failed)
 

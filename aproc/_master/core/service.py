@@ -124,7 +124,7 @@ class Service(BaseGroup):
     # What slots ask of their group.
 
     def may_spawn(self, slot: Slot, generation: Generation) -> bool:
-        if rollout.is_stop_first(generation.settings):
+        if rules.is_stop_first(generation.settings):
             is_surplus = slot.index >= self.count_for(generation)
             if self._occupants[slot.index] or is_surplus or self.miscounted(generation):
                 return False
@@ -206,7 +206,7 @@ class Service(BaseGroup):
         super().inherit(legacy)
         before, now = legacy["settings"], self.settings
         is_alike = (before["run"], before["command"]) == (now.run, now.command)
-        if is_alike and not rollout.is_stop_first(now):  # or no old worker is left to keep
+        if is_alike and not rules.is_stop_first(now):  # or no old worker is left to keep
             self._bar = Milestone(legacy["bar"])
         self.count = rules.next_count(legacy["count"], legacy["settings"]["count"], self.settings)
 

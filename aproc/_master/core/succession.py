@@ -15,7 +15,8 @@ from aproc._master.core import rules
 from aproc._master.core.changeover import former_selves, need
 from aproc._master.core.elders import ElderLink, Elders
 from aproc._master.core.group import BaseGroup, Legacy, Wanted
-from aproc._master.core.rollout import is_stop_first, see_off, start_first_groups
+from aproc._master.core.rollout import see_off, start_first_groups
+from aproc._master.core.rules import is_stop_first
 from aproc._master.core.runtime import Spec, log
 from aproc._master.core.singles import supplant
 from aproc._master.core.tasks import together
