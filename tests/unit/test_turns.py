@@ -80,6 +80,58 @@ SHAPES = {
             except OSError:
                 await asyncio.sleep(1)  # RESTING
     """,
+    "reconnecting, with a handshake": """
+        while True:  # stop
+            async with await connect() as connection:
+                await log_in(connection)
+                reply = await connection.recv()
+                async for message in connection.messages(timeout=5):  # stop WAITING
+                    await work(message)  # IN_HAND
+    """,
+    "subscribing on a connection that it was given": """
+        while True:  # stop
+            await given.send("subscribe")
+            while message := await given.recv():  # stop WAITING
+                await work(message)  # IN_HAND
+    """,
+    "a loop over connections": """
+        async for socket in connect(url):  # stop
+            await socket.send("subscribe")
+            async for message in socket:  # stop WAITING
+                await work(message)  # IN_HAND
+    """,
+    "a loop over attempts": """
+        async for attempt in AsyncRetrying():  # stop
+            with attempt:
+                async with Client() as client:
+                    async for message in client.messages:  # stop WAITING
+                        await work(message)  # IN_HAND
+    """,
+    "attempts at an item": """
+        while True:  # stop
+            item = inbox.popleft()
+            async for attempt in AsyncRetrying():  # stop
+                await send(item)  # IN_HAND
+    """,
+    "a generator that reconnects": """
+        async for message in reconnecting_messages():  # stop WAITING
+            await work(message)  # IN_HAND
+    """,
+    "the reply to an item": """
+        while True:  # stop
+            item = inbox.popleft()
+            async with connect() as socket:
+                await socket.send(item)
+                async for part in socket:  # IN_HAND
+                    await save(part)  # IN_HAND
+    """,
+    "the rows of a query": """
+        while True:  # stop
+            async with connection.cursor() as rows:
+                await rows.execute(query)
+                async for row in rows:  # IN_HAND
+                    await save(row)  # IN_HAND
+    """,
     "an endless loop after anything": """
         while True:
             token = await ask()

@@ -63,6 +63,8 @@ def last_name(node: ast.AST) -> str:
 
 def callee_of(node: ast.AST) -> tuple[str, ...]:
     call = operand_of(node)
+    if isinstance(node, ast.withitem) and isinstance(call, ast.Await):
+        call = call.value
     if not isinstance(call, ast.Call):
         return ()
     name = dotted(call.func)

@@ -15,6 +15,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from aproc.child.worker import stores
+from aproc.child.worker.preludes import TAKES, handshake, is_set_up, only_tries_again
 from aproc.child.worker.syntax import (
     ON_OTHERS,
     AnyLoop,
@@ -35,15 +36,8 @@ from aproc.child.worker.syntax import (
     waits_in,
 )
 
-# A call with one of these in its name makes ready for items, and brings none.
-_SET_UP = re.compile(
-    "connect|open|acquire|transaction|begin|session|channel|subscribe|declare|create_(pool|engine)"
-    "|login|bind|qos|iterator|listen|cursor|timeout|client|consumer|pool|^start$|^ping$",
-    re.IGNORECASE,
-)
 _FOR_EVER = re.compile("forever|^serve|polling|^listen|^idle$|future$", re.IGNORECASE)
 _TASK_GROUP = re.compile("task_?group|nursery", re.IGNORECASE)
-_TAKES = re.compile("^get(_nowait)?$|^b?lmove$|pop|next|take|rec[ev]|read|fetch|poll|reserve|claim")
 _SPAWNS = ("create_task", "ensure_future", "start_soon")
 _IN_THREAD = ("to_thread", "run_in_executor", "run_sync")
 
@@ -126,7 +120,9 @@ def read_frame(tree: ast.AST, first_line: int, spot: Spot) -> Place:
     goals = [*real, here]
     closing = spot.how == "exit"
     stances = [
-        Stance.IN_HAND if closing or spot.how == "yield" else _stance(level, goal, path, spot)
+        Stance.IN_HAND
+        if closing or isinstance(goal, ast.Yield)
+        else _stance(level, goal, path, spot)
         for level, goal in zip([function, *real], goals, strict=True)
     ]
     loops = [
@@ -182,13 +178,6 @@ def _node_at(function: ast.AsyncFunctionDef, spot: Spot) -> ast.AST | None:
     return node.items[-1] if isinstance(node, ast.AsyncWith) else node
 
 
-def _sets_up(node: ast.AST) -> bool:
-    if isinstance(node, ast.withitem) and not node.optional_vars:  # a lock, or a time limit
-        return True
-    name = "" if isinstance(node, ast.AsyncFor) else called(node)
-    return bool(_SET_UP.search(name)) and not _TAKES.search(name)
-
-
 def _fruitless(nodes: list[ast.AST], filled: frozenset[str]) -> set[ast.AST]:
     """The awaits whose result is nothing, and those that would have worked on it."""
     found: set[ast.AST] = set()
@@ -220,7 +209,7 @@ def _stance(level: ast.AST, goal: ast.AST, path: list[ast.AST], spot: Spot) -> S
     """Within `level`, of a task that has got as far as `goal`: its await, or an inner loop."""
     if level is goal:  # an `async for` that waits for its next item
         return Stance.WAITING
-    if isinstance(level, ast.AsyncFor) and "connect" not in called(level):
+    if isinstance(level, ast.AsyncFor) and not only_tries_again(level, goal):
         return Stance.IN_HAND
     is_sleep = called(goal) == "sleep"
     if is_sleep and isinstance(level, ast.While) and _ends_the_turn(path[path.index(level) :]):
@@ -228,13 +217,14 @@ def _stance(level: ast.AST, goal: ast.AST, path: list[ast.AST], spot: Spot) -> S
     parts, is_loop = parts_of(level), isinstance(goal, AnyLoop)
     within = set(own_nodes([operand_of(goal)])) if not isinstance(goal, ast.While) else set()
     before = [each for each in waits_in(parts) if end_of(each) < end_of(goal) or each in within]
-    discarded = discarded_in(parts)
-    if goal not in discarded and _TAKES.search(called(goal)):
+    greeting = handshake(level, goal, before)
+    before, discarded = [each for each in before if each not in greeting], discarded_in(parts)
+    if goal not in discarded and TAKES.search(called(goal)):
         before = [each for each in before if each not in discarded]
-    if spot.filled is not None and (spot.is_asleep or _TAKES.search(called(goal))):
+    if spot.filled is not None and (spot.is_asleep or TAKES.search(called(goal))):
         fruitless = _fruitless(parts, spot.filled)
         before = [each for each in before if each not in fruitless]
-    if any(not _sets_up(each) and not (is_loop and called(each) == "sleep") for each in before):
+    if any(not is_set_up(each) and not (is_loop and called(each) == "sleep") for each in before):
         return Stance.IN_HAND
     # An item may also have come from a plain call, or from a `for`.
     plain = [
@@ -249,18 +239,20 @@ def _stance(level: ast.AST, goal: ast.AST, path: list[ast.AST], spot: Spot) -> S
         for node in path[path.index(level) :]
         if isinstance(node, ast.For) and node is not goal
     ]
-    taken = [each for each in plain if _TAKES.search(called(each)) or not called(each)]
+    taken = [each for each in plain if TAKES.search(called(each)) or not called(each)]
     items = names_in([*taken, *fors], ast.Store)
     for each in plain:  # and what has been made of it, by parsing say
         if items & names_in([operand_of(each)], ast.Load):
             items |= names_in([each], ast.Store)
-    if uses(goal, items) or (set(callee_of(goal)[:1]) & items and not _TAKES.search(called(goal))):
+    if any(uses(each, items) for each in (goal, *greeting)):
+        return Stance.IN_HAND
+    if set(callee_of(goal)[:1]) & items and not TAKES.search(called(goal)):
         return Stance.IN_HAND
     if called(goal) in _IN_THREAD:  # a thread would go on, and what it brought would be lost
         return Stance.IN_HAND
     if is_sleep and not isinstance(level, ast.AsyncFunctionDef) and not taken and not fors:
         return Stance.RESTING
-    return Stance.SETTING_UP if _sets_up(goal) and not is_loop else Stance.WAITING
+    return Stance.SETTING_UP if is_set_up(goal) and not is_loop else Stance.WAITING
 
 
 def _ends_the_turn(path: list[ast.AST]) -> bool:
@@ -296,11 +288,11 @@ def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef, tree: a
     always = isinstance(node, ast.While) and isinstance(node.test, ast.Constant) and node.test.value
     waits = waits_in(parts_of(node)) if isinstance(node, ast.While) else []
     sources = stores.sources(
-        next((each for each in waits if not _sets_up(each)), node), parts_of(node), tree
+        next((each for each in waits if not is_set_up(each)), node), parts_of(node), tree
     )
     endless = bool(always) and not _can_leave(node.body)
     work = [each for each in waits_in(parts_of(node)) if called(each) != "sleep"]
-    sets_up = bool(work) and all(map(_sets_up, work)) and not isinstance(node, ast.AsyncFor)
+    sets_up = bool(work) and all(map(is_set_up, work)) and not isinstance(node, ast.AsyncFor)
     head, body = range(node.lineno, first), range(first, last + 1)
     ticks = len(work) < len(waits) and discarded_in(node.body).issuperset(waits)
     sets_up &= not endless
