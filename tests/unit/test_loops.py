@@ -573,6 +573,29 @@ async def test_an_item_from_a_plain_call_is_followed_through_its_parsing():
     assert done == [1]
 
 
+async def test_a_generator_that_holds_a_lock_is_closed_as_its_loop_ends():
+    lock, arrival, client = asyncio.Lock(), asyncio.Event(), {"__name__": "client"}
+    source = """
+async def messages(lock, arrival):
+    async with lock:
+        while await arrival.wait():
+            yield
+"""
+    exec(compile(source, "<client>", "exec"), client)
+
+    async def worker(ctx):
+        ctx.ready()
+        try:
+            async for _ in client["messages"](lock, arrival):
+                await asyncio.sleep(0.02)
+        finally:
+            await lock.acquire()
+
+    async with run_worker(worker, grace=10):
+        asyncio.get_running_loop().call_later(loops.MOMENT / 2, arrival.set)
+    assert lock.locked()
+
+
 async def test_a_turn_that_outlasts_grace_is_named():
     async def worker(ctx):
         while True:

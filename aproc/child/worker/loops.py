@@ -6,7 +6,7 @@ once nothing is in hand anywhere, and it has been waiting for a moment.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import filterfalse
 from time import monotonic
@@ -129,6 +129,11 @@ class Loops:
             self._since[task] = seen.awaiting, (since := monotonic())
         return monotonic() - since >= MOMENT and not inside.is_about_to_run(task)
 
+    def _forget_past_waits(self, sighted: Mapping[Task, Sighting]) -> None:
+        """One may keep a generator from being closed, and that may hold a lock, as psycopg's do."""
+        now = {task: seen.awaiting for task, seen in sighted.items()}
+        self._since = {t: wait for t, wait in self._since.items() if now.get(t, t) is wait[0]}
+
     def look(self, hurried: bool) -> list[Task] | None:
         """Watch each loop. Returns the tasks that wait, once all of them can be cancelled.
 
@@ -151,7 +156,7 @@ class Loops:
             calm &= seen.stance is Stance.RESTING or self._has_waited(task, seen)
             calm &= not (seen.loops and inside.is_about_to_run(task) and not seen.stops)
             waiting += [task] * bool(seen.loops)
-        self._since = {task: since for task, since in self._since.items() if not task.done()}
+        self._forget_past_waits(sighted)
         self.offshoots.let_go(self.busy)
         has_offshoots = bool(self.offshoots.among(sighted))
         for stop in self._all_stops():
@@ -169,6 +174,7 @@ class Loops:
             self.find_consumers()
         found = ((task, self._sight(task)) for task in self._own_tasks() - self._jobs.tasks())
         looping = [(task, seen) for task, seen in found if seen and seen.stops]
+        self._forget_past_waits(dict(looping))
         self._jobs.row[TURN] = any(seen.stance is Stance.IN_HAND for _, seen in looping)
         if self._jobs.row[TURN] or self._jobs.busy:
             return []
@@ -266,6 +272,7 @@ class Loops:
     def close(self, cancelled: Iterable[Task] = ()) -> None:
         """Let all that was held back happen. One that swallows a cancellation meets another."""
         self._over = True
+        self._since.clear()
         self._stopped.update(cancelled)
         self._outlast = self._stopped | (self._tasks() if self._callbacks.codes else set())
         for task in self._outlast:
