@@ -87,6 +87,17 @@ async def step(broker):
     await broker.deliver(item)
 
 
+async def connections(broker):
+    while True:
+        async for item in broker:
+            yield item
+
+
+async def reconnecting(ctx, broker):
+    async for item in connections(broker):
+        await broker.deliver(item)
+
+
 async def stepping(ctx, broker):
     while True:
         await step(broker)
@@ -292,7 +303,7 @@ async def second_choice(ctx, broker):
 
 
 SHAPES = [wrapped_queue, guarded_queue, polled_queue, buffering, flushed_by_another, second_choice]
-SHAPES += [remembering, batching, accumulating, pausing_first]
+SHAPES += [remembering, batching, accumulating, pausing_first, reconnecting]
 SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
 SHAPES += [side_by_side, in_the_background, dispatching, pipeline]
 

@@ -204,7 +204,10 @@ def _feeder(step: object, place: Place, project: Project) -> tuple[FrameType, Lo
         for frame in inside.paused_generators(step):
             loops = _place_of(frame).loops if _is_own(frame, project) else []
             if real := [loop for loop in loops if loop.kind != "for"]:
-                return frame, ([loop for loop in real if loop.endless] or real[:1])[-1]
+                endless = [at for at, loop in enumerate(real) if loop.endless]
+                inward = real[max(endless, default=0) :]
+                turn = next((loop for loop in inward if loop.stance is Stance.IN_HAND), inward[-1])
+                return frame, turn._replace(endless=bool(endless))
     return None
 
 
