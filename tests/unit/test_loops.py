@@ -463,6 +463,32 @@ async def test_a_client_with_a_backlog_cannot_call_back_for_ever(in_step, nap):
     assert sorted(broker.done) == begun
 
 
+async def test_a_handler_that_a_decorator_has_registered_is_a_callback():
+    broker, client = Broker(iter(())), {"__name__": "client"}
+    source = """
+async def run(handlers, taken, asyncio):
+    async with asyncio.TaskGroup() as group:
+        while not await asyncio.sleep(0.001):
+            taken.append(len(taken))
+            group.create_task(handlers[0](taken[-1]))
+"""
+    exec(compile(source, "<client>", "exec"), client)
+    handlers = []
+
+    @handlers.append
+    async def on_job(item):
+        await asyncio.sleep(0.05)
+        await broker.deliver(item)
+
+    async def worker(ctx):
+        ctx.ready()
+        await client["run"](handlers, broker.taken, asyncio)
+
+    async with run_worker(worker, grace=30):
+        await eventually(lambda: broker.done)
+    assert len(broker.done) >= len(broker.taken) - 1  # the last may not have begun
+
+
 async def test_the_handlers_of_a_periodic_turn_are_no_callbacks():
     async def send(item):
         begun.append(item)

@@ -69,4 +69,10 @@ def _is_callback(code: CodeType) -> bool:
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     indirect = (call for call in calls if last_name(call.func).endswith(("map", "start_soon")))
     called = [*(call.func for call in calls), *(arg for call in indirect for arg in call.args)]
-    return bool(uses) and uses.isdisjoint(called)
+    is_registered = any(  # as by `@broker.task`
+        isinstance(getattr(decorator, "func", decorator), ast.Attribute)
+        for node in nodes
+        if isinstance(node, ast.AsyncFunctionDef) and node.name == code.co_name
+        for decorator in node.decorator_list
+    )
+    return (bool(uses) or is_registered) and uses.isdisjoint(called)
