@@ -349,3 +349,21 @@ def test_an_idle_consumer_stops_without_waiting_for_its_grace(lab, queue):
     assert master.stop() == 0
     assert queue.outcome() == ([], [])
     assert "Traceback" not in master.log
+
+
+def test_what_core_nats_has_delivered_is_worked_off(lab, request):
+    JetStream(lab, request)
+    lab.app("import nats" + HANDLER + textwrap.dedent("""
+        async def worker(ctx):
+            nc = await nats.connect(os.environ["URL"])
+            sub = await nc.subscribe("orders")
+            for number in range(20):
+                await nc.publish("orders", b"%d" % number)
+            await nc.flush()
+            ctx.ready()
+            async for msg in sub.messages:
+                await handle(msg.data)
+    """))  # fmt: skip
+    master = lab.run("app:worker", "-n", 1, "--grace", "10m")
+    assert master.stop() == 0
+    assert [note.id for note in lab.notes("finished")] == list(range(20))

@@ -3,9 +3,12 @@
 import ast
 import asyncio
 import linecache
+import sys
 from collections import deque
+from collections.abc import Sized
 from functools import lru_cache
 from itertools import starmap
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -171,7 +174,16 @@ def _correct(seen: Sighting, last: FrameType, longest: float) -> Sighting:
 
 
 def holds_a_batch(frame: FrameType, loop: Loop) -> bool:
-    return any(_length(_resolve(frame, name)) for name in loop.batches)
+    owners = (_resolve(frame, each) for name in loop.sources for each in (name, name[:-1]) if each)
+    return any(_length(_resolve(frame, name)) for name in loop.batches) or any(map(_unread, owners))
+
+
+def _unread(client: Any) -> int:
+    """The messages that a client has taken for good, so that no broker would send them again."""
+    module = type(client).__module__
+    if module == "aiomqtt.client" and isinstance(messages := getattr(client, "messages", 0), Sized):
+        return len(messages)
+    return client.pending_msgs if module == "nats.aio.subscription" else 0
 
 
 def _only_wraps(frame: FrameType) -> bool:
