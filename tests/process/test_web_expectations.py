@@ -209,3 +209,73 @@ def test_a_task_that_a_request_leaves_behind_ends_before_the_lifespan(lab):
     time.sleep(0.3)
     lab.flag("go")
     assert master.wait() == 0 and [note.kind for note in lab.notes()] == ["sent", "shut down"]
+
+
+CONSUMING_SITE = """
+    from contextlib import asynccontextmanager, suppress
+    from starlette.applications import Starlette
+
+    async def pop():
+        await asyncio.sleep(0)
+        note("taken")
+        return "an item"
+
+    async def deliver(item):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.01):  # its own limits must still work
+                await asyncio.Future()
+        await asyncio.sleep(0.2)
+        note("done")
+
+    async def plain():
+        while True:
+            item = await pop()
+            await deliver(item)
+
+    async def resting():
+        while True:
+            item = await pop()
+            await deliver(item)
+            await asyncio.sleep(600 * flag("cleaning"))
+
+    async def catching():
+        while True:
+            try:
+                item = await pop()
+                await deliver(item)
+            except asyncio.CancelledError:
+                break
+
+    @asynccontextmanager
+    async def lifespan(app):
+        task = asyncio.create_task({loop}())
+        yield
+        open("cleaning", "w").close()
+        {ending}
+        note("cleaned")
+
+    app = Starlette(lifespan=lifespan)
+"""
+
+
+@pytest.mark.parametrize(
+    ("loop", "ending"),
+    [
+        ("plain", "task.cancel()"),
+        ("plain", "pass"),
+        ("resting", "task.cancel(); await asyncio.wait([task])"),
+        ("catching", "task.cancel(); await task"),
+    ],
+)
+def test_a_loop_that_the_lifespan_started_finishes_its_turn(lab, loop, ending):
+    lab.app(CONSUMING_SITE.format(loop=loop, ending=ending))
+    master = lab.run(*ASGI, "-b", 0, "--grace", "10m")
+    assert master.stop() == 0 and lab.notes("cleaned") and "Traceback" not in master.log
+    assert len(lab.notes("taken")) == len(lab.notes("done"))
+
+
+def test_a_turn_that_never_ends_keeps_the_lifespan_for_half_of_grace(lab):
+    source = CONSUMING_SITE.format(loop="plain", ending="task.cancel(); await asyncio.wait([task])")
+    lab.app(source.replace("sleep(0.2)", "Future()"))
+    master = lab.run(*ASGI, "-b", 0, "--grace", 6)
+    assert master.stop() == 0 and lab.notes("cleaned") and "not finished its turn" in master.log

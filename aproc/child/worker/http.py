@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from aproc.child.compat.uvicorn import Config, Engine, hang_up_after, is_answered
+from aproc.child.worker.background import Background
 from aproc.child.worker.checkup import check_path
 from aproc.child.worker.choosy import ChoosyAcceptor
 from aproc.child.worker.drain import Drain
@@ -159,7 +160,8 @@ async def serve(internals: Internals, config: Config, threads: Threads | None = 
     finally:
         acceptor.close()
         drain.targets = drain.targets if drain.was_cut else None
-        await _quietly(engine.shut_down())
+        ending = _quietly(engine.shut_down())
+        await (ending if threads else Background(internals).outlast(ending))
 
 
 async def _quietly(step: Awaitable[Any]) -> Any:

@@ -204,6 +204,12 @@ def is_connection(root: FrameType) -> bool:
     return any(type(root.f_locals.get(name)) is asyncio.StreamReader for name in given)
 
 
+def is_a_scheduler_ending() -> bool:
+    """Whether APScheduler is the caller. Its shutdown cancels the jobs that are running."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe()))
+    return "apscheduler.executors.asyncio" in callers
+
+
 def began_empty_handed(seen: Sighting) -> bool:
     """Whether nothing but setting up came before the task's outermost loop."""
     frame, loop = seen.loops[0]
