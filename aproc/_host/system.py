@@ -35,6 +35,8 @@ _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _SEAL_SIZE, _SEAL_CONTENT = 1033, 6, 8
 
+_SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "busybox")
+
 
 class Process(NamedTuple):
     """What the kernel says of a process."""
@@ -235,12 +237,21 @@ def _family(pid: int) -> list[int]:
 
 
 def catches(pid: int, number: int) -> bool:
-    """Whether a process or a descendant is known to have a handler for a signal."""
-    for member in _family(pid) if _own_proc() else ():
-        with suppress(OSError):
-            caught = _read(f"/proc/{member}/status").partition("\nSigCgt:")[2].split()[0]
-            if int(caught, 16) >> (number - 1) & 1:
-                return True
+    """Whether a signal is known to meet a handler in a process, or in those that its death leaves.
+
+    A shell's does not count: it waits for the command that is running, and that is never told.
+    """
+    with suppress(OSError):
+        if _own_proc():
+            fields = dict(
+                line.split(":", 1) for line in _read(f"/proc/{pid}/status").split("\n")[1:-1]
+            )
+            caught, ignored = (
+                int(fields[key], 16) >> (number - 1) & 1 for key in ("SigCgt", "SigIgn")
+            )
+            if caught:
+                return os.path.basename(os.readlink(f"/proc/{pid}/exe")) not in _SHELLS
+            return not ignored and any(catches(child, number) for child in children(pid))
     return False
 
 

@@ -144,16 +144,20 @@ def test_a_deploy_waits_past_grace_for_a_program_that_is_finishing(lab, source, 
     assert lab.noted("finished")[0].pid == signalled.pid and client.wait() == 0
 
 
+TRAPPING = ["sh", "-c", f"trap 'exit 0' TERM; {sys.executable} app.py; true"]
+
+
 @pytest.mark.parametrize(
-    "source",
+    ("source", "command"),
     [
-        "server = socket.create_server(('127.0.0.1', 0))",
-        "signal.signal(signal.SIGTERM, signal.SIG_IGN)",
+        ("server = socket.create_server(('127.0.0.1', 0))", BARE),
+        ("signal.signal(signal.SIGTERM, signal.SIG_IGN)", BARE),
+        ("pass", TRAPPING),
     ],
-    ids=["listens", "ignores the signal"],
+    ids=["listens", "ignores the signal", "behind a trap"],
 )
-def test_a_deploy_holds_any_other_program_to_grace(lab, source):
-    _, client = outstaying(lab, source, BARE, "reload")
+def test_a_deploy_holds_any_other_program_to_grace(lab, source, command):
+    _, client = outstaying(lab, source, command, "reload")
     assert client.wait(60) == 1 and "work was cut off" in client.log
 
 
