@@ -125,6 +125,13 @@ SHAPES = {
                 async for part in socket:  # IN_HAND
                     await save(part)  # IN_HAND
     """,
+    "a batch that it has claimed": """
+        while True:  # stop
+            async with Client() as client:
+                batch = await client.blpop("batches")  # WAITING
+                while item := await client.lpop(batch):  # IN_HAND
+                    await save(item)  # IN_HAND
+    """,
     "the rows of a query": """
         while True:  # stop
             async with connection.cursor() as rows:

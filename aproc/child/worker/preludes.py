@@ -24,7 +24,7 @@ _SET_UP = re.compile(
 )
 TAKES = re.compile("^get(_nowait)?$|^b?lmove$|pop|next|take|rec[ev]|read|fetch|poll|reserve|claim")
 _SAYS = ("send", "write", "emit", "publish", "auth")
-_CONNECTS = re.compile("connect(ions?)?$")
+_CONNECTS = re.compile("connect(ions?)?$|^(re)?connect_(forever|with|or|retry|loop)")
 
 
 def is_set_up(node: ast.AST) -> bool:
@@ -55,7 +55,17 @@ def handshake(level: ast.AST, reader: ast.AST, before: list[ast.AST]) -> list[as
     if not any(source[: len(name)] == name for name in _connections(level)):
         says = _SAYS + ("execute",) * bool(called(reader))  # or else it is a cursor
         return [each for each in on_it if each in discarded and called(each).startswith(says)]
-    return on_it + [each for each in before if each in discarded and not TAKES.search(called(each))]
+    greetings = [each for each in before if each in discarded and not TAKES.search(called(each))]
+    return greetings + [each for each in on_it if each not in _still_needed(level, reader)]
+
+
+def _still_needed(level: ast.AST, reader: ast.AST) -> set[ast.AST]:
+    """The awaits whose result is used in a loop or after it, and so may be an item."""
+    nodes = list(own_nodes(parts_of(level)))
+    later = [node for node in nodes if getattr(node, "lineno", 0) >= getattr(reader, "lineno", 0)]
+    used = names_in(later, ast.Load)
+    bindings = [node for node in nodes if isinstance(node, ast.Assign | ast.NamedExpr)]
+    return set(own_nodes(node for node in bindings if used & names_in([node], ast.Store)))
 
 
 def _source(reader: ast.AST) -> tuple[str, ...]:
