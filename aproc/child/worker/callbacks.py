@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from aproc._functions import with_helpers
 from aproc.child.compat.tasks import LineWatch
 from aproc.child.worker.sightings import tree_of
-from aproc.child.worker.syntax import callee_of, coroutines_in, last_name
+from aproc.child.worker.syntax import callee_of, coroutines_in, dotted, last_name
 
 _ACKNOWLEDGES = {"ack", "ack_sync", "basic_ack", "xack"}
 
@@ -69,8 +69,10 @@ def _is_callback(code: CodeType) -> bool:
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     indirect = (call for call in calls if last_name(call.func).endswith(("map", "start_soon")))
     called = [*(call.func for call in calls), *(arg for call in indirect for arg in call.args)]
-    is_registered = any(  # as by `@broker.task`
-        isinstance(getattr(decorator, "func", decorator), ast.Attribute)
+    imports = (alias for node in nodes if isinstance(node, ast.Import) for alias in node.names)
+    modules = {alias.asname or alias.name.partition(".")[0] for alias in imports}
+    is_registered = any(  # as by `@broker.task`, and not `@tenacity.retry`
+        len(name := dotted(getattr(decorator, "func", decorator))) > 1 and name[0] not in modules
         for node in nodes
         if isinstance(node, ast.AsyncFunctionDef) and node.name == code.co_name
         for decorator in node.decorator_list

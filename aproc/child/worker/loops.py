@@ -169,6 +169,7 @@ class Loops:
                 self.offshoots.prepare(stop.task)
         self._jobs.row[TURN] = is_busy = bool(self.busy or self.offshoots.held)
         only_idles = all(stop.loop.idles for stop in self._all_stops())
+        only_idles &= not any(seen.backlog for seen in sighted.values())
         if monotonic() - self._first_look >= MOMENT and only_idles:  # so no call is for a turn
             self._callbacks.notice(seen.entry for seen in sighted.values())
         return waiting if calm and not is_busy else None
