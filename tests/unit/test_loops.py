@@ -98,6 +98,28 @@ async def reconnecting(ctx, broker):
         await broker.deliver(item)
 
 
+async def one_batch(broker):
+    for item in await asyncio.gather(broker.pop(), broker.pop()):
+        yield item
+
+
+async def batch_after_batch(broker):
+    while True:
+        async for item in one_batch(broker):
+            yield item
+
+
+async def paging(ctx, broker):
+    while True:
+        async for item in one_batch(broker):
+            await broker.deliver(item)
+
+
+async def twice_generated(ctx, broker):
+    async for item in batch_after_batch(broker):
+        await broker.deliver(item)
+
+
 async def stepping(ctx, broker):
     while True:
         await step(broker)
@@ -303,7 +325,15 @@ async def second_choice(ctx, broker):
 
 
 SHAPES = [wrapped_queue, guarded_queue, polled_queue, buffering, flushed_by_another, second_choice]
-SHAPES += [remembering, batching, accumulating, pausing_first, reconnecting]
+SHAPES += [
+    remembering,
+    batching,
+    accumulating,
+    pausing_first,
+    reconnecting,
+    twice_generated,
+    paging,
+]
 SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
 SHAPES += [side_by_side, in_the_background, dispatching, pipeline]
 

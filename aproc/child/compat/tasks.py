@@ -49,10 +49,10 @@ def _runs(part: object) -> bool:
     return hasattr(part, "send") or isinstance(part, AsyncGeneratorType)
 
 
-def paused_generators(step: Any) -> list[FrameType]:
-    """The frames of the async generators that a suspended coroutine's loops are taking from."""
+def paused_generators(step: Any) -> list[tuple[FrameType, object]]:
+    """The async generators that a suspended step's loops are taking from, each after its frame."""
     held = (part for part in gc.get_referents(step) if type(part) is AsyncGeneratorType)
-    return [each.ag_frame for each in held if each.ag_frame and each.ag_await is None]
+    return [(each.ag_frame, each) for each in held if each.ag_frame and each.ag_await is None]
 
 
 @lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import inspect
 import linecache
 import sys
 from collections import deque
@@ -132,13 +133,15 @@ def _read(
         again = [_place_as_it_stands(frame, is_asleep) for frame in frames]
         if len((reading := turns.read_task(again, is_consumer)).stops) == len(found):
             places, (stance, found) = again, reading  # or else it is in a loop within its turn
-    stops, backlogs = [], []
+    stops, backlogs = list[tuple[FrameType, Loop]](), list[int]()
     for depth, loop in found:
         iterates = loop.kind == "async for"
         stop = (iterates and feeders[depth]) or (frames[depth], loop)
         if (size := _backlog(*stop)) is not None:
             backlogs.append(size)
         # A generator of the project's own may hold more items, or acknowledge after its `yield`.
+        elif iterates and stops and not feeders[depth] and _has_a_generator(own, depth, project):
+            continue
         elif not (iterates and stance is not Stance.IN_HAND and depth < found[-1][0]):
             stops.append(stop)
     return seen._replace(
@@ -219,14 +222,25 @@ def began_empty_handed(seen: Sighting) -> bool:
 def _feeder(step: object, place: Place, project: Project) -> tuple[FrameType, Loop] | None:
     """The loop of the project's generator that this frame's `async for` has taken an item from."""
     if any(loop.kind == "async for" for loop in place.loops):
-        for frame in inside.paused_generators(step):
-            loops = _place_of(frame).loops if _is_own(frame, project) else []
-            if real := [loop for loop in loops if loop.kind != "for"]:
+        for frame, generator in _own_generators(step, project):
+            if real := [loop for loop in _place_of(frame).loops if loop.kind != "for"]:
                 endless = [at for at, loop in enumerate(real) if loop.endless]
                 inward = real[max(endless, default=0) :]
+                if _own_generators(generator, project):  # which may hold the rest of a batch
+                    del inward[1:]
                 turn = next((loop for loop in inward if loop.stance is Stance.IN_HAND), inward[-1])
                 return frame, turn._replace(endless=bool(endless))
     return None
+
+
+def _has_a_generator(own: list[tuple[FrameType, Any]], depth: int, project: Project) -> bool:
+    """Whether that frame is running one of the project's, or has an item from one."""
+    is_running = any(inspect.isasyncgen(step) for _, step in own[depth + 1 : depth + 2])
+    return is_running or bool(_own_generators(own[depth][1], project))
+
+
+def _own_generators(step: object, project: Project) -> list[tuple[FrameType, object]]:
+    return [each for each in inside.paused_generators(step) if _is_own(each[0], project)]
 
 
 def _backlog(frame: FrameType, loop: Loop) -> int | None:
