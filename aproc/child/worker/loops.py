@@ -228,6 +228,10 @@ class Loops:
             return False
         if sightings.holds_a_batch(frame, stop.loop):
             return False
+        if sightings.has_unread(frame, stop.loop):
+            if monotonic() - self._first_look < self._grace / 2:  # or it cannot keep up
+                return False
+            stop.is_safe = False
         stops = self._all_stops()
         if task is not self.main:  # a heartbeat may be keeping another task's item alive
             tickers = {each.task for each in stops if each.loop.ticks} - {self.main}

@@ -177,8 +177,12 @@ def _correct(seen: Sighting, last: FrameType, longest: float) -> Sighting:
 
 
 def holds_a_batch(frame: FrameType, loop: Loop) -> bool:
-    owners = (_resolve(frame, each) for name in loop.sources for each in (name, name[:-1]) if each)
-    return any(_length(_resolve(frame, name)) for name in loop.batches) or any(map(_unread, owners))
+    return any(_length(_resolve(frame, name)) for name in loop.batches)
+
+
+def has_unread(frame: FrameType, loop: Loop) -> bool:
+    names = (each for name in loop.sources for each in (name, name[:-1]) if each)
+    return any(_unread(_resolve(frame, name)) for name in names)
 
 
 def _unread(client: Any) -> int:
