@@ -15,7 +15,7 @@ APP = """
     @asynccontextmanager
     async def lifespan(app):
         scheduler = AsyncIOScheduler()
-        scheduler.add_job(tick, "interval", seconds=0.1, max_instances=100)
+        scheduler.add_job(tick, "interval", seconds={every}, max_instances={at_once})
         scheduler.start()
         try:
             yield
@@ -31,11 +31,13 @@ APP = """
 
 
 @pytest.mark.parametrize(
-    "words", [["app:worker"], ["app:app", "--asgi", "-b", 0]], ids=lambda w: w[0]
+    ("words", "every", "at_once"),
+    [(["app:worker"], 0.1, 100), (["app:app", "--asgi", "-b", 0], 2, 1)],
+    ids=["overlapping in a worker", "in a lifespan"],
 )
-def test_jobs_that_overlap_finish_in_a_stop(lab, words):
-    lab.app(APP)
+def test_its_jobs_finish_in_a_stop(lab, words, every, at_once):
+    lab.app(APP.format(every=every, at_once=at_once))
     master = lab.run(*words, "-n", 1)
-    lab.noted("finished")
+    lab.noted("began", 2)
     assert master.stop() == 0
     assert len(lab.notes("began")) == len(lab.notes("finished"))

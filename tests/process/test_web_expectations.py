@@ -212,70 +212,50 @@ def test_a_task_that_a_request_leaves_behind_ends_before_the_lifespan(lab):
 
 
 CONSUMING_SITE = """
-    from contextlib import asynccontextmanager, suppress
+    from contextlib import asynccontextmanager
     from starlette.applications import Starlette
 
     async def pop():
-        await asyncio.sleep(0)
-        note("taken")
+        await asyncio.sleep(600 * flag("go"))
         return "an item"
 
-    async def deliver(item):
-        with suppress(TimeoutError):
-            async with asyncio.timeout(0.01):  # its own limits must still work
-                await asyncio.Future()
-        await asyncio.sleep(0.2)
-        note("done")
-
-    async def plain():
+    async def consume():
         while True:
             item = await pop()
-            await deliver(item)
+            note("taken", item=item)
+            await {work}
+            note("done")
 
-    async def resting():
+    async def tick():
         while True:
-            item = await pop()
-            await deliver(item)
-            await asyncio.sleep(600 * flag("cleaning"))
-
-    async def catching():
-        while True:
-            try:
-                item = await pop()
-                await deliver(item)
-            except asyncio.CancelledError:
-                break
+            await asyncio.sleep(0)
+            await asyncio.sleep(60)
+            print("a minute has passed")
 
     @asynccontextmanager
     async def lifespan(app):
-        task = asyncio.create_task({loop}())
+        tasks = [asyncio.create_task(each()) for each in (consume, tick)]
         yield
-        open("cleaning", "w").close()
-        {ending}
+        for task in tasks:
+            task.cancel()
         note("cleaned")
 
     app = Starlette(lifespan=lifespan)
 """
 
 
-@pytest.mark.parametrize(
-    ("loop", "ending"),
-    [
-        ("plain", "task.cancel()"),
-        ("plain", "pass"),
-        ("resting", "task.cancel(); await asyncio.wait([task])"),
-        ("catching", "task.cancel(); await task"),
-    ],
-)
-def test_a_loop_that_the_lifespan_started_finishes_its_turn(lab, loop, ending):
-    lab.app(CONSUMING_SITE.format(loop=loop, ending=ending))
+def test_the_lifespan_ends_once_a_loop_that_it_started_has_finished_its_turn(lab):
+    lab.app(CONSUMING_SITE.format(work="wait_for_flag('go')"))
     master = lab.run(*ASGI, "-b", 0, "--grace", "10m")
-    assert master.stop() == 0 and lab.notes("cleaned") and "Traceback" not in master.log
-    assert len(lab.notes("taken")) == len(lab.notes("done"))
+    (taken,) = lab.noted("taken")
+    assert master.ask("reload").returncode == 0
+    lab.flag("go")
+    lab.noted("cleaned")
+    assert [n.kind for n in lab.notes() if n.pid == taken.pid] == ["taken", "done", "cleaned"]
 
 
 def test_a_turn_that_never_ends_keeps_the_lifespan_for_half_of_grace(lab):
-    source = CONSUMING_SITE.format(loop="plain", ending="task.cancel(); await asyncio.wait([task])")
-    lab.app(source.replace("sleep(0.2)", "Future()"))
-    master = lab.run(*ASGI, "-b", 0, "--grace", 6)
-    assert master.stop() == 0 and lab.notes("cleaned") and "not finished its turn" in master.log
+    lab.app(CONSUMING_SITE.format(work="asyncio.Future()"))
+    master = lab.run(*ASGI, "-b", 0, "--grace", 10)
+    lab.noted("taken")
+    assert master.stop() == 0 and lab.notes("cleaned") and "still at work" in master.log

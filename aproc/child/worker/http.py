@@ -9,7 +9,6 @@ from time import monotonic
 from typing import Any
 
 from aproc.child.compat.uvicorn import Config, Engine, hang_up_after, is_answered
-from aproc.child.worker.background import Background
 from aproc.child.worker.checkup import check_path
 from aproc.child.worker.choosy import ChoosyAcceptor
 from aproc.child.worker.drain import Drain
@@ -104,15 +103,16 @@ class _Requests:
             await job.send({"type": "http.response.start", "status": 504, "headers": [_CLOSE]})
         await job.send({"type": "http.response.body"})
 
-    def end_streams(self, all_of_them: bool) -> None:
-        """Many would never end. A browser connects again, and says how far it had got."""
-        for job in self._jobs.open():
-            if type(job) is not _HttpJob or job in self._ended or not job.is_an_open_stream:
-                continue
-            if all_of_them or job.expects_an_end:
+    def end_streams(self, all_of_them: bool) -> int:
+        """Many would never end. A browser connects again. Returns how many are not yet over."""
+        jobs = [job for job in self._jobs.open() if type(job) is _HttpJob]
+        streams = [job for job in jobs if job.is_an_open_stream]
+        for job in streams:
+            if job not in self._ended and (all_of_them or job.expects_an_end):
                 self._ended.add(job)
                 hang_up_after(job.receive)
                 job.task.cancel()
+        return len(streams)
 
     async def _handle_other(self, scope: Event, receive: Any, send: Any) -> None:
         async def noting_failure(event: Event) -> None:
@@ -160,8 +160,7 @@ async def serve(internals: Internals, config: Config, threads: Threads | None = 
     finally:
         acceptor.close()
         drain.targets = drain.targets if drain.was_cut else None
-        ending = _quietly(engine.shut_down())
-        await (ending if threads else Background(internals).outlast(ending))
+        await _quietly(engine.shut_down())
 
 
 async def _quietly(step: Awaitable[Any]) -> Any:
@@ -187,15 +186,17 @@ async def _see_out(
     end_streams_at = give_up_at  # one may carry a result, as Gradio's do
     told: set[object] = set()
     while engine.requests or (engine.connections and not internals.drain.was_cut):
-        give_up_at = monotonic() + patience if engine.requests else give_up_at
-        requests.end_streams(all_of_them=monotonic() >= end_streams_at)
+        streams = requests.end_streams(all_of_them=monotonic() >= end_streams_at)
+        give_up_at = monotonic() + patience if len(engine.requests) > streams else give_up_at
         due = engine.connections if monotonic() >= close_idle_at else engine.open_websockets()
         for connection in set(due) - told:
             told.add(connection)
             engine.close_gently(connection)
         await asyncio.sleep(0.005)
-    while internals.loops.find_offshoots():  # one of which may never end
-        if internals.drain.was_cut or monotonic() >= give_up_at:
-            internals.ctx.log.warning("cancelling the tasks that requests started and left running")
+    # The lifespan's shutdown will cancel what it started, so that waits for a moment of rest too.
+    while (left := internals.loops.find_offshoots()) or internals.loops.have_work_in_hand():
+        if internals.drain.was_cut or monotonic() >= give_up_at:  # some never end
+            whose = "that requests started and left running" if left else "that are still at work"
+            internals.ctx.log.warning("cancelling the tasks %s", whose)
             return
         await asyncio.sleep(0.01)

@@ -31,10 +31,10 @@ Task = asyncio.Task[Any]
 MOMENT = 1.0  # at its first await for this long, a task is taken to be waiting for an item
 
 
-class Stop:
+class _Stop:
     """The head of one loop in one frame."""
 
-    def __init__(self, task: Task, loop: Loop, line: int, is_last_resort: bool = False) -> None:
+    def __init__(self, task: Task, loop: Loop, line: int, is_last_resort: bool) -> None:
         self.task = task
         self.loop = loop
         # A head that takes several lines runs some of them with the new item already in hand.
@@ -72,7 +72,7 @@ class Loops:
         self._consumers: WeakSet[Task] = WeakSet()
         self._counted = False
         self._watch = inside.LineWatch(self._on_line)
-        self._stops: dict[FrameType, dict[range, Stop]] = {}
+        self._stops: dict[FrameType, dict[range, _Stop]] = {}
         self._stopped: set[Task] = set()
         self._since: dict[Task, tuple[object, float]] = {}
         self._spared: set[Task] = set()  # from a stopped task's clean-up, for now
@@ -92,7 +92,7 @@ class Loops:
         if not any(sightings.might_loop(task, self._project) for task in tasks):
             return False
         self.offshoots.fixtures.update(tasks)
-        sighted = {task: seen for task in tasks if (seen := self.sight(task, True))}
+        sighted = {task: seen for task in tasks if (seen := self._sight(task, True))}
         handlers = {name for seen in sighted.values() for name in seen.handlers}
         self.offshoots.handlers |= handlers
         for task, seen in sighted.items():
@@ -113,7 +113,7 @@ class Loops:
         tasks = self._tasks()
         return tasks.difference(*map(inside.deputies, tasks))
 
-    def sight(self, task: Task, is_consumer: bool = False) -> Sighting | None:
+    def _sight(self, task: Task, is_consumer: bool = False) -> Sighting | None:
         is_consumer |= task is self.main or task in self._consumers
         seen = sightings.sight(task, self._project, is_consumer, self._grace)
         if seen and self.offshoots.is_a_companion(task, seen):
@@ -123,10 +123,23 @@ class Loops:
     def _sight_others(self, than: Task | None = None) -> dict[Task, Sighting]:
         tasks = self._own_tasks() - self._stopped - self._rpc.waiters
         tasks -= {than, asyncio.current_task(self._jobs.loop)}
-        return {task: seen for task in tasks if (seen := self.sight(task))}
+        return {task: seen for task in tasks if (seen := self._sight(task))}
 
     def find_offshoots(self, of: Task | None = None) -> set[Task]:
         return self.offshoots.among(self._sight_others(of)) - {self.main}
+
+    def have_work_in_hand(self) -> bool:
+        """In a server: whether a loop from its start-up, or a call since then, is in mid-turn."""
+        for task in self._own_tasks() - {self.main}:
+            is_a_fixture = task in self.offshoots.fixtures
+            seen = self._sight(task, is_consumer=is_a_fixture)
+            if seen and seen.stance is Stance.IN_HAND and (seen.loops or not is_a_fixture):
+                ticks = bool(seen.loops) and all(loop.ticks for _, loop in seen.loops)
+                if not seen.awaits_an_event and seen.sleeps_for <= (
+                    0 if ticks else self._grace / 2
+                ):
+                    return True
+        return False
 
     def _has_waited(self, task: Task, seen: Sighting) -> bool:
         awaiting, since = self._since.get(task, (None, 0.0))
@@ -178,7 +191,7 @@ class Loops:
         """For a worker that watches for the drain. Returns its tasks that will never look again."""
         if not self._counted:
             self.find_consumers()
-        found = ((task, self.sight(task)) for task in self._own_tasks() - self._jobs.tasks())
+        found = ((task, self._sight(task)) for task in self._own_tasks() - self._jobs.tasks())
         looping = [(task, seen) for task, seen in found if seen and seen.stops]
         self._forget_past_waits(dict(looping))
         self._jobs.row[TURN] = any(seen.stance is Stance.IN_HAND for _, seen in looping)
@@ -192,13 +205,15 @@ class Loops:
         for group, is_last_resort in ((chosen, False), (real if chosen else [], True)):
             for frame, loop in group:
                 stops = self._stops.setdefault(frame, {})
-                stop = stops.setdefault(loop.head, Stop(task, loop, frame.f_lineno, is_last_resort))
+                stop = stops.setdefault(
+                    loop.head, _Stop(task, loop, frame.f_lineno, is_last_resort)
+                )
                 stop.is_last_resort &= is_last_resort
                 stop.is_safe |= (frame, loop) in seen.stops
                 stop.spawns |= any(each.spawns for _, each in seen.loops)
                 self._watch.add(frame)
 
-    def _all_stops(self) -> list[Stop]:
+    def _all_stops(self) -> list[_Stop]:
         return [each for stops in self._stops.values() for each in stops.values()]
 
     def _on_line(self, frame: FrameType, line: int) -> None:
@@ -220,7 +235,7 @@ class Loops:
             self._shield_the_others()
             main.cancel()
 
-    def _may_end(self, stop: Stop, frame: FrameType) -> bool:
+    def _may_end(self, stop: _Stop, frame: FrameType) -> bool:
         task = stop.task
         if task in self._stopped:
             return True
@@ -241,7 +256,7 @@ class Loops:
         self._main_waits = not looping.isdisjoint(self.busy)
         return not self._main_waits
 
-    def _end(self, stop: Stop, place: str) -> None:
+    def _end(self, stop: _Stop, place: str) -> None:
         """Returns only if the task is to be held, but cannot be until its next turn."""
         if (task := stop.task) not in self._stopped and not self._over:
             offshoots = self.find_offshoots(task)
@@ -269,7 +284,7 @@ class Loops:
         is_unwinding = asyncio.current_task(self._jobs.loop) in self._stopped
         if self._over or not (is_unwinding or sightings.is_a_scheduler_ending()):
             return True
-        if not self.sight(task) and task not in self._jobs.tasks():  # a library's own
+        if not self._sight(task) and task not in self._jobs.tasks():  # a library's own
             return True
         self._spared.add(task)
         return False

@@ -37,6 +37,7 @@ class Sighting(NamedTuple):
     backlog: int | None = None  # the items that others have put in memory for it, if they do
     would_never_look: bool = False  # it waits in an `async for`, which runs no code until an item
     awaits_an_event: bool = False
+    sleeps_for: float = 0.0
     oversleeps: bool = False  # it has a backlog, and is asleep until it is time to flush that
 
 
@@ -172,6 +173,7 @@ def _correct(seen: Sighting, last: FrameType, longest: float) -> Sighting:
         stance=stance,
         would_never_look=is_blind and stance is Stance.WAITING,
         awaits_an_event=code is _EVENT,
+        sleeps_for=last.f_locals["delay"] if code is _SLEEP else 0.0,
         oversleeps=bool(seen.backlog) and code is _SLEEP and is_on_its_timer,
     )
 
