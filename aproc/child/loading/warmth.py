@@ -157,7 +157,6 @@ class Gate:
             with cpython.before_each_import(self._notice):
                 yield
             self._catch_up(len(self._warmth.lessons), Surroundings.now())
-            self._notice("asyncio")
         finally:
             self._open = False  # a library may have kept our hook
 
