@@ -322,8 +322,8 @@ class Imported(NamedTuple):
     """From a scout: that import is over."""
 
     modules: list[str]  # what it brought in, in the order in which they ended
-    fragile: list[str]  # the others, which came in under conditions of its own making
-    makers: list[str]  # those of the others that made such conditions
+    marks: list[int]  # of the conditions under which each of those began
+    failed: list[str]  # what it tried and could not import
     files: list[str]  # the other files that it read
     hooks: list[str]  # the import hooks that it installed
 

@@ -204,17 +204,30 @@ def test_a_library_that_cannot_be_forked_costs_that_library_alone(lab, case):
 
 @pytest.mark.parametrize("order", ["{setter}; {id}", "{id}; {setter}"], ids=["before", "after"])
 def test_what_a_library_sets_is_set_though_its_importer_is_left_to_the_workers(lab, order):
-    lab.library("setter.py", "os.environ.setdefault('SET', 'x')")
+    lab.library("setter.py", f"{WITNESS}os.environ.setdefault('SET', 'x')")
+    lab.library("reader.py", f"{WITNESS}seen = os.getenv('SET')")
     lab.library("later.py", "import setter")
     lab.library("adder.py", "sys.path.append('/added')")
-    lab.library("lib.py", order.format(setter="import adder, setter", id=UNFORKABLE["id"][0]))
+    lab.library(
+        "lib.py", order.format(setter="import adder, setter, reader", id=UNFORKABLE["id"][0])
+    )
     lab.library("beside.py", WITNESS)
     project(
         lab,
-        "import lib, later, beside; value = lambda: [os.getenv('SET'), sys.path.count('/added')]",
+        "import lib, later, beside; value = lambda: [os.getenv('SET'), sys.path.count('/added'), lib.reader.seen]",
     )
     _, reports = through_a_life(lab)
-    assert [(each.value, each.shared) for each in reports] == [(["x", 1], ["beside"])] * 5
+    assert [each.value for each in reports] == [["x", 1, "x"]] * 5
+    assert [each.shared for each in reports] == [["beside", "reader", "setter"]] * 5
+
+
+def test_an_optional_import_that_fails_costs_no_library_below_one_that_is_left(lab):
+    lab.library("optional.py", "import not_installed")
+    lab.library("below.py", f"{WITNESS}try: import optional\nexcept ImportError: pass")
+    lab.library("lib.py", f"{UNFORKABLE['id'][0]}; import below")
+    project(lab, "import lib; value = int")
+    lab.run("app:worker", "-n", 1)
+    assert lab.noted("report")[0].shared == ["below"]
 
 
 LOADERS = {

@@ -1,8 +1,8 @@
 """What a library can see of its process as it is imported: reading that, and making it so again."""
 
-import io
 import os
 import sys
+import zlib
 from itertools import compress, repeat
 from operator import is_
 from typing import Any, NamedTuple, Self
@@ -17,7 +17,7 @@ _PATCHABLE = [
     *(("socket", "socket"), ("socket", "getaddrinfo"), ("ssl", "SSLContext"), ("select", "select")),
     *(("threading", "Thread"), ("threading", "local"), ("time", "sleep"), ("time", "time")),
     *(("queue", "Queue"), ("subprocess", "Popen"), ("asyncio", "run"), ("datetime", "datetime")),
-    *(("json", "dumps"), ("json", "loads"), ("json", "JSONEncoder")),
+    *(("json", "dumps"), ("json", "loads"), ("json", "JSONEncoder"), ("builtins", "open")),
     *(("sys", "stdout"), ("sys", "stderr")),
 ]
 
@@ -51,6 +51,20 @@ class Surroundings(NamedTuple):
         return "sys.path" if self.path != other.path else "the current directory"
 
 
+class Gauge:
+    """The surroundings at every module of an import, for a microsecond unless they have changed."""
+
+    def __init__(self) -> None:
+        self._glance: object = None
+
+    def read(self) -> tuple[Surroundings, int]:
+        """With a number that is the same in another process that has the same."""
+        if (glance := (cpython.environment(), sys.path.copy())) != self._glance:
+            self._glance, now = glance, Surroundings.now()
+            self._reading = now, zlib.crc32(ascii((sorted(now.env.items()), now.path)).encode())
+        return self._reading
+
+
 def impose(conditions: Conditions) -> None:
     for key, value in conditions.env.items():
         if value is None:
@@ -62,18 +76,12 @@ def impose(conditions: Conditions) -> None:
         os.chdir(conditions.directory)
 
 
-def glance() -> object:
-    """What an import may change of its surroundings, quick enough to take at every module."""
-    return cpython.environment(), sys.path.copy()
-
-
 def patches() -> list[object]:
     """Equal from one moment to the next unless something well known has been replaced."""
     modules = sys.modules
     found = [getattr(modules.get(module), name, None) for module, name in _PATCHABLE]
     sqlite = getattr(modules.get("sqlite3"), "__name__", "sqlite3")
-    # Not `open` itself, since pinning replaces that too, under both its names.
-    return [*found, sqlite, modules["logging"].getLoggerClass(), open is io.open]
+    return [*found, sqlite, modules["logging"].getLoggerClass()]
 
 
 def hooks() -> set[str]:

@@ -44,7 +44,7 @@ class Follower:
     def __init__(self, warmth: Warmth, project: Project, leave: list[str]) -> None:
         self._warmth = warmth
         self._project = project
-        self._leave = set(leave)
+        self._spoilers, self._leave = frozenset(leave), set(leave)
         self._base = Surroundings.now()
         self._leftovers = Leftovers()
         self._watch = personal.Watch(lambda: self._stack[-1], self._refuse)
@@ -53,7 +53,11 @@ class Follower:
         self._stack = [""]  # the modules that are running
         self._loaded: list[ModuleSpec] = []  # in the present attempt
         self._failed: list[str] = []
-        self._misled: set[str] = set()  # they must be forgotten too, if the attempt fails
+        self._effects: list[
+            tuple[Lesson, list[str]]
+        ] = []  # on the surroundings, and who imported it
+        self._gauge = conditions.Gauge()
+        self._misled: set[str] = set()  # they may believe that they have loaded what was refused
         self._refusal = ""
         self._reasons: dict[str, str] = {}
         self._until_sealed = ExitStack()
@@ -77,17 +81,27 @@ class Follower:
                 lesson.after = now
 
     def end(self, report: Imported) -> None:
-        self._warmth.known.update(report.modules, report.fragile)
+        self._warmth.known.update(report.modules, report.failed)
         self._warmth.hooks.update(report.hooks)
         if not (lesson := self._open.pop()):
             return
         conditions.impose(lesson.before.against(self._base))
         with self._taking(lesson):
             self._warmth.stamps |= {path: pinned.stamp(path) for path in report.files}
-            if lesson.module not in sys.modules:  # it failed, but most of what it needs can be had
-                self._leave.update(report.makers)  # so that each worker has their effects
-                for module in report.modules:
+            if lesson.module not in sys.modules:
+                self._salvage(lesson, report)
+
+    def _salvage(self, lesson: Lesson, report: Imported) -> None:
+        """Most of what a failed import needs can be had, where the conditions are as they were."""
+        self._leave -= set(report.failed) - self._spoilers  # whoever asks must see them fail
+        for module, mark in zip(report.modules, report.marks, strict=True):
+            before, our_mark = self._gauge.read()
+            if mark == our_mark:
+                if module not in sys.modules:
                     self._attempt(module, lesson)
+                    conditions.impose(before.against(Surroundings.now()))
+                if (own := self._warmth.lesson_of.get(module)) and own.module == module:
+                    conditions.impose(own.after.against(own.before))
 
     @contextmanager
     def _taking(self, lesson: Lesson) -> Iterator[None]:
@@ -126,15 +140,25 @@ class Follower:
         if module in sys.modules:
             return True
         self._loaded, self._failed, self._misled, self._refusal = [], [], set(), ""
+        self._effects = []
         warned = len(lesson.warnings)
         try:
             importlib.import_module(module)
         except BaseException:
             del lesson.warnings[warned:]
             self._tidy_up()
+        if lesson.module not in sys.modules:
+            self._keep_effects()
         for spec in self._loaded:
             self._warmth.lesson_of.setdefault(spec.name, lesson)
         return module in sys.modules
+
+    def _keep_effects(self) -> None:
+        """A worker runs what has failed here, and must then meet the effects of what has not."""
+        kept = [each for each in self._effects if each[0].module in sys.modules]
+        for own, importers in kept:
+            if not any(other.module in importers for other, _ in kept):
+                self._warmth.add(own)
 
     def _refuse(self, why: str) -> None:
         if not self._refusal and self._stack[-1] and len(self._reasons) < 50:
@@ -150,8 +174,8 @@ class Follower:
         self._look()
         if spec.has_location and spec.origin:
             self._warmth.stamps[spec.origin] = pinned.stamp(spec.origin)
+        before, _ = self._gauge.read()
         self._stack.append(name)
-        before = conditions.glance()
         try:
             module = load(spec)
             self._look()
@@ -167,8 +191,10 @@ class Follower:
         finally:
             self._stack.pop()
         self._loaded.append(spec)
-        if conditions.glance() != before:  # only a lesson that succeeds has its effects replayed
-            self._misled.add(name)
+        if (after := self._gauge.read()[0]) is not before and after != before:
+            self._effects.append(
+                (Lesson(name, before, direct=False, after=after), self._stack.copy())
+            )
         self._watch.after_load(name)
         return module
 
@@ -192,7 +218,7 @@ class Follower:
                 self._loaded.remove(spec)
                 gone.add(spec.name)
                 if isinstance(spec.loader, ExtensionFileLoader):  # few can be loaded twice
-                    self._spoilt_by[[spec.name, *self._failed][-1]] = "a native module half loaded"
+                    self._spoilt_by[self._failed[-1]] = "a native module half loaded"
         self._leave |= gone
         for name in gone:
             parent, _, child = name.rpartition(".")

@@ -34,7 +34,7 @@ class Recorder:
         self._tell = tell
         self._thread = get_ident()
         self._open: Imported | None = None  # of the library import that is running now
-        self._glance = conditions.glance()  # as that began
+        self._gauge = conditions.Gauge()
         self._patches = _patches()
         self._patched = False
 
@@ -50,23 +50,24 @@ class Recorder:
     def _load(self, spec: ModuleSpec, load: Callable[[ModuleSpec], Any]) -> Any:
         if get_ident() != self._thread:
             return load(spec)
-        outer = self._open, self._glance
+        outer = self._open
         try:
             if self._project.owns(spec):
                 self._open = None
                 return load(spec)
             if not self._open:
                 return self._load_outermost(spec, load)
-            before = conditions.glance()
+            _, mark = self._gauge.read()
             try:
-                return load(spec)
-            finally:
-                if is_a_maker := conditions.glance() != before:
-                    self._open.makers.append(spec.name)
-                fragile = is_a_maker or before != self._glance
-                (self._open.fragile if fragile else self._open.modules).append(spec.name)
+                module = load(spec)
+            except BaseException:
+                self._open.failed.append(spec.name)
+                raise
+            self._open.modules.append(spec.name)
+            self._open.marks.append(mark)
+            return module
         finally:
-            self._open, self._glance = outer
+            self._open = outer
 
     def _load_outermost(self, spec: ModuleSpec, load: Callable[[ModuleSpec], Any]) -> Any:
         # The template cannot repeat a patch, so what comes after one is for each worker to import.
@@ -74,7 +75,6 @@ class Recorder:
         under = None if self._patched else Surroundings.now().against(self._base)
         self._tell(Importing(spec.name, under, self._is_direct()))
         self._open = report = Imported([], [], [], [], [])
-        self._glance = conditions.glance()
         try:
             return load(spec)
         finally:

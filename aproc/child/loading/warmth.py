@@ -58,9 +58,11 @@ class _Canary(logging.NullHandler):
 class Lesson:
     """One import that the template has repeated, with all the modules that came with it."""
 
-    def __init__(self, module: str, before: Surroundings, direct: bool) -> None:
+    def __init__(
+        self, module: str, before: Surroundings, direct: bool, after: Surroundings | None = None
+    ) -> None:
         self.module = module
-        self.before = self.after = before
+        self.before, self.after = before, after or before
         self.direct = direct  # the project's own code asked for it
         self.place = 0
         self.loggers: list[LoggerState] = []
@@ -109,7 +111,8 @@ class Warmth:
     def add(self, lesson: Lesson) -> None:
         lesson.place = len(self.lessons)
         if self.lessons and lesson.before == (same := self.lessons[-1].before):
-            lesson.before = lesson.after = same  # one copy, for fewer pages in each worker
+            # One copy, for fewer pages in each worker.
+            lesson.before, lesson.after = same, same if lesson.after == same else lesson.after
         self.lessons.append(lesson)
         self.lesson_of.setdefault(lesson.module, lesson)
 
