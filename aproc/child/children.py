@@ -194,9 +194,9 @@ class Children:
             )
 
 
-def await_trackers() -> None:
+def await_trackers(orphans: set[int]) -> None:
     """Those of `multiprocessing` may be removing the shared memory of workers that were killed."""
     patience = monotonic() + _LAST_WORDS
-    for pid in filter(system.group_exists, system.children()):  # our own would wait for us
+    for pid in orphans:
         while TRACKER in (system.cmdline(pid) or "") and monotonic() < patience:
             sleep(0.005)

@@ -19,8 +19,6 @@ def set_up(request: Setup) -> Inheritance:
     for fd in request.locks:
         join_family(fd, TEMPLATES)
     runner_of(KINDS[request.kind])  # now, since another user may not be able to read it
-    if offspring := sys.modules.get("aproc.child.loading.offspring"):
-        offspring.provide_for()  # likewise
     if request.descriptor_limit:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (request.descriptor_limit, hard))

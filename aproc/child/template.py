@@ -72,6 +72,7 @@ class TemplateProcess:
         self._follower: Follower | None = None
         self._alone = False  # the master has gone, been replaced, or let this template go
         self._keeps_daemons = False
+        self._own_children: set[int] = set()  # those that an import here has started
 
     def run(self) -> NoReturn:
         system.adopt_orphans()
@@ -91,7 +92,7 @@ class TemplateProcess:
                     self._relay.pass_on(fd)
         exits.run_hooks()
         if not self._keeps_daemons:
-            await_trackers()
+            await_trackers(system.children() - self._own_children)
             system.end_children()
         os._exit(0)
 
@@ -224,12 +225,12 @@ class TemplateProcess:
             system.set_title(f"template {', '.join(names)}")
 
     def _seal(self) -> Message:
-        from aproc.child.loading import heap, offspring, sources
+        from aproc.child.loading import heap, sources
 
         follower, self._follower = self._follower, None
         done = follower.seal() if follower else messages.Done()
         sources.use(None)  # here once, since a change to a class copies many pages
-        offspring.provide_for()
+        self._own_children = system.children() - self._children.by_pid.keys()
         sources.forget_finders(sys.path_importer_cache)
         heap.freeze()
         return done

@@ -338,9 +338,8 @@ def test_256_workers_start_under_a_soft_limit_of_1024_and_keep_that_limit(lab):
 @pytest.mark.parametrize("how", ["alone", "in a forced stop"])
 def test_the_shared_memory_of_a_killed_worker_is_removed(lab, how):
     lab.app("""
-        from multiprocessing.shared_memory import SharedMemory
-
         async def worker(ctx):
+            from multiprocessing.shared_memory import SharedMemory
             memory = SharedMemory(create=True, size=1)
             while not any(os.getpgid(int(pid)) == int(pid) for pid in children()):
                 await asyncio.sleep(0.01)

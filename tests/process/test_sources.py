@@ -116,18 +116,14 @@ def test_a_cache_that_is_keyed_on_source_reads_the_source_that_runs(lab):
 
         def job():
             import late
-            with open(late.__file__) as plain, tokenize.open(late.__file__) as decoded:
-                texts = [plain.read(), decoded.read(), pathlib.Path(late.__file__).read_text()]
-            pathlib.Path(late.__file__).write_text("V = 333")
-            note("read", texts=texts, written=pathlib.Path(late.__file__).read_text())
+            with tokenize.open(late.__file__) as source:
+                note("read", texts=[source.read(), pathlib.Path(late.__file__).read_text()])
     """)
     lab.write("late.py", "V = 1")
     master = lab.run("app:job", "--cron", "@yearly")
     lab.write("late.py", "V = 22")
     assert master.ask("trigger", "job").returncode == 0
-    assert [(each.texts, each.written) for each in lab.notes("read")] == [
-        (["V = 1"] * 3, "V = 333")
-    ]
+    assert [each.texts for each in lab.notes("read")] == [["V = 1", "V = 22"]]
 
 
 def test_a_module_that_the_app_writes_itself_can_be_imported(lab):

@@ -166,10 +166,9 @@ def supply_lines(lines_of: Callable[[str], list[str] | None]) -> None:
 
 
 def open_sources_with(opener: Callable[..., Any]) -> None:
-    """`tokenize.open` keeps a name of its own for the built-in."""
-    import tokenize
-
-    tokenize._builtin_open = opener  # type: ignore[attr-defined]
+    """For `tokenize.open`, which joblib uses, and for numba. Each looks the name up as a global."""
+    for module, name in (("tokenize", "_builtin_open"), ("numba.core.caching", "open")):
+        namespace(sys.modules.get(module))[name] = opener
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """What aproc needs of `multiprocessing` that has no public name. joblib's loky builds on it."""
 
+import os
 from typing import Any
 
+FIRST = "multiprocessing.resource_tracker"  # imported before any interpreter is started
 TRACKER = "resource_tracker import main"  # in the command line of each tracker of shared memory
 
 
@@ -31,8 +33,8 @@ def precede_trackers(statement: str) -> None:
     from multiprocessing import util
 
     def start(path: Any, args: Any, passfds: Any) -> Any:
-        if TRACKER in str(args[-1]):
-            args = [*args[:-1], f"{statement}; {args[-1]}"]
+        if TRACKER in (script := os.fsdecode(args[-1])):
+            args = [*args[:-1], f"{statement}; {script}"]
         return original(path, args, passfds)
 
     original, util.spawnv_passfds = util.spawnv_passfds, start

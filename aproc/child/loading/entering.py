@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from aproc._wire import pinned
 from aproc.child.loading import heap, listing, personal, reading, sources
 from aproc.child.loading.descriptors import kept_open
 from aproc.child.loading.warmth import Gate
@@ -15,11 +14,11 @@ def importing(plan: Plan, birth: Birth, unfit: Callable[[str], None]) -> Iterato
     """The block imports the project. `unfit(why)` must leave this process image for good."""
     warmth = birth.inherited.warmth
     plan.enter()
-    reading.as_pinned(pinned.in_use.read if pinned.in_use else ())
     with (
         kept_open(birth.fork.channel),
         heap.few_collections(),
         sources.loading(),
+        reading.as_pinned(),
         listing.as_pinned(),
     ):
         if not warmth or not warmth.lessons:

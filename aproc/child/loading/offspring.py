@@ -10,7 +10,6 @@ from typing import Any
 
 from aproc._wire import pinned
 from aproc.child.compat import spawning
-from aproc.child.loading import sources
 
 
 class _Pin:
@@ -26,6 +25,8 @@ class _Pin:
 
 
 def _take_up(descriptor: Any) -> _Pin:
+    from aproc.child.loading import sources
+
     os.set_inheritable(fd := descriptor.detach(), False)
     sources.use(pinned.Pinned(fd))
     sources.forget_finders(sys.path_importer_cache)
@@ -33,14 +34,9 @@ def _take_up(descriptor: Any) -> _Pin:
     return _Pin()
 
 
-def provide_for() -> None:
-    """After an import. An app that has no use for `multiprocessing` is spared it."""
-    if "multiprocessing.process" in sys.modules:
-        _hook_in()
-
-
 @cache
-def _hook_in() -> None:
+def provide_for() -> None:
+    """Once `multiprocessing` is about to be used so. Any other app is spared its import."""
     spawning.send_along(_Pin())
     # A tracker removes shared memory once its users have died, so it must not die with their group.
     spawning.precede_trackers("import os; os.setpgid(0, 0)")

@@ -1,44 +1,61 @@
 """Source files that are read by other means than an import.
 
-An app may run one by itself, as Flask's `from_pyfile` does. And numba and joblib key their caches
-on a function's source, which must be that of the code that runs. A worker's `open` is touched only
-if it runs such a file as pinned, while the disk has another version.
+An app may run one by itself, as Flask's `from_pyfile` does. The scout notes which there are, and a
+worker's `open` is touched only while it imports, and only if one of them has changed since.
+
+And numba and joblib key their caches on a function's source, which must be that of the code that
+runs.
 """
 
 import builtins
 import io
 import os
-from collections.abc import Iterable
-from functools import cache, wraps
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from aproc._host import system
 from aproc._wire import pinned
 from aproc.child.compat import cpython
 
-_passed_over: dict[str, pinned.Stamp] = {}  # the version on the disk, by path
+_passed_over: dict[str, pinned.Stamp] = {}  # the disk's version of each module that ran as pinned
 
 
-def as_pinned(paths: Iterable[str]) -> None:
-    """From now on `open` gives these as they were pinned, until they are next written."""
-    for path in filter(pinned.in_use.differs_on_disk, paths) if pinned.in_use else ():
-        _passed_over.setdefault(path, pinned.stamp(path))
-        _hook_in()
-
-
-@cache
-def _hook_in() -> None:
-    @staticmethod  # type: ignore[misc]  # as a built-in does, it takes no `self` if a class keeps it
-    @wraps(original := io.open)
+def _opener(changed: dict[str, pinned.Stamp], original: Any) -> Callable[..., Any]:
     def pinned_open(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-        path = os.fspath(file) if isinstance(file, os.PathLike) else file
-        if isinstance(path, str) and path.endswith(".py") and set(mode) <= set("rbt"):
-            path = os.path.abspath(path)
-            if pinned.in_use and _passed_over.get(path) == pinned.stamp(path):
-                os.pwrite(copy := system.nameless_file(), pinned.in_use.source(path), 0)
-                options["opener"] = lambda *_: copy
+        path = os.path.abspath(file) if isinstance(file, str | os.PathLike) else ""
+        # What it has written itself since, it must read back.
+        if pinned.in_use and set(mode) <= set("rbt") and changed.get(path) == pinned.stamp(path):
+            os.pwrite(copy := system.nameless_file(), pinned.in_use.source(path), 0)
+            options["opener"] = lambda *_: copy
         return original(file, mode, *args, **options)
 
-    builtins.open = io.open = pinned_open
-    io.open_code = lambda path: pinned_open(path, "rb")
-    cpython.open_sources_with(pinned_open)
+    return pinned_open
+
+
+@contextmanager
+def as_pinned() -> Iterator[None]:
+    sources = pinned.in_use
+    differing = filter(sources.differs_on_disk, sources.read) if sources else ()
+    with ExitStack() as undo:
+        if changed := {path: pinned.stamp(path) for path in differing}:
+            for owner in (builtins, io):
+                undo.enter_context(cpython.replaced(owner, "open", partial(_opener, changed)))
+            undo.enter_context(cpython.replaced(io, "open_code", lambda _: _open_code))
+        yield
+
+
+def _open_code(path: str) -> io.BufferedReader:
+    return open(path, "rb")
+
+
+_for_caches = _opener(_passed_over, open)
+
+
+def keep_caches_right(path: str) -> None:
+    """As each module is loaded, since numba may come after the one that differs on the disk."""
+    if pinned.in_use and pinned.in_use.differs_on_disk(path):
+        _passed_over[path] = pinned.stamp(path)
+    if _passed_over:
+        cpython.open_sources_with(_for_caches)

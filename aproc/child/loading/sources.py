@@ -16,8 +16,8 @@ from types import ModuleType
 from typing import Any
 
 from aproc._wire import pinned
-from aproc.child.compat import cpython
-from aproc.child.loading import reading
+from aproc.child.compat import cpython, spawning
+from aproc.child.loading import offspring, reading
 from aproc.child.loading.project import is_library
 
 _Loader = machinery.SourceFileLoader
@@ -29,6 +29,8 @@ _TEMPLATE = b"from mako import runtime"  # Mako's cache, which it rewrites when 
 def use(sources: pinned.Pinned | None) -> None:
     """From now on import through these sources, or with None from the disk."""
     _hook_in()
+    if spawning.FIRST in sys.modules:
+        offspring.provide_for()
     if sources and not pinned.in_use:
         pinned.in_use = sources
         sys.path_hooks.insert(0, _Finder)
@@ -75,14 +77,15 @@ def _path_stats(self: Any, path: str) -> Mapping[str, Any]:
 
 
 def _get_data(self: Any, path: str) -> bytes:
+    reading.keep_caches_right(os.path.abspath(path) if path == self.path else "")
+    if self.name == spawning.FIRST:
+        offspring.provide_for()
     if os.fspath(path).endswith(".pyc"):
         if path != self.path and not is_library(self.path) and _is_outdated(path, self.path):
             raise OSError("the source has changed since this was compiled")
     elif pinned.in_use and (whole := os.path.abspath(path)) in pinned.in_use.files:
         source = pinned.in_use.source(whole)
-        if _TEMPLATE not in source[:100]:
-            reading.as_pinned([whole])
-            return source
+        return _disk_data(self, path) if _TEMPLATE in source[:100] else source
     return _disk_data(self, path)
 
 

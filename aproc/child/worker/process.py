@@ -21,7 +21,7 @@ from aproc._wire.channel import Message
 from aproc._wire.kinds import KINDS, OnStop
 from aproc.child import cold
 from aproc.child.compat import cpython
-from aproc.child.loading import entering, offspring, personal
+from aproc.child.loading import entering, personal
 from aproc.child.plan import Birth, Entry, Plan
 from aproc.child.worker import exits, forks, gauges, stacks
 from aproc.child.worker.halting import Halted, insist
@@ -118,7 +118,6 @@ class WorkerProcess:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if imports:
             entry = self._import()
-            offspring.provide_for()
             self._apps_handler = self._handler_of_the_app()
             self._handle_signals()  # again, since the app may have set its own
         else:
