@@ -1,5 +1,7 @@
 """What a case is."""
 
+import os
+import sys
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 
@@ -34,10 +36,10 @@ class Case:
 
 
 def _is_installed(module):
-    """By its first two names, and without importing it."""
-    top, *rest = module.split(".")
-    spec = PathFinder.find_spec(top)
-    if spec and rest and not spec.has_location:  # a namespace, which other packages share
-        spec = PathFinder.find_spec(rest[0], list(spec.submodule_search_locations))
-        return spec is not None
+    """By its package, and without importing it. Other packages may share a namespace."""
+    places = None
+    for name in module.split("."):
+        if not (spec := PathFinder.find_spec(name, places)) or spec.has_location:
+            break
+        places = [os.path.join(each, name) for each in places or sys.path]
     return spec is not None
