@@ -230,6 +230,15 @@ def test_an_optional_import_that_fails_costs_no_library_below_one_that_is_left(l
     assert lab.noted("report")[0].shared == ["below"]
 
 
+def test_a_library_below_one_that_is_left_is_imported_in_the_apps_directory(lab):
+    lab.library("below.py", f"{WITNESS}place = os.getcwd()")
+    lab.library("first.py")
+    lab.library("lib.py", f"{UNFORKABLE['id'][0]}; import below")
+    project(lab, "import first; os.chdir('/'); import lib; value = lambda: lib.below.place")
+    lab.run("app:worker", "-n", 1)
+    assert [(each.value, each.shared) for each in lab.noted("report")] == [("/", ["below"])]
+
+
 LOADERS = {
     "a global": """
         plugins = None

@@ -22,6 +22,13 @@ _PATCHABLE = [
 ]
 
 
+def _directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
+
+
 class Surroundings(NamedTuple):
     """The same as `Conditions`, in a form that is quick to take and to compare."""
 
@@ -33,11 +40,7 @@ class Surroundings(NamedTuple):
     def now(cls) -> Self:
         env = cpython.environment()
         env.pop(SLOT_VARIABLE.encode(), None)
-        try:
-            directory = os.getcwd()
-        except FileNotFoundError:
-            directory = ""
-        return cls(env, [os.fspath(entry) for entry in sys.path], directory)
+        return cls(env, [os.fspath(entry) for entry in sys.path], _directory())
 
     def against(self, base: "Surroundings") -> Conditions:
         changed = {key for key, _ in self.env.items() ^ base.env.items()}
@@ -52,16 +55,16 @@ class Surroundings(NamedTuple):
 
 
 class Gauge:
-    """The surroundings at every module of an import, for a microsecond unless they have changed."""
+    """The surroundings at every module of an import, read quickly unless they have changed."""
 
     def __init__(self) -> None:
         self._glance: object = None
 
     def read(self) -> tuple[Surroundings, int]:
         """With a number that is the same in another process that has the same."""
-        if (glance := (cpython.environment(), sys.path.copy())) != self._glance:
+        if (glance := (cpython.environment(), sys.path.copy(), _directory())) != self._glance:
             self._glance, now = glance, Surroundings.now()
-            self._reading = now, zlib.crc32(ascii((sorted(now.env.items()), now.path)).encode())
+            self._reading = now, zlib.crc32(ascii((sorted(now.env.items()), *now[1:])).encode())
         return self._reading
 
 
@@ -72,7 +75,7 @@ def impose(conditions: Conditions) -> None:
         else:
             os.environ[key] = value
     sys.path[:] = conditions.path
-    if conditions.directory and conditions.directory != Surroundings.now().directory:
+    if conditions.directory and conditions.directory != _directory():
         os.chdir(conditions.directory)
 
 
