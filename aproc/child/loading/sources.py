@@ -77,8 +77,8 @@ def _path_stats(self: Any, path: str) -> Mapping[str, Any]:
 
 
 def _get_data(self: Any, path: str) -> bytes:
-    reading.keep_caches_right(os.path.abspath(path) if path == self.path else "")
-    if self.name == spawning.FIRST:
+    reading.keep_caches_right(os.path.abspath(path) if path == getattr(self, "path", 0) else "")
+    if getattr(self, "name", 0) == spawning.FIRST:
         offspring.provide_for()
     if os.fspath(path).endswith(".pyc"):
         if path != self.path and not is_library(self.path) and _is_outdated(path, self.path):
