@@ -38,6 +38,8 @@ _HARMLESS = (
     "django.dispatch.dispatcher",  # reads the settings only to check a receiver in debug mode
     "joblib._multiprocessing_helpers",  # names a semaphore, which it removes at once
     "scipy.stats._new_distributions",  # examples for its docstrings
+    # Defaults of an argument that is always given.
+    *(f"sklearn.ensemble._hist_gradient_boosting.{part}" for part in ("grower", "splitting")),
 )
 
 
