@@ -115,6 +115,17 @@ async def paging(ctx, broker):
             await broker.deliver(item)
 
 
+async def counting(broker):
+    for _ in itertools.count():
+        yield await broker.pop()
+
+
+async def counted(ctx, broker):
+    while True:
+        async for item in counting(broker):
+            await broker.deliver(item)
+
+
 async def twice_generated(ctx, broker):
     async for item in batch_after_batch(broker):
         await broker.deliver(item)
@@ -335,7 +346,7 @@ SHAPES += [
     paging,
 ]
 SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
-SHAPES += [side_by_side, in_the_background, dispatching, pipeline]
+SHAPES += [counted, side_by_side, in_the_background, dispatching, pipeline]
 
 
 @pytest.fixture(autouse=True)

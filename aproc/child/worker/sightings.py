@@ -229,7 +229,9 @@ def _feeder(step: object, place: Place, project: Project) -> tuple[FrameType, Lo
     """The loop of the project's generator that this frame's `async for` has taken an item from."""
     if any(loop.kind == "async for" for loop in place.loops):
         for frame, generator in _own_generators(step, project):
-            if real := [loop for loop in _place_of(frame).loops if loop.kind != "for"]:
+            if real := [
+                each for each in _place_of(frame).loops if each.kind != "for" or each.awaits
+            ]:
                 endless = [at for at, loop in enumerate(real) if loop.endless]
                 inward = real[max(endless, default=0) :]
                 if _own_generators(generator, project):  # which may hold the rest of a batch

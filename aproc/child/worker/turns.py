@@ -76,6 +76,8 @@ class Loop(NamedTuple):
     batches: tuple[stores.Name, ...] = ()  # where it gathers items from turn to turn
     inboxes: tuple[stores.Name, ...] = ()  # where others gather items for it
     idles: bool = False  # it awaits nothing but sleep, and starts no task
+    awaits: bool = False  # or else it only goes through what is in memory
+    takes_nothing: bool = False  # no result of its awaits is used
 
 
 class Place(NamedTuple):
@@ -294,7 +296,8 @@ def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef, tree: a
     work = [each for each in waits_in(parts_of(node)) if called(each) != "sleep"]
     sets_up = bool(work) and all(map(is_set_up, work)) and not isinstance(node, ast.AsyncFor)
     head, body = range(node.lineno, first), range(first, last + 1)
-    ticks = len(work) < len(waits) and discarded_in(node.body).issuperset(waits)
+    takes_nothing = bool(waits) and discarded_in(node.body).issuperset(waits)
+    ticks = len(work) < len(waits) and takes_nothing
     sets_up &= not endless
     spawns = any(called(each) in _SPAWNS for each in own_nodes(node.body))
     found = stores.batches(node, function, tree)
@@ -303,9 +306,8 @@ def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef, tree: a
     )
     inboxes = inboxes if ticks else ()  # or else it has items of its own to stop taking
     idles = ticks and not (work or spawns)
-    return Loop(
-        kind, head, body, endless, stance, sources, sets_up, ticks, spawns, batches, inboxes, idles
-    )
+    habits = sets_up, ticks, spawns, batches, inboxes, idles, bool(work), takes_nothing
+    return Loop(kind, head, body, endless, stance, sources, *habits)
 
 
 def _can_leave(nodes: Iterable[ast.AST], breaks_count: bool = True) -> bool:
