@@ -187,7 +187,9 @@ async def _see_out(
     told: set[object] = set()
     while engine.requests or (engine.connections and not internals.drain.was_cut):
         streams = requests.end_streams(all_of_them=monotonic() >= end_streams_at)
-        give_up_at = monotonic() + patience if len(engine.requests) > streams else give_up_at
+        if engine.requests:  # any may yet start a task; a stream has had half of grace already
+            more = patience if len(engine.requests) > streams else patience / 2
+            give_up_at = max(give_up_at, monotonic() + more)
         due = engine.connections if monotonic() >= close_idle_at else engine.open_websockets()
         for connection in set(due) - told:
             told.add(connection)
