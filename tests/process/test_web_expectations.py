@@ -232,9 +232,14 @@ CONSUMING_SITE = """
             await asyncio.sleep(60)
             print("a minute has passed")
 
+    async def refresh():
+        while True:
+            await asyncio.gather()
+            await asyncio.Queue().get()
+
     @asynccontextmanager
     async def lifespan(app):
-        tasks = [asyncio.create_task(each()) for each in (consume, tick)]
+        tasks = [asyncio.create_task(each()) for each in (consume, tick, refresh)]
         yield
         for task in tasks:
             task.cancel()

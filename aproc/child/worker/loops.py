@@ -133,12 +133,8 @@ class Loops:
         for task in self._own_tasks() - {self.main}:
             is_a_fixture = task in self.offshoots.fixtures
             seen = self._sight(task, is_consumer=is_a_fixture)
-            if seen and seen.stance is Stance.IN_HAND and (seen.loops or not is_a_fixture):
-                ticks = bool(seen.loops) and all(loop.ticks for _, loop in seen.loops)
-                if not seen.awaits_an_event and seen.sleeps_for <= (
-                    0 if ticks else self._grace / 2
-                ):
-                    return True
+            if seen and (seen.loops or not is_a_fixture) and seen.is_at_work(self._grace / 2):
+                return True
         return False
 
     def _has_waited(self, task: Task, seen: Sighting) -> bool:

@@ -40,6 +40,15 @@ class Sighting(NamedTuple):
     sleeps_for: float = 0.0
     oversleeps: bool = False  # it has a backlog, and is asleep until it is time to flush that
 
+    def is_at_work(self, longest: float) -> bool:
+        """Unlike its stance, this takes a wait for rest in doubt. No work sleeps for `longest`."""
+        loops = [loop for _, loop in self.loops]
+        if self.stance is not Stance.IN_HAND or self.awaits_an_event or self.sleeps_for > longest:
+            return False
+        if loops and all(loop.takes_nothing and loop.stance is Stance.IN_HAND for loop in loops):
+            return loops[-1].ticks and not self.sleeps_for  # with no sleep, this wait is its pause
+        return True
+
 
 @lru_cache(maxsize=64)
 def tree_of(filename: str) -> ast.AST | None:
