@@ -241,14 +241,11 @@ def catches(pid: int, number: int) -> bool:
 
     A shell's does not count: it waits for the command that is running, and that is never told.
     """
-    with suppress(OSError):
+    with suppress(OSError, IndexError):  # a sandbox's /proc may lack these fields
         if _own_proc():
-            fields = dict(
-                line.split(":", 1) for line in _read(f"/proc/{pid}/status").split("\n")[1:-1]
-            )
-            caught, ignored = (
-                int(fields[key], 16) >> (number - 1) & 1 for key in ("SigCgt", "SigIgn")
-            )
+            status = _read(f"/proc/{pid}/status")
+            masks = (status.partition(f"\n{key}:")[2].split()[0] for key in ("SigCgt", "SigIgn"))
+            caught, ignored = (int(mask, 16) >> (number - 1) & 1 for mask in masks)
             if caught:
                 return os.path.basename(os.readlink(f"/proc/{pid}/exe")) not in _SHELLS
             return not ignored and any(catches(child, number) for child in children(pid))

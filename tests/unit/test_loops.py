@@ -336,15 +336,8 @@ async def second_choice(ctx, broker):
 
 
 SHAPES = [wrapped_queue, guarded_queue, polled_queue, buffering, flushed_by_another, second_choice]
-SHAPES += [
-    remembering,
-    batching,
-    accumulating,
-    pausing_first,
-    reconnecting,
-    twice_generated,
-    paging,
-]
+SHAPES += [remembering, batching, accumulating, pausing_first]
+SHAPES += [reconnecting, twice_generated, paging]
 SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
 SHAPES += [counted, side_by_side, in_the_background, dispatching, pipeline]
 

@@ -53,9 +53,7 @@ class Follower:
         self._stack = [""]  # the modules that are running
         self._loaded: list[ModuleSpec] = []  # in the present attempt
         self._failed: list[str] = []
-        self._effects: list[
-            tuple[Lesson, list[str]]
-        ] = []  # on the surroundings, and who imported it
+        self._effects: list[tuple[Lesson, list[str]]] = []  # each with the modules above it
         self._gauge = conditions.Gauge()
         self._misled: set[str] = set()  # they may believe that they have loaded what was refused
         self._refusal = ""
@@ -192,9 +190,8 @@ class Follower:
             self._stack.pop()
         self._loaded.append(spec)
         if (after := self._gauge.read()[0]) is not before and after != before:
-            self._effects.append(
-                (Lesson(name, before, direct=False, after=after), self._stack.copy())
-            )
+            effect = Lesson(name, before, direct=False, after=after)
+            self._effects.append((effect, self._stack.copy()))
         self._watch.after_load(name)
         return module
 

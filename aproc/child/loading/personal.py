@@ -21,15 +21,8 @@ from aproc.child.compat import cpython
 from aproc.child.loading.project import is_installed, is_third_party
 
 # These take such things at import, and renew them after a fork or are renewed by `reseed`.
-_FORK_AWARE = {
-    "billiard",
-    "bson",
-    "filelock",
-    "multiprocess",
-    "numpy",
-    "prometheus_client",
-    "torch",
-}
+_FORK_AWARE = {"billiard", "bson", "filelock", "multiprocess", "prometheus_client"}
+_FORK_AWARE |= {"numpy", "torch"}
 # Nothing that these do shows outside their process.
 _HARMLESS = (
     # These draw names for their own keys and links.
