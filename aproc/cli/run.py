@@ -41,6 +41,8 @@ def run_command(words: list[str], given: Given) -> int:
     here = current_directory()
     launcher = Launcher(here)
     handover = json.loads(os.environ.pop(HANDOVER, "null"))
+    if handover:
+        _withhold(handover["sockets"])
     systemd = {key: os.environ.pop(key) for key in _SYSTEMD if key in os.environ}
     loaded = sources.load(words, given, here)
     settings = loaded.master
@@ -115,6 +117,13 @@ def run_command(words: list[str], given: Given) -> int:
         on_outcome(error)
         return error.exit_code
     return code
+
+
+def _withhold(sockets: dict[str, Any]) -> None:
+    """Or a template that is still starting would hold a port that has to be bound anew."""
+    for *_, fds in sockets["open"].values():
+        for fd in fds:
+            os.set_inheritable(fd, False)
 
 
 def _read_estate(fd: int | None) -> Any:

@@ -184,6 +184,20 @@ def installed(lab):
     return home
 
 
+def test_a_template_that_is_slow_to_start_holds_no_port_that_a_restart_moves(lab):
+    def configure(host):
+        lab.write("aproc.toml", f'[workers.w]\nrun = "app:idle"\nbind = "{host}:{port}"\ncount = 1')
+
+    slow = "if 'aproc.child.template' in sys.orig_argv[-1]: __import__('time').sleep(1.5)"
+    lab.library("sitecustomize.py", slow)
+    lab.app("async def idle(ctx): await ctx.serve(print)")
+    port = fixed_port()
+    configure("127.0.0.1")
+    master = lab.run()
+    configure("localhost")
+    assert master.ask("restart").returncode == 0
+
+
 def test_a_missing_dependency_of_the_master_refuses_the_restart(lab, installed, master):
     (installed.parent / "aiorwlock.py").write_text("raise ImportError('gone')")
     result = master.ask("restart")
