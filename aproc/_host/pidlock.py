@@ -20,7 +20,7 @@ from _thread import RLock
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from aproc._host import system
+from aproc._host import processes, system
 from aproc._host.rundir import digest, write_file
 from aproc._text import redact
 from aproc.errors import AlreadyRunning, AprocError
@@ -214,7 +214,7 @@ class PidLock:
                 return Holder(0, {}) if code == errno.EAGAIN else None
             pid, uid = system.peer(sock) or (0, -1)
         # Any user can bind any abstract name, so another user's claim counts for nothing.
-        return Holder(pid, {}) if uid in (0, os.geteuid()) and system.alive(pid) else None
+        return Holder(pid, {}) if uid in (0, os.geteuid()) and processes.alive(pid) else None
 
     def _publish(self) -> None:
         self.record_identity()
@@ -256,7 +256,7 @@ def is_same(record: dict[str, Any], pid: int) -> bool:
 
 
 def _identity(pid: int) -> dict[str, Any]:
-    process, cmdline = system.process(pid), system.cmdline(pid)
+    process, cmdline = processes.look_up(pid), processes.cmdline(pid)
     return {
         "pid": pid,
         "boot_id": system.boot_id(),

@@ -1,6 +1,6 @@
 """What only Linux offers, each piece beside its plain POSIX stand-in.
 
-Nothing outside this module asks which platform it is on. APROC_PORTABLE=1 forces the stand-ins.
+processes.py does the same for looking at processes. APROC_PORTABLE=1 forces the stand-ins.
 """
 
 import _thread
@@ -14,8 +14,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from itertools import islice, takewhile
-from typing import NamedTuple
 
 from aproc._host.rundir import run_directory
 
@@ -34,18 +32,6 @@ UNCLAIMED_SIGNALS: list[int] = (
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _SEAL_SIZE, _SEAL_CONTENT = 1033, 6, 8
-
-_SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "busybox")
-
-
-class Process(NamedTuple):
-    """What the kernel says of a process."""
-
-    parent: int
-    zombie: bool
-    start: str  # opaque; equal only for the same process within one boot
-    cpu: float  # seconds
-    memory: int  # resident bytes
 
 
 @cache
@@ -80,12 +66,12 @@ def _libc(function: str, *args: object) -> int:
     return result
 
 
-def _read(path: str) -> str:
+def read_text(path: str) -> str:
     with open(path, "rb", buffering=0) as file:
         return os.fsdecode(file.read())
 
 
-def _own_proc() -> bool:
+def has_own_proc() -> bool:
     """In a new PID namespace /proc may still show the old one, where our PIDs are strangers'."""
     try:
         return LINUX and os.readlink("/proc/self") == str(os.getpid())
@@ -93,60 +79,11 @@ def _own_proc() -> bool:
         return False
 
 
-def _ps(pid: int, columns: str) -> str:
-    import subprocess
-
-    command = ["ps", "-o", columns, "-p", str(pid)]
-    environment = {**os.environ, "LC_ALL": "C", "TZ": "UTC"}
-    return os.fsdecode(subprocess.run(command, capture_output=True, env=environment).stdout).strip()
-
-
-def process(pid: int) -> Process | None:
-    """What the kernel says of a process, or None if that cannot be read."""
-    try:
-        if _own_proc():
-            # The name before the ")" may itself hold spaces and brackets.
-            fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
-            cpu = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-            memory = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
-            return Process(int(fields[1]), fields[0] == "Z", fields[19], cpu, memory)
-        if LINUX:
-            return None
-        parent, state, kib, clock, start = _ps(pid, "ppid=,state=,rss=,time=,lstart=").split(
-            None, 4
-        )
-        parts = reversed(clock.replace("-", ":").split(":"))
-        cpu = sum(float(n) * unit for n, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
-        return Process(int(parent), state[0] == "Z", start, cpu, int(kib) * 1024)
-    except (OSError, ValueError, IndexError):
-        return None
-
-
-def cmdline(pid: int) -> str | None:
-    try:
-        if LINUX:
-            return _read(f"/proc/{pid}/cmdline").replace("\0", " ").strip()
-        return _ps(pid, "command=")
-    except OSError:
-        return None
-
-
 def boot_id() -> str | None:
     with suppress(OSError):
         if LINUX:
-            return _read("/proc/sys/kernel/random/boot_id").strip()
+            return read_text("/proc/sys/kernel/random/boot_id").strip()
     return None
-
-
-def alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
-    found = process(pid)
-    return not (found and found.zombie)
 
 
 def open_pidfd(pid: int) -> int | None:
@@ -217,63 +154,6 @@ def adopt_orphans() -> None:
             _libc("prctl", set_child_subreaper, 1, 0, 0, 0)
 
 
-def children(pid: int | None = None) -> set[int]:
-    """Those of this process's main thread, or of every thread of another process."""
-    found: set[int] = set()
-    with suppress(OSError):
-        if _own_proc():
-            for thread in os.listdir(f"/proc/{pid}/task") if pid else [os.getpid()]:
-                found.update(
-                    map(int, _read(f"/proc/{pid or 'self'}/task/{thread}/children").split())
-                )
-    return found
-
-
-def _family(pid: int) -> list[int]:
-    family = [pid]
-    for member in family:
-        family += children(member)
-    return family
-
-
-def catches(pid: int, number: int) -> bool:
-    """Whether a signal is known to meet a handler in a process, or in those that its death leaves.
-
-    A shell's does not count: it waits for the command that is running, and that is never told.
-    """
-    with suppress(OSError, IndexError):  # a sandbox's /proc may lack these fields
-        if _own_proc():
-            status = _read(f"/proc/{pid}/status")
-            masks = (status.partition(f"\n{key}:")[2].split()[0] for key in ("SigCgt", "SigIgn"))
-            caught, ignored = (int(mask, 16) >> (number - 1) & 1 for mask in masks)
-            if caught:
-                return os.path.basename(os.readlink(f"/proc/{pid}/exe")) not in _SHELLS
-            return not ignored and any(catches(child, number) for child in children(pid))
-    return False
-
-
-def listens(pid: int) -> bool:
-    """Whether a process or a descendant has a socket on which it takes connections."""
-    held = set()
-    for member in _family(pid):
-        with suppress(OSError):
-            for fd in os.listdir(folder := f"/proc/{member}/fd"):
-                with suppress(OSError):
-                    held.add(os.readlink(f"{folder}/{fd}"))
-    return any(f"socket:[{inode}]" in held for inode in _listening_inodes(pid))
-
-
-def _listening_inodes(pid: int) -> Iterator[int]:
-    for table in ("tcp", "tcp6", "unix"):
-        with suppress(OSError), open(f"/proc/{pid}/net/{table}", "rb") as file:
-            rows = map(bytes.split, islice(file, 1, None))
-            if table != "unix":  # the kernel lists these before its connections, which may be many
-                yield from (int(row[9]) for row in takewhile(lambda row: row[3] == b"0A", rows))
-            else:  # `multiprocessing` listens only for its own processes
-                found = (row for row in rows if row[3:4] == [b"00010000"])
-                yield from (int(row[6]) for row in found if b"/pymp-" not in row[-1])
-
-
 def group_exists(group: int) -> bool:
     """Whether it has a member that we could signal."""
     try:
@@ -283,42 +163,9 @@ def group_exists(group: int) -> bool:
     return True
 
 
-def own_memory(pid: int, template: int, worry: int) -> int:
-    """The bytes that a process and its descendants do not share with their template.
-
-    The exact figure costs milliseconds, so if their resident size is within `worry`, it is that.
-    """
-    family = _family(pid)
-    resident = sum(found.memory for member in family if (found := process(member)))
-    if resident <= worry or not _own_proc():
-        return resident
-    private = sum(_size_in(f"/proc/{member}/smaps_rollup", "Private_Dirty") for member in family)
-    # What it shares with its own forks is private to none of them.
-    own, inherited = (_size_in(f"/proc/{each}/status", "RssAnon") for each in (pid, template))
-    return max(private, own - inherited)
-
-
-def _size_in(path: str, field: str) -> int:
-    try:
-        return int(_read(path).partition(f"\n{field}:")[2].split(None, 1)[0]) << 10
-    except (OSError, ValueError, IndexError):
-        return 0
-
-
-def end_children(kept: frozenset[int] = frozenset()) -> None:
-    """Kill and reap every child, and the children that their deaths hand to us."""
-    while found := children() - kept:
-        for pid in found:
-            try:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-            except OSError:
-                kept |= {pid}
-
-
 def threads() -> set[int]:
     """The ids of this process's threads; native ones too, where they can be seen."""
-    if _own_proc():
+    if has_own_proc():
         return set(map(int, os.listdir("/proc/self/task")))
     import threading
 
@@ -412,7 +259,7 @@ def usable_cpus(cgroups: str = "/sys/fs/cgroup", membership: str = "/proc/self/c
         return os.cpu_count() or 1
     limits = [len(os.sched_getaffinity(0))]
     with suppress(OSError):
-        for line in _read(membership).splitlines():
+        for line in read_text(membership).splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers and "cpu" not in controllers.split(","):
                 continue
@@ -421,7 +268,7 @@ def usable_cpus(cgroups: str = "/sys/fs/cgroup", membership: str = "/proc/self/c
             for depth in range(1, len(parts) + 1):
                 folder = os.path.join(cgroups, controllers, *parts[:depth])
                 with suppress(OSError, ValueError):  # no such file, or the quota is "max"
-                    quota, period = " ".join(_read(f"{folder}/{f}") for f in files).split()
+                    quota, period = " ".join(read_text(f"{folder}/{f}") for f in files).split()
                     if int(quota) > 0:
                         limits.append(-(-int(quota) // int(period)))
     return min(limits)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from math import inf
 from time import monotonic, sleep
 
-from aproc._host import system
+from aproc._host import processes, system
 from aproc._wire import board, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.kinds import KINDS
@@ -118,7 +118,7 @@ class Child:
                 wait = min(grace, _LAST_WORDS) if self.code else grace
                 self._leftovers_at = monotonic() + wait
             return self._is_outlived
-        for pid in system.children() - self._told:
+        for pid in processes.children() - self._told:
             with suppress(ProcessLookupError):
                 if os.getpgid(pid) == self.pid and self._row[board.DISMISSED] != board.ALL:
                     self._told.add(pid)
@@ -198,5 +198,5 @@ def await_trackers(orphans: set[int]) -> None:
     """Those of `multiprocessing` may be removing the shared memory of workers that were killed."""
     patience = monotonic() + _LAST_WORDS
     for pid in orphans:
-        while TRACKER in (system.cmdline(pid) or "") and monotonic() < patience:
+        while TRACKER in (processes.cmdline(pid) or "") and monotonic() < patience:
             sleep(0.005)

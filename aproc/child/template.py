@@ -23,7 +23,7 @@ from math import inf
 from typing import TYPE_CHECKING, NoReturn
 
 import aproc
-from aproc._host import system
+from aproc._host import processes, system
 from aproc._host.pidlock import TEMPLATES, join_family
 from aproc._wire import channel, messages, signals
 from aproc._wire.channel import Message
@@ -92,8 +92,8 @@ class TemplateProcess:
                     self._relay.pass_on(fd)
         exits.run_hooks()
         if not self._keeps_daemons:
-            await_trackers(system.children() - self._own_children)
-            system.end_children()
+            await_trackers(processes.children() - self._own_children)
+            processes.end_children()
         os._exit(0)
 
     def _has_time(self) -> bool:
@@ -230,7 +230,7 @@ class TemplateProcess:
         follower, self._follower = self._follower, None
         done = follower.seal() if follower else messages.Done()
         sources.use(None)  # here once, since a change to a class copies many pages
-        self._own_children = system.children() - self._children.by_pid.keys()
+        self._own_children = processes.children() - self._children.by_pid.keys()
         sources.forget_finders(sys.path_importer_cache)
         heap.freeze()
         return done

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from aproc._config import values
-from aproc._host import system
+from aproc._host import processes
 from aproc._host.instance import Running, running
 from aproc._text import cut_off
 from aproc._wire import requests
@@ -44,7 +44,7 @@ def _await_end(instance: Running) -> None:
         time.sleep(0.002)
     # A master lets go of its lock just before it exits; other holders may go on for good.
     give_up = time.monotonic() + 0.5
-    while old.pid and system.alive(old.pid) and time.monotonic() < give_up:
+    while old.pid and processes.alive(old.pid) and time.monotonic() < give_up:
         time.sleep(0.001)
 
 
@@ -132,7 +132,9 @@ def restart_command(words: list[str], given: Given) -> int:
             raise AprocError(f"nothing was restarted: {error}") from None
         give_up = time.monotonic() + 60  # for a master whose PID cannot be seen from here
         while (
-            system.alive(instance.holder.pid) if instance.holder.pid else time.monotonic() < give_up
+            processes.alive(instance.holder.pid)
+            if instance.holder.pid
+            else time.monotonic() < give_up
         ):
             with suppress(AprocError):
                 # Its name or its PID file may be what has changed.

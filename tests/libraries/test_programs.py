@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from lab import Load, alive, fixed_port, get, until
 
-from aproc._host import system
+from aproc._host import processes
 
 
 @pytest.fixture(params=[False, True], ids=["bare", "shell"])
@@ -91,7 +91,7 @@ def test_celery_finishes_its_task_in_a_stop(lab, celery):
 
 def test_celery_is_taken_for_a_program_whose_work_a_deploy_must_wait_for(celery):
     (pid,) = celery.pids()
-    assert system.catches(pid, signal.SIGTERM) and not system.listens(pid)
+    assert processes.catches(pid, signal.SIGTERM) and not processes.listens(pid)
 
 
 def test_celery_finishes_its_task_in_a_reload(lab, celery):

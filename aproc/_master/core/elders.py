@@ -16,7 +16,7 @@ from time import monotonic
 from typing import Any
 
 from aproc._config.settings import GroupSettings
-from aproc._host import system
+from aproc._host import processes
 from aproc._master.core import rules
 from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Legacy, Totals, Wanted
@@ -195,7 +195,7 @@ class Elders(BaseGroup):
                 0,
                 None,
                 uptime=round(monotonic() - member["born"], 3),
-                memory=process.memory if (process := system.process(member["pid"])) else 0,
+                memory=process.memory if (process := processes.look_up(member["pid"])) else 0,
             )
             for member in self._members
         ]

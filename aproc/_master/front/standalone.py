@@ -13,7 +13,7 @@ from typing import Any
 
 from aproc._config import values
 from aproc._config.settings import GroupSettings
-from aproc._host import system
+from aproc._host import processes
 from aproc._master.core import rules, succession
 from aproc._master.core.group import Legacy
 from aproc._master.core.runtime import Options, Spec, log
@@ -77,7 +77,7 @@ class Standalone:
         self._tree.on_reload = self._note_reload
         self._tree.on_fault = self._fail
         runtime.loop.set_exception_handler(self._on_loop_error)
-        inherited = frozenset(system.children() - {each.pid for _, each in launch.early})
+        inherited = frozenset(processes.children() - {each.pid for _, each in launch.early})
         self._handle_signals()
         self._tree.reap()  # any that ended during a restart
         async with AsyncExitStack() as services:
@@ -103,7 +103,7 @@ class Standalone:
     async def _shut_down(self, inherited: frozenset[int]) -> None:
         runtime = self._runtime
         await self._tree.stop()
-        system.end_children(kept=inherited)
+        processes.end_children(kept=inherited)
         if self._up:
             log.info("stopped, with work cut off" if runtime.losses else "stopped")
         await runtime.output.flush(until=lambda: self._flush_by)

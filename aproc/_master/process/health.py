@@ -4,7 +4,7 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from aproc._host import system
+from aproc._host import processes
 from aproc._master.core.life import Observed, Phase
 from aproc._master.core.rules import Lateness
 from aproc._text import seconds
@@ -48,8 +48,8 @@ class Health:
         """
         worker, settings = self._worker, self._worker.settings
         if worker.kind.program and worker.is_ready and worker.pid and not settings.has_own_grace:
-            heeds = system.catches(worker.pid, worker.life.terms.stop_signal)
-            worker.row[board.TURN] = heeds and not system.listens(worker.pid)
+            heeds = processes.catches(worker.pid, worker.life.terms.stop_signal)
+            worker.row[board.TURN] = heeds and not processes.listens(worker.pid)
 
     def observe(self) -> Observed:
         worker = self._worker
@@ -87,7 +87,7 @@ class Health:
         worker = self._worker
         if not worker.pid:
             return
-        used = system.own_memory(worker.pid, worker.template.pid, worry=limit)
+        used = processes.own_memory(worker.pid, worker.template.pid, worry=limit)
         if worker.is_ready:
             self._weight = used
             if used > limit:
@@ -98,7 +98,7 @@ class Health:
     def figures(self) -> dict[str, Any]:
         """The measured fields of a WorkerStatus."""
         worker, now = self._worker, monotonic()
-        process = system.process(worker.pid) if worker.pid else None
+        process = processes.look_up(worker.pid) if worker.pid else None
         if process and now - self._sample[0] >= 0.5:
             self._cpu = 100 * (process.cpu - self._sample[1]) / (now - self._sample[0])
             self._sample = now, process.cpu

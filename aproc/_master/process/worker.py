@@ -17,7 +17,7 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from aproc._host import system
+from aproc._host import processes, system
 from aproc._master.core import life, lifecycle
 from aproc._master.core.life import Action, Change, Event, Notice, Phase, Terms
 from aproc._master.core.runtime import log
@@ -262,7 +262,7 @@ class Worker:
 
     def _is_templates_child(self, pid: int) -> bool:
         """A template that runs as another user must not aim our signals at a stranger."""
-        process = system.process(pid) if self.settings.user else None
+        process = processes.look_up(pid) if self.settings.user else None
         return not self.settings.user or bool(process and process.parent == self.template.pid)
 
     def _adopt(self, forked: messages.Forked) -> None:
@@ -273,7 +273,7 @@ class Worker:
             pid,
             lambda: self.feed(Notice.VANISHED),
             # Its template reports the end, but that of a batch only once all of it has gone.
-            lambda: (is_batch or not self.template.alive) and not system.alive(pid),
+            lambda: (is_batch or not self.template.alive) and not processes.alive(pid),
         )
         self._relay_output()
         self._link.listen()

@@ -7,7 +7,7 @@ import os
 import sys
 from contextlib import suppress
 
-from aproc._host import system
+from aproc._host import processes
 
 
 def forget_the_dead(and_us: bool = False) -> None:
@@ -20,5 +20,5 @@ def forget_the_dead(and_us: bool = False) -> None:
         names = [name for name in os.listdir(folder) if name.startswith("gauge_live")]
         for pid in {name.removesuffix(".db").rpartition("_")[2] for name in names}:
             is_us = and_us and pid == str(os.getpid())
-            if is_us or (pid.isdecimal() and not system.alive(int(pid))):
+            if is_us or (pid.isdecimal() and not processes.alive(int(pid))):
                 mark_process_dead(pid, folder)  # type: ignore[no-untyped-call]

@@ -1,0 +1,164 @@
+"""What the kernel says of processes: from /proc, or else from `ps` where that knows it."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+from aproc._host.system import LINUX, has_own_proc, read_text
+
+_SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "busybox")
+
+
+class Process(NamedTuple):
+    """What the kernel says of a process."""
+
+    parent: int
+    zombie: bool
+    start: str  # opaque; equal only for the same process within one boot
+    cpu: float  # seconds
+    memory: int  # resident bytes
+
+
+def _ps(pid: int, columns: str) -> str:
+    import subprocess
+
+    command = ["ps", "-o", columns, "-p", str(pid)]
+    environment = {**os.environ, "LC_ALL": "C", "TZ": "UTC"}
+    return os.fsdecode(subprocess.run(command, capture_output=True, env=environment).stdout).strip()
+
+
+def look_up(pid: int) -> Process | None:
+    """What the kernel says of a process, or None if that cannot be read."""
+    try:
+        if has_own_proc():
+            # The name before the ")" may itself hold spaces and brackets.
+            fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+            cpu = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+            memory = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+            return Process(int(fields[1]), fields[0] == "Z", fields[19], cpu, memory)
+        if LINUX:
+            return None
+        parent, state, kib, clock, start = _ps(pid, "ppid=,state=,rss=,time=,lstart=").split(
+            None, 4
+        )
+        parts = reversed(clock.replace("-", ":").split(":"))
+        cpu = sum(float(n) * unit for n, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+        return Process(int(parent), state[0] == "Z", start, cpu, int(kib) * 1024)
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def cmdline(pid: int) -> str | None:
+    try:
+        if LINUX:
+            return read_text(f"/proc/{pid}/cmdline").replace("\0", " ").strip()
+        return _ps(pid, "command=")
+    except OSError:
+        return None
+
+
+def alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    found = look_up(pid)
+    return not (found and found.zombie)
+
+
+def children(pid: int | None = None) -> set[int]:
+    """Those of this process's main thread, or of every thread of another process."""
+    found: set[int] = set()
+    with suppress(OSError):
+        if has_own_proc():
+            for thread in os.listdir(f"/proc/{pid}/task") if pid else [os.getpid()]:
+                found.update(
+                    map(int, read_text(f"/proc/{pid or 'self'}/task/{thread}/children").split())
+                )
+    return found
+
+
+def _family(pid: int) -> list[int]:
+    family = [pid]
+    for member in family:
+        family += children(member)
+    return family
+
+
+def catches(pid: int, number: int) -> bool:
+    """Whether a signal is known to meet a handler in a process, or in those that its death leaves.
+
+    A shell's does not count: it waits for the command that is running, and that is never told.
+    """
+    with suppress(OSError, IndexError):  # a sandbox's /proc may lack these fields
+        if has_own_proc():
+            masks = (_field(f"/proc/{pid}/status", key) for key in ("SigCgt", "SigIgn"))
+            caught, ignored = (int(mask, 16) >> (number - 1) & 1 for mask in masks)
+            if caught:
+                return os.path.basename(os.readlink(f"/proc/{pid}/exe")) not in _SHELLS
+            return not ignored and any(catches(child, number) for child in children(pid))
+    return False
+
+
+def listens(pid: int) -> bool:
+    """Whether a process or a descendant has a socket on which it takes connections."""
+    held = set()
+    for member in _family(pid):
+        with suppress(OSError):
+            for fd in os.listdir(folder := f"/proc/{member}/fd"):
+                with suppress(OSError):
+                    held.add(os.readlink(f"{folder}/{fd}"))
+    return any(f"socket:[{inode}]" in held for inode in _listening_inodes(pid))
+
+
+def _listening_inodes(pid: int) -> Iterator[int]:
+    for table in ("tcp", "tcp6", "unix"):
+        with suppress(OSError), open(f"/proc/{pid}/net/{table}", "rb") as file:
+            rows = map(bytes.split, islice(file, 1, None))
+            if table != "unix":  # the kernel lists these before its connections, which may be many
+                yield from (int(row[9]) for row in takewhile(lambda row: row[3] == b"0A", rows))
+            else:  # `multiprocessing` listens only for its own processes
+                found = (row for row in rows if row[3:4] == [b"00010000"])
+                yield from (int(row[6]) for row in found if b"/pymp-" not in row[-1])
+
+
+def own_memory(pid: int, template: int, worry: int) -> int:
+    """The bytes that a process and its descendants do not share with their template.
+
+    The exact figure costs milliseconds, so if their resident size is within `worry`, it is that.
+    """
+    family = _family(pid)
+    resident = sum(found.memory for member in family if (found := look_up(member)))
+    if resident <= worry or not has_own_proc():
+        return resident
+    private = sum(_size_in(f"/proc/{member}/smaps_rollup", "Private_Dirty") for member in family)
+    # What it shares with its own forks is private to none of them.
+    own, inherited = (_size_in(f"/proc/{each}/status", "RssAnon") for each in (pid, template))
+    return max(private, own - inherited)
+
+
+def _field(path: str, name: str) -> str:
+    return read_text(path).partition(f"\n{name}:")[2].split(None, 1)[0]
+
+
+def _size_in(path: str, field: str) -> int:
+    try:
+        return int(_field(path, field)) << 10
+    except (OSError, ValueError, IndexError):
+        return 0
+
+
+def end_children(kept: frozenset[int] = frozenset()) -> None:
+    """Kill and reap every child, and the children that their deaths hand to us."""
+    while found := children() - kept:
+        for pid in found:
+            try:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            except OSError:
+                kept |= {pid}
