@@ -41,8 +41,11 @@ def run_command(words: list[str], given: Given) -> int:
     here = current_directory()
     launcher = Launcher(here)
     handover = json.loads(os.environ.pop(HANDOVER, "null"))
+    listeners = None
     if handover:
-        _withhold(handover["sockets"])
+        from aproc._master.io.listeners import Listeners
+
+        listeners = Listeners.taken_over(handover["sockets"])
     systemd = {key: os.environ.pop(key) for key in _SYSTEMD if key in os.environ}
     loaded = sources.load(words, given, here)
     settings = loaded.master
@@ -91,7 +94,7 @@ def run_command(words: list[str], given: Given) -> int:
                 early,
                 limits[0],
                 systemd,
-                handover and handover["sockets"],
+                listeners,
                 _read_estate(handover.get("estate")) if handover else None,
                 log_file,
                 lambda: daemon.open_log(log_file) if log_file else None,
@@ -117,13 +120,6 @@ def run_command(words: list[str], given: Given) -> int:
         on_outcome(error)
         return error.exit_code
     return code
-
-
-def _withhold(sockets: dict[str, Any]) -> None:
-    """Or a template that is still starting would hold a port that has to be bound anew."""
-    for *_, fds in sockets["open"].values():
-        for fd in fds:
-            os.set_inheritable(fd, False)
 
 
 def _read_estate(fd: int | None) -> Any:

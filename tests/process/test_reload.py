@@ -287,11 +287,11 @@ def test_restart_keeps_the_master_if_the_new_one_could_not_have_its_files(lab, s
 
 
 def test_moving_an_ipv4_listener_keeps_the_queue_of_the_ipv6_one_on_its_port():
-    old, new, port = Listeners(), Listeners(), fixed_port()
+    old, port = Listeners(), fixed_port()
     for host in ("127.0.0.1", "[::1]"):
         old.take("w", f"{host}:{port}", False)
     with socket.create_connection(("::1", port)) as waiting:
-        new.take_over(old.hand_over())
+        new = Listeners.taken_over(old.hand_over())
         taken = [new.take("w", f"{host}:{port}", False)[0] for host in ("localhost", "[::1]")]
         try:
             taken[1].socket(0).settimeout(5)

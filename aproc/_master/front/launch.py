@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._host.instance import Instance
@@ -28,7 +28,7 @@ class Launch(NamedTuple):
     early: list[tuple[Boot, Spawned]]
     descriptor_limit: int
     systemd: dict[str, str]  # its variables, which children must not see
-    sockets: dict[str, Any] | None  # from the master before a restart
+    listeners: Listeners | None  # from the master before a restart
     estate: list[Legacy] | None  # likewise, unless that stopped its workers first
     log_file: str | None
     reopen_log: Callable[[], None]

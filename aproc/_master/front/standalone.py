@@ -121,8 +121,8 @@ class Standalone:
 
     async def _open(self, services: AsyncExitStack) -> None:
         launch, runtime = self._launch, self._runtime
-        if launch.sockets:
-            runtime.listeners.take_over(launch.sockets)
+        if launch.listeners:
+            runtime.listeners = launch.listeners
             succession.inherit(self._tree, launch.estate or [])
         else:
             runtime.listeners.activated = activated_sockets(launch.systemd)

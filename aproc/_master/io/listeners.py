@@ -221,7 +221,7 @@ class Listeners:
                 self._open.pop(key).close()
 
     def hand_over(self) -> dict[str, Any]:
-        """Describe the sockets for `take_over` in the program that this process will exec."""
+        """Describe the sockets for `taken_over` in the program that this process will exec."""
 
         def keep(sock: Socket) -> int:
             sock.set_inheritable(True)
@@ -235,12 +235,17 @@ class Listeners:
             },
         }
 
-    def take_over(self, state: dict[str, Any]) -> None:
+    @classmethod
+    def taken_over(cls, state: dict[str, Any]) -> "Listeners":
+        """Before any child is started, which would hold a port that may have to be bound anew."""
+
         def adopt(fd: int) -> Socket:
             os.set_inheritable(fd, False)
             return Socket(fileno=fd)
 
+        self = cls()
         self.activated = [(name, adopt(fd)) for name, fd in state["activated"]]
         for key, (address, reuse_port, file, fds) in state["open"].items():
             listener = self._open[key] = Listener(address, reuse_port, [*map(adopt, fds)])
             listener.file = file and tuple(file)
+        return self
