@@ -43,11 +43,6 @@ class _Stop:
         self.is_safe = False  # or else it is taken only because time is short
         self.spawns = False  # this loop starts tasks, or the one that it yields to does
 
-    def arrives(self, line: int) -> bool:
-        """Whether a turn is over with this line, the next that its frame runs."""
-        was_in_body, self.in_body = self.in_body, line in self.loop.body
-        return was_in_body and line in self.loop.head
-
 
 class Loops:
     """The loops of one worker's tasks."""
@@ -216,7 +211,8 @@ class Loops:
         if self._callbacks.is_new(frame):
             self._on_new_call(frame)
         for stop in self._stops.get(frame, {}).values():
-            if stop.arrives(line) and self._may_end(stop, frame):
+            was_in_body, stop.in_body = stop.in_body, line in stop.loop.body
+            if was_in_body and line in stop.loop.head and self._may_end(stop, frame):
                 self._end(stop, stacks.line_of(frame, line))
 
     def _on_new_call(self, frame: FrameType) -> None:

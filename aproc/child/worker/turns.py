@@ -75,9 +75,13 @@ class Loop(NamedTuple):
     spawns: bool = False  # it starts tasks
     batches: tuple[stores.Name, ...] = ()  # where it gathers items from turn to turn
     inboxes: tuple[stores.Name, ...] = ()  # where others gather items for it
-    idles: bool = False  # it awaits nothing but sleep, and starts no task
     awaits: bool = False  # or else it only goes through what is in memory
     takes_nothing: bool = False  # no result of its awaits is used
+
+    @property
+    def idles(self) -> bool:
+        """It awaits nothing but sleep, and starts no task."""
+        return self.ticks and not (self.awaits or self.spawns)
 
 
 class Place(NamedTuple):
@@ -289,25 +293,29 @@ def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef, tree: a
     first, last = node.body[0].lineno, node.body[-1].end_lineno or 0
     always = isinstance(node, ast.While) and isinstance(node.test, ast.Constant) and node.test.value
     waits = waits_in(parts_of(node)) if isinstance(node, ast.While) else []
-    sources = stores.sources(
-        next((each for each in waits if not is_set_up(each)), node), parts_of(node), tree
-    )
+    fetch = next((each for each in waits if not is_set_up(each)), node)
     endless = bool(always) and not _can_leave(node.body)
     work = [each for each in waits_in(parts_of(node)) if called(each) != "sleep"]
-    sets_up = bool(work) and all(map(is_set_up, work)) and not isinstance(node, ast.AsyncFor)
-    head, body = range(node.lineno, first), range(first, last + 1)
+    only_sets_up = bool(work) and all(map(is_set_up, work))
     takes_nothing = bool(waits) and discarded_in(node.body).issuperset(waits)
     ticks = len(work) < len(waits) and takes_nothing
-    sets_up &= not endless
-    spawns = any(called(each) in _SPAWNS for each in own_nodes(node.body))
-    found = stores.batches(node, function, tree)
-    batches, inboxes = (
-        tuple(name for name in found if found[name] is own) for own in (True, False)
+    lists = stores.batches(node, function, tree)
+    return Loop(
+        kind=kind,
+        head=range(node.lineno, first),
+        body=range(first, last + 1),
+        endless=endless,
+        stance=stance,
+        sources=stores.sources(fetch, parts_of(node), tree),
+        sets_up=only_sets_up and not endless and kind != "async for",
+        ticks=ticks,
+        spawns=any(called(each) in _SPAWNS for each in own_nodes(node.body)),
+        batches=tuple(name for name, fills_it in lists.items() if fills_it),
+        # One that does not only tick has items of its own to stop taking.
+        inboxes=tuple(name for name, fills_it in lists.items() if ticks and not fills_it),
+        awaits=bool(work),
+        takes_nothing=takes_nothing,
     )
-    inboxes = inboxes if ticks else ()  # or else it has items of its own to stop taking
-    idles = ticks and not (work or spawns)
-    habits = sets_up, ticks, spawns, batches, inboxes, idles, bool(work), takes_nothing
-    return Loop(kind, head, body, endless, stance, sources, *habits)
 
 
 def _can_leave(nodes: Iterable[ast.AST], breaks_count: bool = True) -> bool:
