@@ -17,7 +17,7 @@ from weakref import WeakSet
 from aproc._wire.board import TURN
 from aproc.child.compat import tasks as inside
 from aproc.child.loading.project import Project
-from aproc.child.worker import sightings, stacks
+from aproc.child.worker import clients, sightings, stacks
 from aproc.child.worker.callbacks import Callbacks, acknowledges
 from aproc.child.worker.driver import Driver
 from aproc.child.worker.jobs import Jobs
@@ -274,7 +274,7 @@ class Loops:
     def _may_cancel(self, task: Task) -> bool:
         """As it unwinds, a stopped task may cancel others that are still in a turn."""
         is_unwinding = asyncio.current_task(self._jobs.loop) in self._stopped
-        if self._over or not (is_unwinding or sightings.is_a_scheduler_ending()):
+        if self._over or not (is_unwinding or clients.is_a_scheduler_ending()):
             return True
         if not self._sight(task) and task not in self._jobs.tasks():  # a library's own
             return True

@@ -4,24 +4,19 @@ import ast
 import asyncio
 import inspect
 import linecache
-import sys
 from collections import deque
-from collections.abc import Sized
 from functools import lru_cache
 from itertools import starmap
-from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from aproc.child.compat import tasks as inside
 from aproc.child.loading.project import Project
-from aproc.child.worker import turns
+from aproc.child.worker import clients, turns
 from aproc.child.worker.turns import Loop, Place, Spot, Stance
 
 _LOOPS = ("while", "for", "async for")
 _SLEEP, _EVENT = asyncio.sleep.__code__, asyncio.Event.wait.__code__
-_IN_MEMORY = ("Queue.get", "MemoryObjectReceiveStream.receive")
-_ACCEPTED = {"ServerConnection", "WebSocketServerProtocol", "WebSocketResponse"}  # WebSockets
 
 
 class Sighting(NamedTuple):
@@ -173,7 +168,7 @@ def _correct(seen: Sighting, last: FrameType, longest: float) -> Sighting:
         stance = Stance.RESTING
     elif stance is Stance.SETTING_UP and code.co_name == "acquire":  # a semaphore or a limiter
         stance = Stance.WAITING
-    elif seen.backlog == 0 and stance is Stance.WAITING and code.co_qualname in _IN_MEMORY:
+    elif seen.backlog == 0 and stance is Stance.WAITING and code.co_qualname in clients.IN_MEMORY:
         stance = Stance.RESTING  # no item can be on its way
     is_on_its_timer = flushes and bool(loops[-1].inboxes) and loops[-1].stance is Stance.RESTING
     iterates = any(loop.kind == "async for" and loop.stance is Stance.WAITING for loop in loops)
@@ -193,15 +188,7 @@ def holds_a_batch(frame: FrameType, loop: Loop) -> bool:
 
 def has_unread(frame: FrameType, loop: Loop) -> bool:
     names = (each for name in loop.sources for each in (name, name[:-1]) if each)
-    return any(_unread(_resolve(frame, name)) for name in names)
-
-
-def _unread(client: Any) -> int:
-    """The messages that a client has taken for good, so that no broker would send them again."""
-    module = type(client).__module__
-    if module == "aiomqtt.client" and isinstance(messages := getattr(client, "messages", 0), Sized):
-        return len(messages)
-    return client.pending_msgs if module == "nats.aio.subscription" else 0
+    return any(clients.has_unread(_resolve(frame, name)) for name in names)
 
 
 def _only_wraps(frame: FrameType) -> bool:
@@ -212,20 +199,14 @@ def _serves_a_client(seen: Sighting, loops: list[Loop]) -> bool:
     """Whether its first function loops over a connection that a server has given it."""
     if seen.root:
         return bool(loops) and is_connection(seen.root)
-    kinds = (type(_resolve(seen.entry, name)) for loop in loops for name in loop.sources)
-    return any(base.__name__ in _ACCEPTED for kind in kinds for base in kind.__mro__)
+    sources = (_resolve(seen.entry, name) for loop in loops for name in loop.sources)
+    return any(map(clients.is_accepted, sources))
 
 
 def is_connection(root: FrameType) -> bool:
     """Whether a task is the handler of a connection, which may wait for ever for its client."""
     given = root.f_code.co_varnames[: root.f_code.co_argcount]
     return any(type(root.f_locals.get(name)) is asyncio.StreamReader for name in given)
-
-
-def is_a_scheduler_ending() -> bool:
-    """Whether APScheduler is the caller. Its shutdown cancels the jobs that are running."""
-    callers = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe()))
-    return "apscheduler.executors.asyncio" in callers
 
 
 def began_empty_handed(seen: Sighting) -> bool:
@@ -263,11 +244,7 @@ def _own_generators(step: object, project: Project) -> list[tuple[FrameType, obj
 def _backlog(frame: FrameType, loop: Loop) -> int | None:
     """How many items wait for a loop in memory. None if it gets them from elsewhere."""
     sizes = [_length(_resolve(frame, name)) for name in loop.inboxes]
-    for source in (_resolve(frame, name) for name in loop.sources):
-        if issubclass(type(source), asyncio.Queue):
-            sizes.append(source.qsize())
-        elif type(source).__name__ == "MemoryObjectReceiveStream":  # anyio's
-            sizes.append(source.statistics().current_buffer_used)
+    sizes += [clients.queue_length(_resolve(frame, name)) for name in loop.sources]
     return max((size for size in sizes if size is not None), default=None)
 
 
