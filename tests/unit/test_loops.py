@@ -131,6 +131,18 @@ async def twice_generated(ctx, broker):
         await broker.deliver(item)
 
 
+async def reopening(broker):
+    while True:
+        with contextlib.suppress(ConnectionError):
+            async for item in batches(broker):
+                yield item
+
+
+async def endlessly_generated(ctx, broker):
+    async for item in reopening(broker):
+        await broker.deliver(item)
+
+
 async def stepping(ctx, broker):
     while True:
         await step(broker)
@@ -337,7 +349,7 @@ async def second_choice(ctx, broker):
 
 SHAPES = [wrapped_queue, guarded_queue, polled_queue, buffering, flushed_by_another, second_choice]
 SHAPES += [remembering, batching, accumulating, pausing_first]
-SHAPES += [reconnecting, twice_generated, paging]
+SHAPES += [reconnecting, twice_generated, endlessly_generated, paging]
 SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
 SHAPES += [counted, side_by_side, in_the_background, dispatching, pipeline]
 

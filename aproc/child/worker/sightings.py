@@ -219,6 +219,8 @@ def _feeder(step: object, place: Place, project: Project) -> tuple[FrameType, Lo
     """The loop of the project's generator that this frame's `async for` has taken an item from."""
     if any(loop.kind == "async for" for loop in place.loops):
         for frame, generator in _own_generators(step, project):
+            if (inner := _feeder(generator, _place_of(frame), project)) and inner[1].endless:
+                return inner  # the head of this generator's own loop would never come
             if real := [
                 each for each in _place_of(frame).loops if each.kind != "for" or each.awaits
             ]:
