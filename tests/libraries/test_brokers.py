@@ -351,11 +351,10 @@ def test_an_idle_consumer_stops_without_waiting_for_its_grace(lab, queue):
     assert "Traceback" not in master.log
 
 
-def test_what_core_nats_has_delivered_is_worked_off(lab, request):
-    JetStream(lab, request)
-    lab.app("import nats" + HANDLER + textwrap.dedent("""
+BUFFERED = {
+    "nats": """
         async def worker(ctx):
-            nc = await nats.connect(os.environ["URL"])
+            nc = await nats.connect(f"nats://127.0.0.1:{os.environ['NATS']}")
             sub = await nc.subscribe("orders")
             for number in range(20):
                 await nc.publish("orders", b"%d" % number)
@@ -363,7 +362,46 @@ def test_what_core_nats_has_delivered_is_worked_off(lab, request):
             ctx.ready()
             async for msg in sub.messages:
                 await handle(msg.data)
-    """))  # fmt: skip
-    master = lab.run("app:worker", "-n", 1, "--grace", "10m")
+    """,
+    "aiomqtt": """
+        async def worker(ctx):
+            async with aiomqtt.Client("127.0.0.1", int(os.environ["MQTT"])) as client:
+                await client.subscribe("orders")
+                for number in range(20):
+                    await client.publish("orders", b"%d" % number)
+                while len(client.messages) < 20:
+                    await asyncio.sleep(0.01)
+                ctx.ready()
+                async for message in client.messages:
+                    await handle(message.payload)
+    """,
+    "zmq.asyncio": """
+        async def worker(ctx):
+            context = zmq.asyncio.Context()
+            with context.socket(zmq.PUSH) as push, context.socket(zmq.PULL) as pull:
+                pull.bind("inproc://orders")
+                push.connect("inproc://orders")
+                for number in range(20):
+                    await push.send(b"%d" % number)
+                ctx.ready()
+                while True:
+                    body = await pull.recv()
+                    await handle(body)
+    """,
+}
+
+
+@pytest.mark.parametrize("client", BUFFERED)
+def test_what_a_client_has_taken_for_good_is_worked_off(lab, request, client):
+    need("nats-server", shutil.which("nats-server"))
+    (lab.dir / "nats.conf").write_text('mqtt { listen: "127.0.0.1:-1" }')
+    options = ["-a", "127.0.0.1", "-p", -1, "-js", "-sd", lab.dir, "-n", "lab", "-c", "nats.conf"]
+    server = lab.spawn(["nats-server", *options])
+    request.addfinalizer(server.stop)
+    until(lambda: "Server is ready" in server.log)
+    for name, words in {"NATS": "client connections", "MQTT": "MQTT clients"}.items():
+        lab.env[name] = re.search(rf"{words} on \S+:(\d+)", server.log)[1]
+    lab.app(f"import {client}" + HANDLER + textwrap.dedent(BUFFERED[client]))
+    master = lab.run("app:worker", "-n", 1, "--grace", "10m", "--ready", "explicit")
     assert master.stop() == 0
     assert [note.id for note in lab.notes("finished")] == list(range(20))

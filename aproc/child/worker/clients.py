@@ -28,6 +28,8 @@ def has_unread(client: Any) -> bool:
             return isinstance(messages := getattr(client, "messages", 0), Sized) and bool(messages)
         case "nats.aio.subscription":
             return bool(client.pending_msgs)
+        case "zmq.asyncio" if isinstance(client, (zmq := sys.modules["zmq"]).Socket):
+            return not client.closed and bool(client.get(zmq.EVENTS) & zmq.POLLIN)
     return False
 
 
