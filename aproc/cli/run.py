@@ -176,15 +176,17 @@ def check_command(words: list[str], given: Given) -> int:
             raise SettingsError(
                 f"{group.name} has nothing to serve on; give bind a port, or systemd"
             )
-    _check(loaded)
+    untried = _check(loaded)
     for group in loaded.groups:
         what = group.run or (group.command or [""])[0]
         verdict = "is there, but its script is not checked" if what == "/bin/sh" else "is fine"
+        if group.name in untried:
+            verdict = "is not checked, since its import needs what another process holds"
         print(f"{group.name}: {what} {verdict}")
     return 0
 
 
-def _check(loaded: sources.Config) -> None:
+def _check(loaded: sources.Config) -> set[str]:
     import asyncio
 
     from aproc._master.core import changeover
@@ -196,20 +198,20 @@ def _check(loaded: sources.Config) -> None:
     import_module("aproc._master.front.standalone")  # which a restart is about to need
     load_extras(loaded.master)
 
-    async def try_out() -> None:
+    async def try_out() -> set[str]:
         tree = Tree(Options())
         specs = [Spec.of(group) for group in loaded.groups]
         try:
             for spec in specs:
                 if spec.settings.lock:
                     await open_guard(tree.runtime, spec)
-            await tree.operate(changeover.try_out(tree.runtime, specs))
+            return await tree.operate(changeover.try_out(tree.runtime, specs))
         finally:
             await tree.stop()
             await tree.runtime.output.flush()
 
     try:
-        asyncio.run(try_out())
+        return asyncio.run(try_out())
     except StartError as error:
         error.exit_code = 2 if error.exit_code == 2 else 1  # as a start would
         raise

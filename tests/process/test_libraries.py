@@ -469,6 +469,12 @@ def test_a_singleton_that_takes_something_at_import_can_be_deployed(lab, verb, h
     assert [each.value for each in lab.noted("report", 3)] == [1, 22, 22]
 
 
+def test_check_does_not_call_fine_what_it_could_not_import(lab):
+    project(lab, f"{HOLDERS['a lock']}; value = lambda: 1")
+    lab.run("app:worker", "--singleton")
+    assert "is not checked" in lab.aproc("check", "app:worker", "--singleton").stdout
+
+
 def test_a_worker_ends_as_a_python_program_does(lab):
     lab.app("""
         import atexit, ctypes, multiprocessing

@@ -127,8 +127,8 @@ class Changeover:
                 await old.start()
 
 
-async def try_out(runtime: Runtime, specs: list[Spec]) -> None:
-    """Import every target and start nothing. Raises what a start would."""
+async def try_out(runtime: Runtime, specs: list[Spec]) -> set[str]:
+    """Import every target and start nothing. Raises what a start would; names those untried."""
     generations = [Generation(runtime, spec, 1) for spec in specs]
     try:
         for generation in generations:
@@ -137,6 +137,7 @@ async def try_out(runtime: Runtime, specs: list[Spec]) -> None:
     finally:
         for generation in generations:
             generation.retire()
+    return {generation.settings.name for generation in generations if generation.is_untried}
 
 
 def former_selves(new: GroupSettings, outgoing: Iterable[BaseGroup]) -> list[BaseGroup]:

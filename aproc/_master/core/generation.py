@@ -39,6 +39,7 @@ class Generation:
         self.module = Target.of(spec.settings.run or spec.settings.backlog_probe or "").source
         self.preload = _preload_of(spec)
         self.cold = False  # its workers do without the template's libraries
+        self.is_untried = False  # its import needs what another process holds
         self.keeps_libraries = False  # a worker has failed on the versions that are on disk now
         self.sources: int | None = None  # the file of its pinned sources
         self.loaded = asyncio.Event()  # `load` is over, whatever came of it

@@ -47,7 +47,7 @@ async def house(generation: "Generation") -> Template:
             raise
         text = "%s is not tried before it starts, since its import needs what another process holds"
         log.warning(text, settings.name)
-    generation.preload = "none"
+    generation.preload, generation.is_untried = "none", True
     async with _new_template(generation) as template:
         await template.ask(generation, generation.definition())
         if generation.sources is not None:
