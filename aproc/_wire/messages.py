@@ -293,6 +293,7 @@ class Leaving(NamedTuple):
     """It has begun to drain, whether or not the master asked."""
 
     reason: str
+    signal: int = 0  # the one that made it
 
 
 class Ending(NamedTuple):

@@ -102,6 +102,7 @@ class Life(NamedTuple):
     retiring: str | None = None  # why it wants a successor
     drained: str | None = None  # why it is draining
     unbidden: bool = False  # the drain was not the master's idea
+    drained_by: int = 0  # the signal, if it was one from elsewhere
     patient: bool = False
     was_ready: bool = False
     cut_for: str = ""

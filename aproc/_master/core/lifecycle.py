@@ -88,8 +88,9 @@ def step(life: Life, event: Event, now: float) -> Step:
             return life._replace(retiring=reason or "it asked to retire"), [Change.RETIRING]
         case Drain():
             return _drain(life, event, now)
-        case Leaving(reason) if life.phase < Phase.DRAINING:
-            life = _draining(life._replace(unbidden=True), reason or "it left", now)
+        case Leaving(reason, number) if life.phase < Phase.DRAINING:
+            life = life._replace(unbidden=True, drained_by=number)
+            life = _draining(life, reason or "it left", now)
             return life, [PleaseDrain(), Change.DRAINING]
         case Ending() if not life.ending:
             return _winding_up(life._replace(ending=event), now), []

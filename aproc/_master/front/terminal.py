@@ -57,5 +57,5 @@ class Terminal:
         """Take the terminal back. True if the job had it, and so had a Ctrl+C to itself."""
         had_it = self._pass(self._worker.pid, os.getpgrp())
         os.close(self._fd)
-        exit, reason = self._worker.exit, self._worker.life.drained or ""
-        return had_it and bool(exit and (exit.code == -signal.SIGINT or reason.endswith("SIGINT")))
+        exit, number = self._worker.exit, self._worker.life.drained_by
+        return had_it and bool(exit and (exit.code == -signal.SIGINT or number == signal.SIGINT))

@@ -266,7 +266,7 @@ class WorkerProcess:
         if self._halted_by or (on_stop is OnStop.HANG_UP and not self._loopless):
             return
         self._halted_by = number
-        self._tell(messages.Leaving(f"it received {signal.Signals(number).name}"))
+        self._tell(messages.Leaving(f"it received {signal.Signals(number).name}", number))
         self._pass_on(number, frame)
         self._begin_drain(interrupt=True)
         if on_stop is OnStop.LET_FINISH or drain.cooperative or self._internals.jobs.used:
