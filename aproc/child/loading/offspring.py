@@ -30,7 +30,6 @@ def _take_up(descriptor: Any) -> _Pin:
     os.set_inheritable(fd := descriptor.detach(), False)
     sources.use(pinned.Pinned(fd))
     sources.forget_finders(sys.path_importer_cache)
-    provide_for()
     return _Pin()
 
 
