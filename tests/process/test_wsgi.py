@@ -391,3 +391,15 @@ def test_a_lone_thread_has_the_context_of_the_import(lab, serve):
             return [str(round(decimal.Decimal("2.665"), 2)).encode()]
     """)
     assert request(serve()[1], "/") == (200, b"2.67")
+
+
+def test_a_thread_that_a_view_starts_is_waited_for(lab):
+    lab.app("""
+        def app(environ, start):
+            threading.Timer(1, note, ["sent"]).start()
+            start("200 OK", [])
+            return [b""]
+    """)
+    master = lab.run("app:app", "--wsgi", "-b", 0, "-n", 1)
+    assert request(master.port(), "/")[0] == 200
+    assert master.stop() == 0 and lab.notes("sent")

@@ -21,6 +21,11 @@ def join_threads() -> None:
         threading._shutdown()
 
 
+def beget_no_daemons() -> None:
+    """A thread is a daemon if its starter is. This one stays a daemon, and no longer says so."""
+    sys.modules["threading"].current_thread()._daemonic = False
+
+
 def finish_pools(timeout: float) -> bool:
     """Wait for the calls in thread pools, as the interpreter does at its end. False if too long."""
     pools = sys.modules.get("concurrent.futures.thread")

@@ -1,5 +1,7 @@
 """A worker that serves a WSGI app."""
 
+from contextlib import closing
+
 from aproc._functions import is_async, takes, web_interface
 from aproc.child.loading.importing import finish_a_site
 from aproc.child.plan import Entry, Plan
@@ -27,7 +29,8 @@ def load(plan: Plan) -> Entry:
     http_options.install(plan, config, bridge.handle)
 
     async def serve(internals: Internals) -> None:
-        bridge.start(threads := Threads(internals, settings.threads))
-        await http.serve(internals, config, threads)
+        with closing(Threads(internals, settings.threads)) as threads:
+            bridge.start(threads)
+            await http.serve(internals, config, threads)
 
     return serve

@@ -14,6 +14,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from aproc.child.compat import cpython
 from aproc.child.worker import stacks
 
 if TYPE_CHECKING:
@@ -104,6 +105,7 @@ class Threads:
         threading.Thread(target=work, name=f"worker-{self._started}", daemon=True).start()
 
     def _work(self) -> None:
+        cpython.beget_no_daemons()
         me, running = threading.get_ident(), self.running
         while call := self._queue.get():
             call.began, call.thread = monotonic(), me
