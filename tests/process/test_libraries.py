@@ -1,8 +1,12 @@
 """A template holds the libraries, and yet each worker sees what it would under `python`."""
 
+import gzip
 import json
+import lzma
 import os
+import shelve
 import sys
+import zipfile
 
 import pytest
 from lab import get, kill, until
@@ -473,6 +477,29 @@ def test_check_does_not_call_fine_what_it_could_not_import(lab):
     project(lab, f"{HOLDERS['a lock']}; value = lambda: 1")
     lab.run("app:worker", "--singleton")
     assert "is not checked" in lab.aproc("check", "app:worker", "--singleton").stdout
+
+
+def test_archives_that_are_left_open_are_completed_as_under_python(lab):
+    lab.app("""
+        import gzip, io, lzma, shelve, zipfile
+
+        text, packed = gzip.open("text.gz", "wt"), lzma.open("packed.xz", "wb")
+        archive = zipfile.ZipFile("archive.zip", "w")
+        member = io.TextIOWrapper(archive.open("member", "w"))
+        shelf = shelve.open("shelf", writeback=True)
+
+        def job():
+            text.write("text"), packed.write(b"packed"), member.write("member")
+            shelf["list"] = []
+            shelf["list"].append(1)
+    """)
+    assert lab.aproc("once", "app:job").returncode == 0
+    assert gzip.decompress((lab.dir / "text.gz").read_bytes()) == b"text"
+    assert lzma.decompress((lab.dir / "packed.xz").read_bytes()) == b"packed"
+    with zipfile.ZipFile(lab.dir / "archive.zip") as archive:
+        assert archive.read("member") == b"member"
+    with shelve.open(str(lab.dir / "shelf")) as shelf:
+        assert shelf["list"] == [1]
 
 
 def test_a_worker_ends_as_a_python_program_does(lab):

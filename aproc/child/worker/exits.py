@@ -11,11 +11,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import compress
 from types import TracebackType
+from typing import Any
 
 from aproc._host import system
 from aproc.child.compat import cpython
 
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+# With one of these and a `__del__`, an object completes its file only then: a gzip, a zip, a shelf.
+_WRITING = ("write", "writeframes", "sync")
+_UNBUFFERED = io.FileIO.__base__
+_OWN, _WRITERS, _TEMPORARY = 1, 2, 3
 
 _shared_files: list[io.IOBase] = []
 _reported: list[BaseException] = []
@@ -56,25 +61,52 @@ def announce_uncaught(error: BaseException) -> None:
 
 
 def run_hooks(is_own: Callable[[str], bool] = lambda _: False) -> None:
-    """`is_own(module)` says whose objects should have their `__del__`, besides temporary files."""
+    """`is_own(module)` says whose objects have their `__del__`, besides writers and tempfile's."""
     cpython.run_exit_hooks()
     gc.disable()
     objects = gc.get_objects()  # the template's are frozen, and not listed
     kinds = list(map(type, objects))
     ids = list(map(id, kinds))  # a class need not be hashable
     distinct = dict(zip(ids, kinds, strict=True))
-    wanted = {
-        key for key, kind in distinct.items() if kind in _FILES or _has_finalizer(kind, is_own)
-    }
-    found = list(compress(objects, map(wanted.__contains__, ids)))
-    for item in found:
+    turns = {key: turn for key, kind in distinct.items() if (turn := _turn_of(kind, is_own))}
+    found = list(compress(objects, map(turns.__contains__, ids)))
+    own, writers, temporary = (
+        [item for item in found if turns[id(type(item))] == turn]
+        for turn in (_OWN, _WRITERS, _TEMPORARY)
+    )
+    for item in own + _outermost_first(writers) + temporary:
         with suppress(Exception):
-            if type(item) not in _FILES:
-                type(item).__del__(item)
-    _flush(_shared_files + [item for item in found if type(item) in _FILES])
+            item.flush() if type(item) in _FILES else type(item).__del__(item)
+    _flush(_shared_files)
 
 
-def _has_finalizer(kind: type, is_own: Callable[[str], bool]) -> bool:
-    method = next((vars(base)["__del__"] for base in kind.__mro__ if "__del__" in vars(base)), None)
-    module = getattr(method, "__module__", None)
-    return isinstance(module, str) and (module == "tempfile" or is_own(module))
+def _turn_of(kind: type, is_own: Callable[[str], bool]) -> int | None:
+    """When its objects are finalized, if they are."""
+    if kind in _FILES:
+        return _WRITERS
+    spaces = list(map(vars, kind.__mro__))
+    if not (method := next((each["__del__"] for each in spaces if "__del__" in each), None)):
+        return None
+    if (module := getattr(method, "__module__", None)) == "tempfile":
+        return _TEMPORARY
+    if isinstance(module, str) and is_own(module):
+        return _OWN
+    writes = any(name in each for each in spaces for name in _WRITING)
+    return _WRITERS if writes and _UNBUFFERED not in kind.__mro__ else None
+
+
+def _outermost_first(writers: list[Any]) -> list[Any]:
+    """As a text file is over a gzip, and that over a plain one."""
+    left, order = {id(each): each for each in writers}, []
+
+    def place(writer: object) -> None:
+        parts = gc.get_referents(writer)
+        parts += [value for part in parts if type(part) is dict for value in list(part.values())]
+        for key in map(id, parts):
+            if key in left:
+                place(left.pop(key))
+        order.append(writer)
+
+    while left:
+        place(left.popitem()[1])
+    return order[::-1]
