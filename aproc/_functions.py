@@ -21,6 +21,13 @@ def is_async(function: Any) -> bool:
     )
 
 
+def is_a_generator(function: Any) -> bool:
+    """Whether it has a `yield`, so that to call it runs none of it. A decorator may drive one."""
+    flags = getattr(getattr(function, "__code__", None), "co_flags", 0)
+    yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+    return yields and not flags & inspect.CO_ITERABLE_COROUTINE
+
+
 def takes(function: Callable[..., Any], count: int) -> bool:
     """Whether it can be called with this many positional arguments."""
     if type(function) is FunctionType and not vars(function):  # the usual case, and far cheaper

@@ -452,3 +452,9 @@ def test_a_script_parses_its_own_arguments(lab, function):
 def test_a_function_that_also_looks_at_argv_still_gets_its_word(lab):
     lab.app("def job(day=None):\n    print(day, len(sys.argv))")
     assert lab.aproc("once", "app:job", "2027-01-31").stdout == "2027-01-31 2\n"
+
+
+def test_a_job_that_yields_is_no_success(lab):
+    lab.app("def job():\n    yield")
+    result = lab.aproc("once", "app:job")
+    assert result.returncode == 2 and "`yield`" in result.stderr

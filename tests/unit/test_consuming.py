@@ -85,3 +85,18 @@ async def test_env_is_applied_for_the_length_of_the_block():
     async with run_worker(worker, env={"COLOUR": "red"}):
         pass
     assert "COLOUR" not in os.environ
+
+
+async def test_a_handler_that_yields_is_refused_before_any_item_is_taken():
+    items = [1]
+
+    async def fetch(free):
+        return [items.pop()] if items else []
+
+    async def handle(item):
+        yield item
+
+    with pytest.raises(TypeError, match="yield"):
+        async with run_worker(lambda ctx: ctx.consume(fetch, handle)):
+            pass
+    assert items == [1]

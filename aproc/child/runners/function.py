@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from aproc._functions import is_async, takes, web_interface
+from aproc._functions import is_a_generator, is_async, takes, web_interface
 from aproc._text import plural
 from aproc.child.loading import importing
 from aproc.child.plan import Entry, Plan
@@ -47,6 +47,8 @@ def arguments(plan: Plan) -> tuple[Any, ...]:
 
 def check_shape(target: str, function: Callable[..., Any], context: bool, count: int) -> None:
     """Raise unless it can be given the context, if that is asked, and `count` arguments."""
+    if is_a_generator(function):
+        raise AprocError(f"{target} has a `yield`, so a call would run none of it")
     if not takes(function, context + count):
         shape = f"({', '.join(inspect.signature(function).parameters)})"
         wanted = plural(count, "argument")

@@ -14,7 +14,7 @@ from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from aproc._config import values
-from aproc._functions import is_async
+from aproc._functions import is_a_generator, is_async
 from aproc.child.worker import stacks
 from aproc.child.worker.threads import Threads
 
@@ -67,6 +67,8 @@ def awaitable(
     internals: "Internals", handle: Callable[[T], object], concurrency: int
 ) -> Iterator[Callable[[T], Any]]:
     """A plain function is run on threads. One that only makes a coroutine soon shows that."""
+    if is_a_generator(handle):
+        raise TypeError("the handler has a `yield`, so a call would run none of it")
     if is_async(handle):
         yield handle
         return
