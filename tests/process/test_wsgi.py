@@ -403,3 +403,21 @@ def test_a_thread_that_a_view_starts_is_waited_for(lab):
     master = lab.run("app:app", "--wsgi", "-b", 0, "-n", 1)
     assert request(master.port(), "/")[0] == 200
     assert master.stop() == 0 and lab.notes("sent")
+
+
+@pytest.mark.parametrize("parser", ["httptools", "h11"])
+def test_a_request_that_asks_for_h2c_keeps_its_body(serve, parser):
+    master, port = serve("--uvicorn", f"http={parser}")
+    head = "POST /hash HTTP/1.1\r\nHost: h\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n"
+    whole = head + "Content-Length: 4\r\n\r\nabcd"
+    chunked = head + "Transfer-Encoding: chunked\r\n\r\n4\r\nabcd\r\n0\r\n\r\n"
+    last = head + "Connection: close\r\nContent-Length: 4\r\n\r\n"
+    digest, answers = hashlib.sha1(b"abcd").hexdigest().encode(), b""
+    with begin(port, whole + chunked + last) as client:
+        while answers.count(digest) < 2:
+            answers += (part := client.recv(4096))
+            assert part, answers
+        client.sendall(b"abcd")
+        answers += client.makefile("rb").read()
+    assert answers.count(digest) == 3
+    assert parser == "h11" or "upgrade" not in master.log

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from aproc._extras import check_version, missing_extra
+from aproc.child.compat.upgrades import declining
 from aproc.child.worker.transports import joining
 
 try:
@@ -47,6 +48,7 @@ class Engine:
         methods = {name: getattr(loop, name) for name in names if hasattr(loop, name)}
         quicker = SimpleNamespace(**methods | {"call_later": call_later})
         make: Any = self._config.http_protocol_class
+        make = declining(make) if make.__name__ == "HttpToolsProtocol" else make
         make = joining(make, loop) if self._is_http_1 else make
         if is_wsgi and self._is_http_1 and not self._config.ssl:
             make.eof_received = _answer_before_closing
