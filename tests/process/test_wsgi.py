@@ -421,3 +421,14 @@ def test_a_request_that_asks_for_h2c_keeps_its_body(serve, parser):
         answers += client.makefile("rb").read()
     assert answers.count(digest) == 3
     assert parser == "h11" or "upgrade" not in master.log
+
+
+def test_a_response_has_one_date(lab):
+    lab.app("""
+        def app(environ, start):
+            start("200 OK", [("Date", "Thu, 01 Jan 1970 00:00:00 GMT")])
+            return [b""]
+    """)
+    master = lab.run("app:app", "--wsgi", "-b", 0, "-n", 1)
+    with begin(master.port(), "GET / HTTP/1.0\r\n\r\n") as client:
+        assert client.makefile("rb").read().lower().count(b"date: ") == 1

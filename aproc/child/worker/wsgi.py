@@ -93,7 +93,8 @@ class _Request(Chore):
             raise RuntimeError("start_response was called twice, with no exc_info")
         encoded, self._room = [], inf
         for name, value in headers:
-            encoded.append((name.encode("latin-1"), value.encode("latin-1")))
+            if len(name) != 4 or name.lower() != "date":  # the server sends its own
+                encoded.append((name.encode("latin-1"), value.encode("latin-1")))
             if len(name) == 14 and name.lower() == "content-length":
                 self._room = int(value)
         self._head = {"type": "http.response.start", "status": int(status[:3]), "headers": encoded}
