@@ -264,3 +264,46 @@ def test_a_turn_that_never_ends_keeps_the_lifespan_for_half_of_grace(lab):
     master = lab.run(*ASGI, "-b", 0, "--grace", 10)
     lab.noted("taken")
     assert master.stop() == 0 and lab.notes("cleaned") and "still at work" in master.log
+
+
+LEAVING_SITE = """
+    import fastapi
+    app, tasks = fastapi.FastAPI(), []
+    subprocess.Popen(["sleep", "600"])
+
+    async def mail():
+        await wait_for_flag("go")
+        note("sent")
+
+    @app.get("/task")
+    async def task():
+        tasks.append(asyncio.create_task(mail()))
+
+    @app.get("/process")
+    def process():
+        subprocess.Popen("sleep 1; touch converted", shell=True)
+"""
+
+
+def test_a_reload_waits_past_grace_for_a_task_that_a_request_left(lab):
+    lab.app(LEAVING_SITE)
+    master = lab.run(*ASGI, "-b", 0, "--grace", 3)
+    assert get(master.port(), "/task")[0] == 200
+    assert master.ask("reload").returncode == 0
+    until(lambda: "has work in hand" in master.log)
+    lab.flag("go")
+    assert lab.noted("sent")
+
+
+def test_a_stop_that_cuts_off_such_a_task_says_so(lab):
+    lab.app(LEAVING_SITE)
+    master = lab.run(*ASGI, "-b", 0, "--grace", 4)
+    assert get(master.port(), "/task")[0] == 200
+    assert master.stop() == 1 and "work in hand at" in master.log
+
+
+def test_a_subprocess_that_a_request_left_is_waited_for_and_the_imports_is_not(lab):
+    lab.app(LEAVING_SITE)
+    master = lab.run(*ASGI, "-b", 0, "--grace", "10m")
+    assert get(master.port(), "/process")[0] == 200
+    assert master.stop() == 0 and (lab.dir / "converted").exists()

@@ -36,6 +36,12 @@ def finish_pools(timeout: float) -> bool:
     return not waiter.is_alive()
 
 
+def forgotten_subprocesses() -> set[int]:
+    """Those that still run, though the program has let go of their `Popen`."""
+    forgotten = getattr(sys.modules.get("subprocess"), "_active", ())
+    return {each.pid for each in list(forgotten) if each.poll() is None}
+
+
 def run_exit_hooks() -> None:
     atexit._run_exitfuncs()
 

@@ -15,6 +15,7 @@ from aproc.child.worker.drain import Drain
 from aproc.child.worker.internals import Internals
 from aproc.child.worker.jobs import Job, Overrun
 from aproc.child.worker.serving import Acceptor
+from aproc.child.worker.strays import Strays
 from aproc.child.worker.threads import Threads
 from aproc.errors import StartError
 from aproc.timers import TimerWheel
@@ -144,23 +145,26 @@ async def serve(internals: Internals, config: Config, threads: Threads | None = 
         acceptor = ChoosyAcceptor(internals, protocol, threads, engine.allows_brief, ssl=config.ssl)
     if not await _quietly(engine.start_up()):
         raise StartError("the app's lifespan start-up failed", "".join(requests.start_up_errors))
+    strays = Strays(internals)
     try:
         await engine.tick()
         internals.timers.every(1, engine.tick)
         if isinstance(path := internals.settings.ready_check, str):
             with internals.jobs.off_the_record():
                 await check_path(protocol, path)
-        internals.loops.offshoots.fixtures.update(internals.tasks())
+        strays.pass_over_those_so_far()
         await acceptor.start()
         internals.imply_ready()
         drain.targets = lambda: engine.requests  # so that the lifespan ends even after grace
         await internals.ctx.wait_stop()
         await acceptor.stop()
-        await _see_out(internals, engine, requests, config.timeout_keep_alive)
+        give_up_at = await _see_out(internals, engine, requests, config.timeout_keep_alive)
+        await strays.wait(give_up_at)
     finally:
         acceptor.close()
         drain.targets = drain.targets if drain.was_cut else None
         await _quietly(engine.shut_down())
+        strays.own_up()
 
 
 async def _quietly(step: Awaitable[Any]) -> Any:
@@ -179,7 +183,8 @@ async def _quietly(step: Awaitable[Any]) -> Any:
 
 async def _see_out(
     internals: Internals, engine: Engine, requests: _Requests, keep_alive: float
-) -> None:
+) -> float:
+    """Returns until when a stop may wait for what the requests have left running."""
     # An idle client may be about to send, so it keeps the time that keep-alive promised it.
     patience = internals.settings.grace / 2
     close_idle_at, give_up_at = monotonic() + min(keep_alive, patience), monotonic() + patience
@@ -195,10 +200,4 @@ async def _see_out(
             told.add(connection)
             engine.close_gently(connection)
         await asyncio.sleep(0.005)
-    # The lifespan's shutdown will cancel what it started, so that waits for a moment of rest too.
-    while (left := internals.loops.find_offshoots()) or internals.loops.have_work_in_hand():
-        if internals.drain.was_cut or monotonic() >= give_up_at:  # some never end
-            whose = "that requests started and left running" if left else "that are still at work"
-            internals.ctx.log.warning("cancelling the tasks %s", whose)
-            return
-        await asyncio.sleep(0.01)
+    return give_up_at

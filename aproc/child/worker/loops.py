@@ -132,6 +132,10 @@ class Loops:
                 return True
         return False
 
+    def is_at_work(self, task: Task) -> bool:
+        seen = self._sight(task)
+        return bool(seen and seen.is_at_work(self._grace))
+
     def _has_waited(self, task: Task, seen: Sighting) -> bool:
         awaiting, since = self._since.get(task, (None, 0.0))
         if awaiting is not seen.awaiting or not since:

@@ -1,0 +1,55 @@
+"""What a server's requests have started and left running: tasks, and subprocesses.
+
+The lifespan's shutdown may close what those use, so in a drain it waits for them. It also cancels
+what the lifespan started, so it waits for a moment at which that is at rest.
+"""
+
+import asyncio
+from time import monotonic
+from typing import Any
+
+from aproc._wire.board import TURN
+from aproc.child.compat import cpython
+from aproc.child.worker import stacks
+from aproc.child.worker.internals import Internals
+
+
+class Strays:
+    """Those of one worker."""
+
+    def __init__(self, internals: Internals) -> None:
+        self._internals = internals
+        self._early_processes: set[int] = set()
+        self._given_up: dict[asyncio.Task[Any], str | None] = {}  # with where each was
+
+    def pass_over_those_so_far(self) -> None:
+        """Before the first request."""
+        self._internals.loops.offshoots.fixtures.update(self._internals.tasks())
+        self._early_processes = cpython.forgotten_subprocesses()
+
+    async def wait(self, give_up_at: float) -> None:
+        """A deploy waits for such a task as for a job. The rest may well never end."""
+        internals, loops = self._internals, self._internals.loops
+        while not internals.drain.was_cut:
+            tasks = loops.find_offshoots()
+            has_processes = bool(cpython.forgotten_subprocesses() - self._early_processes)
+            if not (tasks or has_processes or loops.have_work_in_hand()):
+                break
+            is_patient = not internals.drain.is_hurried and any(map(loops.is_at_work, tasks))
+            internals.row[TURN] = is_patient
+            if is_patient:
+                give_up_at = monotonic() + internals.settings.grace / 2
+            elif monotonic() >= give_up_at:
+                self._given_up = {task: stacks.place(task) for task in tasks}
+                what = "subprocesses" if has_processes else "tasks"
+                whose = "requests left running" if tasks or has_processes else "are still at work"
+                internals.ctx.log.warning("no longer waiting for the %s that %s", what, whose)
+                break
+            await asyncio.sleep(0.01)
+        internals.row[TURN] = 0
+
+    def own_up(self) -> None:
+        """After the lifespan's shutdown, which may itself have waited for them."""
+        for task, place in self._given_up.items():
+            if not task.done() or task.cancelled():
+                self._internals.loops.forced_at = place
