@@ -143,6 +143,49 @@ async def endlessly_generated(ctx, broker):
         await broker.deliver(item)
 
 
+async def ticks():
+    while True:
+        await asyncio.sleep(0.001)
+        yield
+
+
+async def first_ticks(count):
+    async for _ in ticks():
+        yield
+        if not (count := count - 1):
+            return
+
+
+async def deliver_after_a_while(broker, item):
+    waited = 0
+    async for _ in ticks():
+        if (waited := waited + 1) == 3:
+            break
+    async for _ in first_ticks(3):
+        await asyncio.sleep(0.002)
+    await broker.deliver(item)
+
+
+async def breaking_off(ctx, broker):
+    while True:
+        item = await broker.pop()
+        await deliver_after_a_while(broker, item)
+
+
+async def breaking_off_in_tasks(ctx, broker):
+    async with asyncio.TaskGroup() as group:
+        while True:
+            item = await broker.pop()
+            group.create_task(deliver_after_a_while(broker, item))
+
+
+async def until_a_sentinel(ctx, broker):
+    async for item in batches(broker):
+        if item is None:
+            break
+        await broker.deliver(item)
+
+
 async def stepping(ctx, broker):
     while True:
         await step(broker)
@@ -351,6 +394,7 @@ SHAPES = [wrapped_queue, guarded_queue, polled_queue, buffering, flushed_by_anot
 SHAPES += [remembering, batching, accumulating, pausing_first]
 SHAPES += [reconnecting, twice_generated, endlessly_generated, paging]
 SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
+SHAPES += [breaking_off, breaking_off_in_tasks, until_a_sentinel]
 SHAPES += [counted, side_by_side, in_the_background, dispatching, pipeline]
 
 

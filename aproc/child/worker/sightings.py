@@ -217,19 +217,22 @@ def began_empty_handed(seen: Sighting) -> bool:
 
 def _feeder(step: object, place: Place, project: Project) -> tuple[FrameType, Loop] | None:
     """The loop of the project's generator that this frame's `async for` has taken an item from."""
-    if any(loop.kind == "async for" for loop in place.loops):
-        for frame, generator in _own_generators(step, project):
-            if (inner := _feeder(generator, _place_of(frame), project)) and inner[1].endless:
-                return inner  # the head of this generator's own loop would never come
-            if real := [
-                each for each in _place_of(frame).loops if each.kind != "for" or each.awaits
-            ]:
-                endless = [at for at, loop in enumerate(real) if loop.endless]
-                inward = real[max(endless, default=0) :]
-                if _own_generators(generator, project):  # which may hold the rest of a batch
-                    del inward[1:]
-                turn = next((loop for loop in inward if loop.stance is Stance.IN_HAND), inward[-1])
-                return frame, turn._replace(endless=bool(endless))
+    if not any(loop.kind == "async for" for loop in place.loops):
+        return None
+    for frame, generator in _own_generators(step, project):
+        real = [each for each in _place_of(frame).loops if each.kind != "for" or each.awaits]
+        if not real:
+            continue
+        endless = [at for at, loop in enumerate(real) if loop.endless]
+        inward = real[max(endless, default=0) :]
+        if _own_generators(generator, project):  # which may hold the rest of a batch
+            del inward[1:]
+        turn = next((loop for loop in inward if loop.stance is Stance.IN_HAND), inward[-1])
+        inner = _feeder(generator, _place_of(frame), project) if endless else None
+        if inner and inner[1].endless:  # then the head of this one's own loop would never come
+            frame, turn = inner
+        is_left = any(loop.breaks_off for loop in place.loops)
+        return frame, turn._replace(endless=bool(endless) and not is_left)
     return None
 
 

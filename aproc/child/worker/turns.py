@@ -77,6 +77,7 @@ class Loop(NamedTuple):
     inboxes: tuple[stores.Name, ...] = ()  # where others gather items for it
     awaits: bool = False  # or else it only goes through what is in memory
     takes_nothing: bool = False  # no result of its awaits is used
+    breaks_off: bool = False  # an `async for` that may leave its generator, endless or not
 
     @property
     def idles(self) -> bool:
@@ -144,9 +145,12 @@ def read_task(places: list[Place], is_consumer: bool) -> Reading:
     """`places` are its frames, outermost first. Only an endless loop makes any task a consumer."""
     levels: list[tuple[int, Loop | None, Stance]] = []
     has_real = any(loop.kind != "for" for place in places for loop in place.loops)
+    may_be_left = False  # these frames are of a generator that will be broken off
     for depth, place in enumerate(places):
         levels.append((depth, None, place.stance))
         for loop in place.loops:
+            loop = loop._replace(endless=False) if may_be_left else loop
+            may_be_left |= loop.breaks_off and loop.stance is Stance.WAITING
             levels.append((depth, None if has_real and loop.kind == "for" else loop, loop.stance))
     loops = [at for at, (_, loop, _) in enumerate(levels) if loop]
     endless = [at for at, (_, loop, _) in enumerate(levels) if loop and loop.endless]
@@ -315,6 +319,7 @@ def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef, tree: a
         inboxes=tuple(name for name, fills_it in lists.items() if ticks and not fills_it),
         awaits=bool(work),
         takes_nothing=takes_nothing,
+        breaks_off=kind == "async for" and _can_leave(node.body),
     )
 
 
