@@ -80,6 +80,13 @@ SHAPES = {
             except OSError:
                 await asyncio.sleep(1)  # RESTING
     """,
+    "reconnecting to Redis's channels": """
+        while True:  # stop
+            async with client.pubsub() as channels:
+                await channels.subscribe("orders")  # SETTING_UP
+                async for message in channels.listen():  # stop WAITING
+                    await work(message)  # IN_HAND
+    """,
     "reconnecting, with a handshake": """
         while True:  # stop
             async with await connect() as connection:

@@ -19,7 +19,7 @@ from aproc.child.worker.syntax import (
 # A call with one of these in its name makes ready for items, and brings none.
 _SET_UP = re.compile(
     "connect|open|acquire|transaction|begin|session|channel|subscribe|declare|create_(pool|engine)"
-    "|login|bind|qos|iterator|listen|cursor|timeout|client|consumer|pool|^start$|^ping$",
+    "|pubsub|login|bind|qos|iterator|listen|cursor|timeout|client|consumer|pool|^start$|^ping$",
     re.IGNORECASE,
 )
 TAKES = re.compile("^get(_nowait)?$|^b?lmove$|pop|next|take|rec[ev]|read|fetch|poll|reserve|claim")
