@@ -375,6 +375,20 @@ BUFFERED = {
                 async for message in client.messages:
                     await handle(message.payload)
     """,
+    "zmq.asyncio polled": """
+        async def worker(ctx):
+            context, poller = zmq.asyncio.Context(), zmq.asyncio.Poller()
+            with context.socket(zmq.PUSH) as push, context.socket(zmq.PULL) as pull:
+                pull.bind("inproc://orders")
+                push.connect("inproc://orders")
+                poller.register(pull, zmq.POLLIN)
+                for number in range(20):
+                    await push.send(b"%d" % number)
+                ctx.ready()
+                while True:
+                    if pull in dict(await poller.poll()):
+                        await handle(await pull.recv())
+    """,
     "zmq.asyncio": """
         async def worker(ctx):
             context = zmq.asyncio.Context()
@@ -401,7 +415,7 @@ def test_what_a_client_has_taken_for_good_is_worked_off(lab, request, client):
     until(lambda: "Server is ready" in server.log)
     for name, words in {"NATS": "client connections", "MQTT": "MQTT clients"}.items():
         lab.env[name] = re.search(rf"{words} on \S+:(\d+)", server.log)[1]
-    lab.app(f"import {client}" + HANDLER + textwrap.dedent(BUFFERED[client]))
+    lab.app(f"import {client.split()[0]}" + HANDLER + textwrap.dedent(BUFFERED[client]))
     master = lab.run("app:worker", "-n", 1, "--grace", "10m", "--ready", "explicit")
     assert master.stop() == 0
     assert [note.id for note in lab.notes("finished")] == list(range(20))

@@ -28,9 +28,18 @@ def has_unread(client: Any) -> bool:
             return isinstance(messages := getattr(client, "messages", 0), Sized) and bool(messages)
         case "nats.aio.subscription":
             return bool(client.pending_msgs)
-        case "zmq.asyncio" if isinstance(client, (zmq := sys.modules["zmq"]).Socket):
-            return not client.closed and bool(client.get(zmq.EVENTS) & zmq.POLLIN)
+        case "zmq.asyncio":
+            polled = [socket for socket, _ in vars(client).get("sockets", ())]
+            return any(map(_is_a_full_inlet, polled or [client]))
     return False
+
+
+def _is_a_full_inlet(socket: Any) -> bool:
+    """Not one of ZeroMQ's that answers: each reply would bring it the next request."""
+    zmq = sys.modules["zmq"]
+    is_an_inlet = isinstance(socket, zmq.Socket) and not socket.closed
+    is_an_inlet = is_an_inlet and socket.type in (zmq.PULL, zmq.SUB)
+    return is_an_inlet and bool(socket.get(zmq.EVENTS) & zmq.POLLIN)
 
 
 def is_accepted(connection: object) -> bool:
