@@ -234,6 +234,17 @@ def test_an_optional_import_that_fails_costs_no_library_below_one_that_is_left(l
     assert lab.noted("report")[0].shared == ["below"]
 
 
+def test_a_library_may_be_imported_in_a_directory_that_then_goes(lab):
+    project(lab, """
+        import contextlib, tempfile
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            import colorsys
+        value = os.getcwd
+    """)  # fmt: skip
+    lab.run("app:worker", "-n", 2)
+    assert [each.value for each in lab.noted("report", 2)] == [under_python(lab)] * 2
+
+
 def test_a_library_below_one_that_is_left_is_imported_in_the_apps_directory(lab):
     lab.library("below.py", f"{WITNESS}place = os.getcwd()")
     lab.library("first.py")

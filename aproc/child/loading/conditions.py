@@ -75,7 +75,7 @@ def impose(conditions: Conditions) -> None:
         else:
             os.environ[key] = value
     sys.path[:] = conditions.path
-    if conditions.directory and conditions.directory != _directory():
+    if conditions.directory != _directory() and os.path.isdir(conditions.directory):
         os.chdir(conditions.directory)
 
 
