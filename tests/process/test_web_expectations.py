@@ -249,8 +249,12 @@ CONSUMING_SITE = """
 """
 
 
-def test_the_lifespan_ends_once_a_loop_that_it_started_has_finished_its_turn(lab):
-    lab.app(CONSUMING_SITE.format(work="wait_for_flag('go')"))
+@pytest.mark.parametrize(
+    "opening", ["item = await pop()", "await woken.wait(); item = woken.clear()"]
+)
+def test_the_lifespan_ends_once_a_loop_that_it_started_has_finished_its_turn(lab, opening):
+    source = CONSUMING_SITE.format(work="wait_for_flag('go')")
+    lab.app(source.replace("item = await pop()", opening) + "    (woken := asyncio.Event()).set()")
     master = lab.run(*ASGI, "-b", 0, "--grace", "10m")
     (taken,) = lab.noted("taken")
     assert master.ask("reload").returncode == 0

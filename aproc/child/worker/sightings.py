@@ -41,7 +41,8 @@ class Sighting(NamedTuple):
         if self.stance is not Stance.IN_HAND or self.awaits_an_event or self.sleeps_for > longest:
             return False
         if loops and all(loop.takes_nothing and loop.stance is Stance.IN_HAND for loop in loops):
-            return loops[-1].ticks and not self.sleeps_for  # with no sleep, this wait is its pause
+            pauses = loops[-1].ticks or loops[-1].is_woken  # or else this wait is its pause
+            return pauses and not self.sleeps_for
         return True
 
 

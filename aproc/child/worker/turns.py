@@ -77,6 +77,7 @@ class Loop(NamedTuple):
     inboxes: tuple[stores.Name, ...] = ()  # where others gather items for it
     awaits: bool = False  # or else it only goes through what is in memory
     takes_nothing: bool = False  # no result of its awaits is used
+    is_woken: bool = False  # each turn opens with a wait, as for an event
     breaks_off: bool = False  # an `async for` that may leave its generator, endless or not
 
     @property
@@ -319,6 +320,7 @@ def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef, tree: a
         inboxes=tuple(name for name, fills_it in lists.items() if ticks and not fills_it),
         awaits=bool(work),
         takes_nothing=takes_nothing,
+        is_woken=any(called(each) in ("wait", "wait_for") for each in waits[:1]),
         breaks_off=kind == "async for" and _can_leave(node.body),
     )
 
