@@ -186,6 +186,27 @@ async def until_a_sentinel(ctx, broker):
         await broker.deliver(item)
 
 
+async def resuming(ctx, broker):
+    while True:
+        await nothing_urgent()
+        async for item in batches(broker):
+            if item is None:
+                break
+            await broker.deliver(item)
+
+
+async def passed_on(items):
+    async for item in items:
+        if item is None:
+            return
+        yield item
+
+
+async def decoding(ctx, broker):
+    async for item in passed_on(batches(broker)):
+        await broker.deliver(item)
+
+
 async def stepping(ctx, broker):
     while True:
         await step(broker)
@@ -394,7 +415,7 @@ SHAPES = [wrapped_queue, guarded_queue, polled_queue, buffering, flushed_by_anot
 SHAPES += [remembering, batching, accumulating, pausing_first]
 SHAPES += [reconnecting, twice_generated, endlessly_generated, paging]
 SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
-SHAPES += [breaking_off, breaking_off_in_tasks, until_a_sentinel]
+SHAPES += [breaking_off, breaking_off_in_tasks, until_a_sentinel, resuming, decoding]
 SHAPES += [counted, side_by_side, in_the_background, dispatching, pipeline]
 
 

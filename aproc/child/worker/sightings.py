@@ -229,11 +229,13 @@ def _feeder(step: object, place: Place, project: Project) -> tuple[FrameType, Lo
         if _own_generators(generator, project):  # which may hold the rest of a batch
             del inward[1:]
         turn = next((loop for loop in inward if loop.stance is Stance.IN_HAND), inward[-1])
-        inner = _feeder(generator, _place_of(frame), project) if endless else None
-        if inner and inner[1].endless:  # then the head of this one's own loop would never come
+        turn = turn._replace(endless=bool(endless))
+        # The head of this one's loop may never come, or may come midway in the inner's batch.
+        inner = _feeder(generator, _place_of(frame), project)
+        if inner and (inner[1].endless or (inner[1].kind == "while" and not endless)):
             frame, turn = inner
         is_left = any(loop.breaks_off for loop in place.loops)
-        return frame, turn._replace(endless=bool(endless) and not is_left)
+        return frame, turn._replace(endless=turn.endless and not is_left)
     return None
 
 

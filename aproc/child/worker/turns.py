@@ -321,8 +321,19 @@ def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef, tree: a
         awaits=bool(work),
         takes_nothing=takes_nothing,
         is_woken=any(called(each) in ("wait", "wait_for") for each in waits[:1]),
-        breaks_off=kind == "async for" and _can_leave(node.body),
+        breaks_off=isinstance(node, ast.AsyncFor) and _breaks_off(node, function),
     )
+
+
+def _breaks_off(loop: ast.AsyncFor, function: ast.AsyncFunctionDef) -> bool:
+    """A consumer that breaks only to connect again works on each item, and on nothing after."""
+    if not _can_leave(loop.body):
+        return False
+    path = path_to(function, loop)
+    outer = [at for at, node in enumerate(path) if isinstance(node, ast.While)]
+    reconnects = bool(outer) and _ends_the_turn(path[outer[-1] :])
+    works = any(isinstance(getattr(each, "value", None), ast.Await) for each in loop.body)
+    return not (reconnects and works) or _can_leave(loop.body, breaks_count=False)
 
 
 def _can_leave(nodes: Iterable[ast.AST], breaks_count: bool = True) -> bool:
