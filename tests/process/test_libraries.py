@@ -513,6 +513,21 @@ def test_archives_that_are_left_open_are_completed_as_under_python(lab):
         assert shelf["list"] == [1]
 
 
+def test_a_stream_that_a_daemon_thread_is_reading_does_not_hold_up_the_end(lab):
+    lab.app("""
+        import socket
+
+        ends = socket.socketpair()
+        streams = [open(os.pipe()[0], "rb"), ends[0].makefile("rwb")]
+
+        def job():
+            for stream in streams:
+                threading.Thread(target=stream.readline, daemon=True).start()
+            time.sleep(0.2)
+    """)
+    assert lab.aproc("once", "app:job").returncode == 0
+
+
 def test_a_worker_ends_as_a_python_program_does(lab):
     lab.app("""
         import atexit, ctypes, multiprocessing

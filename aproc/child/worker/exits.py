@@ -74,10 +74,21 @@ def run_hooks(is_own: Callable[[str], bool] = lambda _: False) -> None:
         [item for item in found if turns[id(type(item))] == turn]
         for turn in (_OWN, _WRITERS, _TEMPORARY)
     )
-    for item in own + _outermost_first(writers) + temporary:
+    writers = _outermost_first(list(filter(_is_for_writing, writers)))
+    for item in own + writers + temporary:
         with suppress(Exception):
             item.flush() if type(item) in _FILES else type(item).__del__(item)
-    _flush(_shared_files)
+    # Again, since a wrapper of the app's may have hidden that one is below another.
+    _flush(_shared_files + [item for item in writers if type(item) in _FILES])
+
+
+def _is_for_writing(item: object) -> bool:
+    """Every stream has a `write`. To close one that a daemon thread is reading would hang."""
+    with suppress(Exception):
+        if isinstance(item, io.IOBase):
+            return item.writable() and not isinstance(item, io.BufferedRWPair)
+        return True
+    return False
 
 
 def _turn_of(kind: type, is_own: Callable[[str], bool]) -> int | None:
