@@ -8,6 +8,7 @@ import ssl
 import stat
 import time
 
+import psutil
 import pytest
 from lab import get, kill, talk, until
 
@@ -276,8 +277,21 @@ LEAVING_SITE = """
     subprocess.Popen(["sleep", "600"])
 
     async def mail():
-        await wait_for_flag("go")
+        for _ in range(10_000):
+            await asyncio.sleep(0 if flag("go") else 0.05)
         note("sent")
+
+    async def pump(queue):
+        while tasks:
+            item = await queue.get()
+            await queue.put(item)
+
+    async def hub():
+        await pump(asyncio.Queue())
+
+    @app.get("/hub")
+    async def start_hub():
+        tasks.append(asyncio.create_task(hub()))
 
     @app.get("/task")
     async def task():
@@ -304,6 +318,17 @@ def test_a_stop_that_cuts_off_such_a_task_says_so(lab):
     master = lab.run(*ASGI, "-b", 0, "--grace", 4)
     assert get(master.port(), "/task")[0] == 200
     assert master.stop() == 1 and "work in hand at" in master.log
+
+
+def test_an_idle_loop_that_a_request_left_holds_up_no_deploy_and_fails_no_stop(lab):
+    lab.app(LEAVING_SITE)
+    master = lab.run(*ASGI, "-b", 0, "--grace", 6)
+    (old,) = master.pids()
+    assert get(master.port(), "/hub")[0] == 200
+    assert master.ask("reload").returncode == 0
+    until(lambda: not psutil.pid_exists(old))
+    assert get(master.port(), "/hub")[0] == 200
+    assert master.stop() == 0
 
 
 def test_a_subprocess_that_a_request_left_is_waited_for_and_the_imports_is_not(lab):

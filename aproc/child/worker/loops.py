@@ -132,8 +132,14 @@ class Loops:
                 return True
         return False
 
-    def is_at_work(self, task: Task) -> bool:
+    def is_on_its_way_to_an_end(self, task: Task) -> bool:
+        """It is at work, and in no loop that could go on until it is told to stop."""
         seen = self._sight(task)
+        is_at_work = seen and seen.is_at_work(self._grace)
+        return bool(seen and is_at_work and all(loop.kind == "for" for _, loop in seen.loops))
+
+    def is_in_a_turn(self, task: Task) -> bool:
+        seen = self._sight(task, is_consumer=True)
         return bool(seen and seen.is_at_work(self._grace))
 
     def _has_waited(self, task: Task, seen: Sighting) -> bool:

@@ -28,19 +28,20 @@ class Strays:
         self._early_processes = cpython.forgotten_subprocesses()
 
     async def wait(self, give_up_at: float) -> None:
-        """A deploy waits for such a task as for a job. The rest may well never end."""
+        """A deploy waits as for a job for a task that will end. The rest may well not."""
         internals, loops = self._internals, self._internals.loops
         while not internals.drain.was_cut:
             tasks = loops.find_offshoots()
             has_processes = bool(cpython.forgotten_subprocesses() - self._early_processes)
             if not (tasks or has_processes or loops.have_work_in_hand()):
                 break
-            is_patient = not internals.drain.is_hurried and any(map(loops.is_at_work, tasks))
-            internals.row[TURN] = is_patient
+            finite = set(filter(loops.is_on_its_way_to_an_end, tasks))
+            internals.row[TURN] = is_patient = bool(finite) and not internals.drain.is_hurried
             if is_patient:
                 give_up_at = monotonic() + internals.settings.grace / 2
             elif monotonic() >= give_up_at:
-                self._given_up = {task: stacks.place(task) for task in tasks}
+                busy = finite.union(filter(loops.is_in_a_turn, tasks))
+                self._given_up = {task: stacks.place(task) for task in busy}
                 what = "subprocesses" if has_processes else "tasks"
                 whose = "requests left running" if tasks or has_processes else "are still at work"
                 internals.ctx.log.warning("no longer waiting for the %s that %s", what, whose)
