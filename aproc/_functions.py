@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 
@@ -23,9 +23,11 @@ def is_async(function: Any) -> bool:
 
 def is_a_generator(function: Any) -> bool:
     """Whether it has a `yield`, so that to call it runs none of it. A decorator may drive one."""
-    flags = getattr(getattr(function, "__code__", None), "co_flags", 0)
-    yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
-    return yields and not flags & inspect.CO_ITERABLE_COROUTINE
+    while type(function) in (partial, MethodType):
+        function = function.func if type(function) is partial else function.__func__
+    flags = function.__code__.co_flags if type(function) is FunctionType else 0
+    yields = flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR)
+    return bool(yields and not flags & inspect.CO_ITERABLE_COROUTINE)
 
 
 def takes(function: Callable[..., Any], count: int) -> bool:
