@@ -458,3 +458,39 @@ def test_a_job_that_yields_is_no_success(lab):
     lab.app("def job():\n    yield")
     result = lab.aproc("once", "app:job")
     assert result.returncode == 2 and "`yield`" in result.stderr
+
+
+SCRIPTS = {
+    "opens its report": 'out = open("report", "w")',
+    "calls itself": 'def work(): open("report", "w")\nwork()',
+    "has nothing to do": 'if not os.path.exists("input"):\n    sys.exit(0)',
+    "is already running": 'raise SystemExit("already running")',
+}
+
+
+@pytest.mark.parametrize("target", ["app:job", "app.py:job"])
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_only_a_run_does_what_a_cron_script_does_at_its_top_level(lab, script, target):
+    (report := lab.dir / "report").write_text("the last run's")
+    lab.app(f"{SCRIPTS[script]}\ndef job(): pass")
+    master = lab.run(target, "--cron", "@yearly")
+    assert master.ask("reload").returncode == 0
+    assert report.read_text() == "the last run's"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("print()\ndef job(: pass", "SyntaxError"),
+        ("print()\nimport absent\nprint()\ndef job(): pass", "absent"),
+        ("import logging\nlogging.getLogger()\nos.environ['UNSET']\nprint()\njob = 1", "UNSET"),
+        ("print()\ndef renamed(): pass", "no attribute 'job'"),
+    ],
+)
+def test_a_broken_cron_script_is_still_refused(lab, source, cause):
+    lab.app("out = open('report', 'w')\ndef job(): out.write('old')")
+    master = lab.run("app:job", "--cron", "@yearly")
+    lab.app(source)
+    assert cause in (refusal := master.ask("reload")).stderr and refusal.returncode == 1
+    assert master.ask("trigger", "job").returncode == 0
+    assert (lab.dir / "report").read_text() == "old"

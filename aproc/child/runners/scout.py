@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from aproc._wire.messages import Errand, Trouble, Unfit
 from aproc.child import cold
 from aproc.child.compat import cpython
-from aproc.child.loading import conditions, entering
+from aproc.child.loading import conditions, entering, preamble
 from aproc.child.loading.conditions import Surroundings
 from aproc.child.loading.project import is_library, is_third_party
 from aproc.child.loading.recorder import Recorder
@@ -29,6 +29,7 @@ class _Files:
     """What the import does with files. One hook, since each slows the whole import down."""
 
     def __init__(self) -> None:
+        self.saw_all = True  # or else a part of the import was not run
         self.made_one = False  # a temporary one
         self.read: list[str] = []  # the project's sources and folders that it opened by itself
         self.on_open: Callable[[str], None] = lambda _: None
@@ -68,11 +69,12 @@ def _scout(plan: Plan, internals: Internals) -> NoReturn:
     files = _Files()
     if errand is Errand.PIN:
         plan.enter()
+        files.saw_all = False
     elif errand is Errand.LEARN or not warmth:
         _learn(plan, internals, files)
     else:
-        _check(plan, internals, warmth)
-    plan.pin(None if errand is Errand.PIN else files.read.copy())
+        _check(plan, internals, warmth, files)
+    plan.pin(files.read.copy() if files.saw_all else None)
     if not cpython.finish_pools(plan.settings.kill_after):
         internals.tell(Trouble("work on a thread, which was cut off after kill_after"))
     internals.ctx.ready()
@@ -81,9 +83,12 @@ def _scout(plan: Plan, internals: Internals) -> NoReturn:
     os._exit(0)
 
 
-def _import_app(plan: Plan) -> None:
+def _import_app(plan: Plan, files: _Files) -> None:
     for kind in plan.python_kinds:
-        plan.load(kind)
+        if kind.batch:
+            files.saw_all = not preamble.run_only_that(plan.settings.job, partial(plan.load, kind))
+        else:
+            plan.load(kind)
     gc.disable()  # or the collection that the import has put off would come now, and for nothing
 
 
@@ -93,10 +98,10 @@ def _learn(plan: Plan, internals: Internals, files: _Files) -> None:
     recorder = Recorder(plan.project, Surroundings.now(), tell)
     files.on_open = recorder.note_file
     with entering.importing(plan, plan.birth, print), recorder.recording():
-        _import_app(plan)
+        _import_app(plan, files)
 
 
-def _check(plan: Plan, internals: Internals, warmth: Warmth) -> None:
+def _check(plan: Plan, internals: Internals, warmth: Warmth, files: _Files) -> None:
     assert plan.birth
     birth, added = plan.birth, list[str]()
 
@@ -119,7 +124,7 @@ def _check(plan: Plan, internals: Internals, warmth: Warmth) -> None:
         if name := _hidden_library(plan, warmth):
             unfit(f"the project has a {name} of its own")
         with cpython.around_each_load(note):
-            _import_app(plan)
+            _import_app(plan, files)
     if name := _hidden_library(plan, warmth):  # again, since the import may have added folders
         unfit(f"the project has a {name} of its own")
     if blocked := conditions.blocked() & warmth.lesson_of.keys():
