@@ -490,6 +490,14 @@ def test_check_does_not_call_fine_what_it_could_not_import(lab):
     assert "is not checked" in lab.aproc("check", "app:worker", "--singleton").stdout
 
 
+def test_check_imports_a_target_that_is_not_preloaded(lab):
+    words = "check", "app:worker", "--preload", "false"
+    project(lab, "import colorsys")
+    assert lab.aproc(*words).stdout.endswith("is fine\n")
+    project(lab, "import absent")
+    assert "absent" in (refusal := lab.aproc(*words)).stderr and refusal.returncode == 1
+
+
 def test_archives_that_are_left_open_are_completed_as_under_python(lab):
     lab.app("""
         import gzip, io, lzma, shelve, zipfile

@@ -129,7 +129,7 @@ class Changeover:
 
 async def try_out(runtime: Runtime, specs: list[Spec]) -> set[str]:
     """Import every target and start nothing. Raises what a start would; names those untried."""
-    generations = [Generation(runtime, spec, 1) for spec in specs]
+    generations = [Generation(runtime, spec, 1, is_on_trial=True) for spec in specs]
     try:
         for generation in generations:
             _sort_of(generation.spec)(generation, Totals())

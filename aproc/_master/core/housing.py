@@ -39,20 +39,30 @@ async def house(generation: "Generation") -> Template:
     if generation.preload == "app":
         return await _preload_app(generation)
     try:
-        if template := await _share_or_learn(generation):
-            return template
+        template = await _share_or_learn(generation)
+        return template or await _without_libraries(generation, _bare_errand(generation))
     except StartError as error:
         settings = generation.settings
         if not (is_stop_first(settings) and _IS_HELD.search(error.message)):
             raise
         text = "%s is not tried before it starts, since its import needs what another process holds"
         log.warning(text, settings.name)
-    generation.preload, generation.is_untried = "none", True
+    generation.is_untried = True
+    return await _without_libraries(generation, Errand.PIN)
+
+
+def _bare_errand(generation: "Generation") -> Errand:
+    """With nothing to preload, the app is imported only if no worker will show its faults."""
+    return Errand.TRY if generation.is_on_trial else Errand.PIN
+
+
+async def _without_libraries(generation: "Generation", errand: Errand) -> Template:
+    generation.preload = "none"
     async with _new_template(generation) as template:
         await template.ask(generation, generation.definition())
         if generation.sources is not None:
             await template.ask(generation, messages.Seal())
-            await _scout(generation, template, Errand.PIN)
+            await _scout(generation, template, errand)
         template.open_to_others()
     return template
 
@@ -96,7 +106,7 @@ def _candidates(generation: "Generation") -> list[Template]:
 async def _move_in(generation: "Generation", template: Template, settles: bool) -> bool:
     """If it `settles`, it does without the template's libraries where those do not fit."""
     errand = Errand.TRY if settles else Errand.CHECK
-    errand = Errand.PIN if generation.preload == "none" else errand
+    errand = _bare_errand(generation) if generation.preload == "none" else errand
     template.users.add(generation)
     fits = False
     try:
