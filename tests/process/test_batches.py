@@ -494,3 +494,10 @@ def test_a_broken_cron_script_is_still_refused(lab, source, cause):
     assert cause in (refusal := master.ask("reload")).stderr and refusal.returncode == 1
     assert master.ask("trigger", "job").returncode == 0
     assert (lab.dir / "report").read_text() == "old"
+
+
+def test_a_bracket_pattern_in_a_command_is_expanded(lab):
+    lab.write("log.5", "")
+    lab.write("aproc.toml", '[workers.tidy]\ncommand = "rm -f log.[5-9]"\ncron = "@yearly"')
+    assert lab.run().ask("trigger", "tidy").returncode == 0
+    assert not (lab.dir / "log.5").exists()
