@@ -501,3 +501,9 @@ def test_a_bracket_pattern_in_a_command_is_expanded(lab):
     lab.write("aproc.toml", '[workers.tidy]\ncommand = "rm -f log.[5-9]"\ncron = "@yearly"')
     assert lab.run().ask("trigger", "tidy").returncode == 0
     assert not (lab.dir / "log.5").exists()
+
+
+def test_a_crash_reaches_the_file_that_a_job_has_made_its_stderr(lab):
+    lab.app("sys.stderr = open('log', 'a')\ndef job(): raise KeyError('lost')")
+    assert lab.aproc("once", "app:job").returncode == 1
+    assert "KeyError: 'lost'" in (lab.dir / "log").read_text()

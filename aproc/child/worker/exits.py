@@ -45,7 +45,8 @@ def take_uncaught_errors() -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if previous is not sys.__excepthook__ or not any(error is each for each in _reported):
+        would_repeat = previous is sys.__excepthook__ and sys.stderr is sys.__stderr__
+        if not (would_repeat and any(error is each for each in _reported)):
             previous(kind, error, trace)
 
     sys.excepthook = hook
