@@ -207,6 +207,33 @@ async def decoding(ctx, broker):
         await broker.deliver(item)
 
 
+async def unpacked(frame):
+    while frame:
+        yield frame.pop()
+
+
+async def from_frames(broker):
+    while broker.is_open:
+        frame = await asyncio.gather(broker.pop(), broker.pop(), broker.pop())
+        async for item in unpacked(frame):
+            yield item
+
+
+async def unpacking(ctx, broker):
+    async for item in from_frames(broker):
+        await broker.deliver(item)
+
+
+async def retrying(ctx, broker):
+    while True:
+        item, tries = await broker.pop(), 0
+        async for _ in ticks():
+            tries = await asyncio.sleep(0.001, tries + 1)
+            if tries == 3:
+                broker.ack(item)
+                break
+
+
 async def stepping(ctx, broker):
     while True:
         await step(broker)
@@ -416,6 +443,7 @@ SHAPES += [remembering, batching, accumulating, pausing_first]
 SHAPES += [reconnecting, twice_generated, endlessly_generated, paging]
 SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
 SHAPES += [breaking_off, breaking_off_in_tasks, until_a_sentinel, resuming, decoding]
+SHAPES += [unpacking, retrying]
 SHAPES += [counted, side_by_side, in_the_background, dispatching, pipeline]
 
 

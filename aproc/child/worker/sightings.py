@@ -232,7 +232,8 @@ def _feeder(step: object, place: Place, project: Project) -> tuple[FrameType, Lo
         turn = turn._replace(endless=bool(endless))
         # The head of this one's loop may never come, or may come midway in the inner's batch.
         inner = _feeder(generator, _place_of(frame), project)
-        if inner and (inner[1].endless or (inner[1].kind == "while" and not endless)):
+        only_passes_on = len(real) == 1 and turn.kind == "async for"
+        if inner and (inner[1].endless or (inner[1].kind == "while" and only_passes_on)):
             frame, turn = inner
         is_left = any(loop.breaks_off for loop in place.loops)
         return frame, turn._replace(endless=turn.endless and not is_left)

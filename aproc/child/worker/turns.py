@@ -326,14 +326,18 @@ def _loop(node: AnyLoop, stance: Stance, function: ast.AsyncFunctionDef, tree: a
 
 
 def _breaks_off(loop: ast.AsyncFor, function: ast.AsyncFunctionDef) -> bool:
-    """A consumer that breaks only to connect again works on each item, and on nothing after."""
+    """Not so a consumer that breaks to connect again: it has no work but on each item."""
     if not _can_leave(loop.body):
         return False
     path = path_to(function, loop)
-    outer = [at for at, node in enumerate(path) if isinstance(node, ast.While)]
-    reconnects = bool(outer) and _ends_the_turn(path[outer[-1] :])
+    outer = max((at for at, node in enumerate(path) if isinstance(node, ast.While)), default=None)
+    if outer is None or _can_leave(loop.body, breaks_count=False):
+        return True
+    turn = parts_of(path[outer])
+    before = [each for each in waits_in(turn) if end_of(each) < end_of(loop.iter)]
+    may_hold_one = not all(each in discarded_in(turn) or is_set_up(each) for each in before)
     works = any(isinstance(getattr(each, "value", None), ast.Await) for each in loop.body)
-    return not (reconnects and works) or _can_leave(loop.body, breaks_count=False)
+    return may_hold_one or not works or not _ends_the_turn(path[outer:])
 
 
 def _can_leave(nodes: Iterable[ast.AST], breaks_count: bool = True) -> bool:
