@@ -234,6 +234,34 @@ async def retrying(ctx, broker):
                 break
 
 
+async def in_fives(items):
+    chunk = []
+    async for item in items:
+        chunk.append(item)
+        if len(chunk) == 5:
+            yield chunk
+            chunk = []
+
+
+async def chunking(ctx, broker):
+    async for chunk in in_fives(broker):
+        await deliver_all(broker, chunk)
+
+
+async def chunking_a_generator(ctx, broker):
+    async for chunk in in_fives(batches(broker)):
+        await deliver_all(broker, chunk)
+
+
+async def accumulating_from_a_generator(ctx, broker):
+    batch = []
+    async for item in batches(broker):
+        batch.append(item)
+        if len(batch) == 5:
+            await deliver_all(broker, batch)
+            batch.clear()
+
+
 async def stepping(ctx, broker):
     while True:
         await step(broker)
@@ -443,7 +471,7 @@ SHAPES += [remembering, batching, accumulating, pausing_first]
 SHAPES += [reconnecting, twice_generated, endlessly_generated, paging]
 SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
 SHAPES += [breaking_off, breaking_off_in_tasks, until_a_sentinel, resuming, decoding]
-SHAPES += [unpacking, retrying]
+SHAPES += [unpacking, retrying, chunking, chunking_a_generator, accumulating_from_a_generator]
 SHAPES += [counted, side_by_side, in_the_background, dispatching, pipeline]
 
 

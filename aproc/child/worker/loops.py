@@ -243,7 +243,9 @@ class Loops:
             return True
         if self._over or stop.is_last_resort or task in self._jobs.tasks():
             return False
-        if sightings.holds_a_batch(frame, stop.loop):
+        if sightings.holds_a_batch(frame, stop.loop) or sightings.feeds_a_batch(
+            frame, self._project
+        ):
             return False
         if sightings.has_unread(frame, stop.loop):
             if monotonic() - self._first_look < self._grace / 2:  # or it cannot keep up

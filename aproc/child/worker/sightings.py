@@ -187,6 +187,15 @@ def holds_a_batch(frame: FrameType, loop: Loop) -> bool:
     return any(_length(_resolve(frame, name)) for name in loop.batches)
 
 
+def feeds_a_batch(frame: FrameType, project: Project) -> bool:
+    """Whether a running generator is being read by a loop that is midway through gathering one."""
+    reader = frame.f_back
+    if not (frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR and reader):
+        return False
+    loops = _place_of(reader).loops if _is_own(reader, project) else []
+    return any(holds_a_batch(reader, loop) for loop in loops) or feeds_a_batch(reader, project)
+
+
 def has_unread(frame: FrameType, loop: Loop) -> bool:
     names = (each for name in loop.sources for each in (name, name[:-1]) if each)
     return any(clients.has_unread(_resolve(frame, name)) for name in names)

@@ -70,6 +70,9 @@ def _local_batches(loop: AnyLoop, function: ast.AsyncFunctionDef) -> Iterator[st
                 each for each in own if isinstance(each, ast.Name) and end_of(each) < end_of(call)
             ]
             is_used = any(uses(each, {name}) for each in _work(function.body))
+            is_used |= any(
+                isinstance(y, ast.Yield) and name in names_in([y], ast.Load) for y in own
+            )
             is_emptied = any(
                 any((name,) in _emptied(inner) for inner in own_nodes(each.body))
                 if isinstance(each, AnyLoop)
