@@ -30,6 +30,9 @@ HOST = """
     def count(values, _):
         return len(values)
 
+    def die():
+        os._exit(1)  # which coverage replaces with a function that cannot be pickled
+
     def add_to(shared):
         shared.append(1)
 
@@ -71,7 +74,7 @@ HOST = """
             template = await pool.call(os.getppid)
             os.rmdir("home")
             os.kill(template, signal.SIGKILL)
-            assert await failure(pool.call(os._exit, 1)) is aproc.WorkerDied
+            assert await failure(pool.call(die)) is aproc.WorkerDied
             assert await failure(pool.call(os.getpid)) is aproc.WorkerDied
 
     if __name__ == "__main__":
