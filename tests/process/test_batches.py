@@ -481,10 +481,11 @@ def test_only_a_run_does_what_a_cron_script_does_at_its_top_level(lab, script, t
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ("print()\ndef job(: pass", "SyntaxError"),
-        ("print()\nimport absent\nprint()\ndef job(): pass", "absent"),
-        ("import logging\nlogging.getLogger()\nos.environ['UNSET']\nprint()\njob = 1", "UNSET"),
-        ("print()\ndef renamed(): pass", "no attribute 'job'"),
+        ("open('log', 'w')\ndef job(: pass", "SyntaxError"),
+        ("import absent\nopen('log', 'w')\ndef job(): pass", "absent"),
+        ("print()\nos.environ['UNSET']\nopen('log', 'w')\ndef job(): pass", "UNSET"),
+        ("open('log', 'w')\ndef renamed(): job()", "no attribute 'job'"),
+        ("print()\ndef job(day): pass", "takes (day)"),
     ],
 )
 def test_a_broken_cron_script_is_still_refused(lab, source, cause):
@@ -494,6 +495,15 @@ def test_a_broken_cron_script_is_still_refused(lab, source, cause):
     assert cause in (refusal := master.ask("reload")).stderr and refusal.returncode == 1
     assert master.ask("trigger", "job").returncode == 0
     assert (lab.dir / "report").read_text() == "old"
+
+
+def test_a_cron_script_beside_a_service_runs_its_top_level_once(lab):
+    lab.app("import csv", "site_app.py")
+    lab.app("open('report', 'w')\nnote('top')\nos.environ['SET'] = '1'\ndef job(): pass")
+    groups = '[workers.site]\nrun = "site_app:idle"\ncount = 1\n[workers.job]\nrun = "app:job"'
+    lab.write("aproc.toml", f'{groups}\ncron = "@yearly"')
+    assert lab.run().ask("trigger", "job").returncode == 0
+    assert len(lab.notes("top")) == 1
 
 
 def test_a_bracket_pattern_in_a_command_is_expanded(lab):

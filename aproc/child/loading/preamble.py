@@ -1,15 +1,15 @@
 """Trying a cron job's module without doing any of the job.
 
-A script often acts as it is imported: it opens its report for writing, takes a lock, or exits if
-there is nothing to do. Under cron that happens only in a run. So a scout runs the module as far as
-its last import, and from there only until the first statement that calls something.
+A script may act as it is imported: it opens its report for writing, takes a lock, or exits if there
+is nothing to do. Under cron that happens only in a run. So a scout stops at the first statement
+whose source shows such an act, unless an import follows it.
 """
 
 import ast
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
@@ -19,7 +19,14 @@ from aproc.child.loading import importing
 from aproc.child.loading.project import names_a_file
 from aproc.errors import AprocError
 
-_CHANGES_NOTHING = re.compile(r"(.*\.)?(get_?[lL]ogger|getenv|environ\.get|Path|int|float|str)")
+_ACTS = re.compile(
+    "_?exit|quit|SystemExit|flock|lockf|acquire|.*Writer|write_(text|bytes)|to_(csv|excel|sql)"
+    "|doRollover|unlink|rmtree|truncate|(os|shutil)[.](remove|rename|replace|move|system)"
+    "|asyncio[.]run"
+)
+_EMPTIES = re.compile(r"[wx][bt+]*([:|]\w*)?")  # a file's mode
+_DYNAMIC = ("*", "__getattr__", "globals", "locals", "vars", "setattr", "exec")
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
 _END = "__aproc_enough__"
 
 
@@ -27,8 +34,8 @@ class _Enough(BaseException):
     """Ends the import, through any package that was in the middle of asking for the module."""
 
 
-def run_only_that(target: str, load: Callable[[], object]) -> bool:
-    """In a scout, which does not live on. False if that is the whole module."""
+def run_short_of_acts(target: str, load: Callable[[], object]) -> bool:
+    """In a scout, which does not live on. False if the whole module was run."""
     source, attribute, _ = Target.of(target)
     file = os.path.realpath(importing.locate(source)[0]) if names_a_file(source) else None
     get_code = SourceFileLoader.get_code
@@ -38,7 +45,7 @@ def run_only_that(target: str, load: Callable[[], object]) -> bool:
         if (os.path.realpath(loader.path) != file) if file else (name != source):
             return whole
         tree = ast.parse(loader.get_data(loader.path))
-        if (length := _length(tree.body)) == len(tree.body):
+        if (length := _length(tree.body, attribute)) == len(tree.body):
             return whole
         if not _may_define(tree, wanted := attribute.partition(".")[0]):
             raise AprocError(f"{loader.path} has no attribute {wanted!r}")
@@ -61,27 +68,45 @@ def _end(module: ModuleType) -> NoReturn:
     raise _Enough(module)
 
 
-def _length(body: list[ast.stmt]) -> int:
-    imports = [at for at, each in enumerate(body) if isinstance(each, ast.Import | ast.ImportFrom)]
+def _length(body: list[ast.stmt], job: str) -> int:
+    functions = {each.name: each for each in body if isinstance(each, _Function)}
+    imports = [at for at, each in enumerate(body) if _bears_on_imports(each)]
     rest = range(max(imports, default=-1) + 1, len(body))
-    return next((at for at in rest if _may_act(body[at])), len(body))
+    return next((at for at in rest if _acts(body[at], job, functions)), len(body))
 
 
-def _may_act(node: ast.AST) -> bool:
+def _bears_on_imports(statement: ast.stmt) -> bool:
+    """A folder that it adds must be pinned."""
+    is_on_the_path = isinstance(statement, ast.Expr) and "sys.path." in ast.unparse(statement)
+    return is_on_the_path or isinstance(statement, ast.Import | ast.ImportFrom)
+
+
+def _acts(node: ast.AST, job: str, functions: dict[str, Any]) -> bool:
+    """It follows each of the module's `functions` once, and takes that out."""
+    parts: Iterable[ast.AST] = ast.iter_child_nodes(node)
     match node:
-        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef() | ast.Lambda():
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
             return False
         case ast.If(test=test) if ast.unparse(test) == "__name__ == '__main__'":
-            return any(map(_may_act, node.orelse))
-        case ast.Raise():  # any other error is what a scout is there to find
-            return "SystemExit" in ast.unparse(node)
-        case ast.Call(func=func) if not _CHANGES_NOTHING.fullmatch(ast.unparse(func)):
+            parts = node.orelse
+        case ast.Raise(exc=ast.Name(id="SystemExit")):
             return True
-    return any(map(_may_act, ast.iter_child_nodes(node)))
+        case ast.Call():
+            name, modes = ast.unparse(node.func), [*node.args, *(k.value for k in node.keywords)]
+            if name == job or any(map(_ACTS.fullmatch, (name, name.rpartition(".")[2]))):
+                return True
+            if any(_EMPTIES.fullmatch(str(getattr(each, "value", ""))) for each in modes):
+                return True
+            parts = [*parts, *getattr(functions.pop(name, None), "body", ())]
+    return any(_acts(part, job, functions) for part in parts)
 
 
 def _may_define(tree: ast.AST, name: str) -> bool:
-    """In doubt it does: by a `*`, a `__getattr__` or `globals()`."""
-    fields = ("id", "name", "asname")
-    names = {getattr(node, field, None) for node in ast.walk(tree) for field in fields}
-    return not names.isdisjoint((name, "*", "__getattr__", "globals"))
+    """In doubt it does. Importing a package's module also gives the package that name."""
+    bound = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and (type(node.ctx) is ast.Store or node.id in _DYNAMIC):
+            bound.add(node.id)
+        for field in ("name", "asname", "module"):
+            bound.update(str(getattr(node, field, "")).split("."))
+    return not bound.isdisjoint((name, *_DYNAMIC))

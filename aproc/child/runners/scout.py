@@ -86,7 +86,9 @@ def _scout(plan: Plan, internals: Internals) -> NoReturn:
 def _import_app(plan: Plan, files: _Files) -> None:
     for kind in plan.python_kinds:
         if kind.batch:
-            files.saw_all = not preamble.run_only_that(plan.settings.job, partial(plan.load, kind))
+            files.saw_all = not preamble.run_short_of_acts(
+                plan.settings.job, partial(plan.load, kind)
+            )
         else:
             plan.load(kind)
     gc.disable()  # or the collection that the import has put off would come now, and for nothing
@@ -129,7 +131,9 @@ def _check(plan: Plan, internals: Internals, warmth: Warmth, files: _Files) -> N
         unfit(f"the project has a {name} of its own")
     if blocked := conditions.blocked() & warmth.lesson_of.keys():
         unfit(f"the app blocks the import of {min(blocked)}")
-    if unused := gate and gate.unused():
+    if not files.saw_all:  # a run that found it unfit would do again all that it had done
+        internals.tell(Unfit("only a run imports all of it"))
+    elif unused := gate and gate.unused():
         internals.tell(Unfit(f"the app does not import {min(unused)}"))
     elif added and birth.fork.errand is Errand.CHECK:
         internals.tell(Unfit(f"the app imports {added[0]} as well"))
