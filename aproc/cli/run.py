@@ -35,7 +35,7 @@ _SYSTEMD = (
 
 def run_command(words: list[str], given: Given) -> int:
     if token := os.environ.pop(TRIAL, None):
-        _check(sources.load(words, given, current_directory()))
+        _check(sources.load(words, given, current_directory()), imports_all=False)
         print(token)
         return 0
     here = current_directory()
@@ -176,7 +176,7 @@ def check_command(words: list[str], given: Given) -> int:
             raise SettingsError(
                 f"{group.name} has nothing to serve on; give bind a port, or systemd"
             )
-    untried = _check(loaded)
+    untried = _check(loaded, imports_all=True)
     for group in loaded.groups:
         what = group.run or (group.command or [""])[0]
         verdict = "is there, but its script is not checked" if what == "/bin/sh" else "is fine"
@@ -186,7 +186,7 @@ def check_command(words: list[str], given: Given) -> int:
     return 0
 
 
-def _check(loaded: sources.Config) -> set[str]:
+def _check(loaded: sources.Config, imports_all: bool) -> set[str]:
     import asyncio
 
     from aproc._master.core import changeover
@@ -205,7 +205,7 @@ def _check(loaded: sources.Config) -> set[str]:
             for spec in specs:
                 if spec.settings.lock:
                     await open_guard(tree.runtime, spec)
-            return await tree.operate(changeover.try_out(tree.runtime, specs))
+            return await tree.operate(changeover.try_out(tree.runtime, specs, imports_all))
         finally:
             await tree.stop()
             await tree.runtime.output.flush()

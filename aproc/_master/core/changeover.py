@@ -127,9 +127,9 @@ class Changeover:
                 await old.start()
 
 
-async def try_out(runtime: Runtime, specs: list[Spec]) -> set[str]:
-    """Import every target and start nothing. Raises what a start would; names those untried."""
-    generations = [Generation(runtime, spec, 1, is_on_trial=True) for spec in specs]
+async def try_out(runtime: Runtime, specs: list[Spec], imports_all: bool) -> set[str]:
+    """Load every group and start nothing. Raises what a start would; names those untried."""
+    generations = [Generation(runtime, spec, 1, imports_all) for spec in specs]
     try:
         for generation in generations:
             _sort_of(generation.spec)(generation, Totals())

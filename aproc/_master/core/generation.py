@@ -26,7 +26,7 @@ class Generation:
     """What one start or reload made of a group. Call `retire` when no more workers are wanted."""
 
     def __init__(
-        self, runtime: Runtime, spec: Spec, number: int, is_on_trial: bool = False
+        self, runtime: Runtime, spec: Spec, number: int, must_import: bool = False
     ) -> None:
         self.runtime = runtime
         self.spec = spec
@@ -41,7 +41,7 @@ class Generation:
         self.module = Target.of(spec.settings.run or spec.settings.backlog_probe or "").source
         self.preload = _preload_of(spec)
         self.cold = False  # its workers do without the template's libraries
-        self.is_on_trial = is_on_trial  # it is only loaded, and will have no worker
+        self.must_import = must_import  # as it loads, even with nothing to preload
         self.is_untried = False  # its import needs what another process holds
         self.keeps_libraries = False  # a worker has failed on the versions that are on disk now
         self.sources: int | None = None  # the file of its pinned sources

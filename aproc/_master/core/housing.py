@@ -52,8 +52,7 @@ async def house(generation: "Generation") -> Template:
 
 
 def _bare_errand(generation: "Generation") -> Errand:
-    """With nothing to preload, the app is imported only if no worker will show its faults."""
-    return Errand.TRY if generation.is_on_trial else Errand.PIN
+    return Errand.TRY if generation.must_import else Errand.PIN
 
 
 async def _without_libraries(generation: "Generation", errand: Errand) -> Template:
