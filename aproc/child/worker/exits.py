@@ -87,7 +87,7 @@ def _is_for_writing(item: object) -> bool:
     """Every stream has a `write`. To close one that a daemon thread is reading would hang."""
     with suppress(Exception):
         if isinstance(item, io.IOBase):
-            return item.writable() and not isinstance(item, io.BufferedRWPair)
+            return not item.readable() or (item.writable() and type(item) is not io.BufferedRWPair)
         return True
     return False
 
