@@ -45,11 +45,17 @@ def take_uncaught_errors() -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        would_repeat = previous is sys.__excepthook__ and sys.stderr is sys.__stderr__
+        would_repeat = previous is sys.__excepthook__ and _is_the_log(sys.stderr)
         if not (would_repeat and any(error is each for each in _reported)):
             previous(kind, error, trace)
 
     sys.excepthook = hook
+
+
+def _is_the_log(stream: Any) -> bool:
+    with suppress(Exception):
+        return bool(stream.fileno() == 2)
+    return False
 
 
 def announce_uncaught(error: BaseException) -> None:
