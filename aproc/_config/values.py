@@ -206,7 +206,8 @@ def command(value: Any) -> list[str]:
         if re.search(r"[&|;<>\n]", bare) or re.match(r"\w+=", value):
             return ["/bin/sh", "-c", value]
         # One program, which can take the shell's place.
-        if re.search("[$`]", quoted + bare) or re.search(r"[*?]|\[[\w!^-]+\]|(^|\s)[~#]", bare):
+        has_a_set = re.search(r"\[(?!::)[^\s[]+\]", bare) and "(" not in bare  # `[::]` is a host
+        if has_a_set or re.search("[$`]", quoted + bare) or re.search(r"[*?]|(^|\s)[~#]", bare):
             return ["/bin/sh", "-c", value if words[0] == "exec" else f"exec {value}"]
     if not isinstance(words, list | tuple) or not words or not words[0]:
         raise ValueError("must be a program and its arguments")
