@@ -254,3 +254,19 @@ async def test_a_group_comes_back_with_the_count_that_it_was_scaled_to():
         await group.stop()
         await group.start()
         assert len(group.status().workers) == 2
+
+
+async def test_a_reload_that_fails_after_its_caller_has_left_is_no_error_of_the_loop(lab):
+    errors = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
+    path = lab.app("")
+    async with aproc.Supervisor() as supervisor:
+        group = await supervisor.start(f"{path}:idle", count=1)
+        lab.app("note('importing')\nwhile not flag('go'): time.sleep(0.01)\nraise KeyError")
+        caller = asyncio.ensure_future(group.reload())
+        await eventually(lambda: lab.notes("importing"))
+        caller.cancel()
+        await asyncio.wait([caller])
+        lab.flag("go")
+        await eventually(lambda: supervisor.status().state == "running")
+    assert not errors

@@ -10,6 +10,7 @@ from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Legacy, Totals, Wanted, report_exit, worker_status
 from aproc._master.core.life import Change
 from aproc._master.core.runtime import log
+from aproc._master.core.tasks import shielded
 from aproc._master.core.verdicts import Exit
 from aproc._master.guards.guard import Guard, open_guard
 from aproc._master.process.worker import Post, Worker
@@ -143,7 +144,7 @@ class Cron(Batch):
         outcomes: list[Run | AprocError] = []
         work = self._run(None, self._guard, outcomes.append)
         self._running = self.runtime.launch(work, through_stop=True)
-        await asyncio.shield(self._running)
+        await shielded(self._running)
         if isinstance(run := next(iter(outcomes), AprocError(f"{self.name} did not start")), Run):
             if not run.exit.failed:
                 return f"finished in {seconds(run.took)}"

@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 async def together(work: Iterable[Coroutine[Any, Any, object]]) -> None:
@@ -15,6 +17,25 @@ async def together(work: Iterable[Coroutine[Any, Any, object]]) -> None:
                 group.create_task(each)
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
+
+
+def shielded(work: asyncio.Future[T]) -> asyncio.Future[T]:
+    """From 3.14 `asyncio.shield` reports to the loop an error that its caller did not stay for."""
+    if work.done():
+        return work
+    outcome: asyncio.Future[T] = work.get_loop().create_future()
+
+    def pass_on(_: object) -> None:
+        error = None if work.cancelled() else work.exception()
+        if work.cancelled() or outcome.done():
+            outcome.cancel()
+        elif error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(work.result())
+
+    work.add_done_callback(pass_on)
+    return outcome
 
 
 async def wait_briefly(event: asyncio.Event, until: float) -> None:

@@ -22,6 +22,7 @@ from aproc._master.core.generation import Generation
 from aproc._master.core.group import BaseGroup, Totals, Wanted
 from aproc._master.core.runtime import Options, Runtime, Spec, log
 from aproc._master.core.service import Service
+from aproc._master.core.tasks import shielded
 from aproc._master.io.output import SinkHandler
 from aproc._wire.kinds import RELEASE
 from aproc._wire.messages import Exited
@@ -128,7 +129,7 @@ class Tree:
         if only not in self._waiting_reloads:
             task = self._waiting_reloads[only] = self._begin(carry_out())
             task.add_done_callback(lambda _: task.cancelled() or task.exception())
-        await self.operate(asyncio.shield(self._waiting_reloads[only]))
+        await self.operate(shielded(self._waiting_reloads[only]))
 
     async def _reload(self, specs: list[Spec], complete: bool) -> None:
         log.info("reloading")

@@ -13,6 +13,7 @@ from aproc._config.settings import GroupSettings
 from aproc._host.claim import pack_args
 from aproc._master.core.group import BaseGroup, Wanted
 from aproc._master.core.runtime import Options, Spec
+from aproc._master.core.tasks import shielded
 from aproc._master.core.tree import Tree
 from aproc._wire.messages import MAIN_ALIAS, Caller
 from aproc.errors import AprocError, SettingsError
@@ -75,7 +76,7 @@ class Group:
 
     async def stop(self) -> None:
         """Drain this group alone."""
-        await asyncio.shield(self._tree.remove(self._group))
+        await shielded(self._tree.remove(self._group))
 
     async def wait(self) -> None:
         """Return when every worker is done or the group is stopped; raise if it has failed."""

@@ -10,6 +10,7 @@ from time import monotonic
 
 from aproc._master.core import succession
 from aproc._master.core.runtime import Spec, log
+from aproc._master.core.tasks import shielded
 from aproc._master.core.tree import Tree
 from aproc._master.front.launch import Launch
 from aproc._master.front.successor import is_upgraded, try_successor
@@ -55,7 +56,7 @@ class Restarts:
         """Requests that overlap share one restart."""
         if not self._task or self._task.done():
             self._task = self._runtime.track(self._runtime.loop.create_task(self._prepare(why)))
-        await self._tree.operate(asyncio.shield(self._task))
+        await self._tree.operate(shielded(self._task))
 
     async def _prepare(self, why: str) -> None:
         await self._vet()

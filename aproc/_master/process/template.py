@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import aproc
 from aproc._host import system
 from aproc._master.core.life import Notice
+from aproc._master.core.tasks import shielded
 from aproc._master.core.verdicts import describe_code
 from aproc._master.process.link import ExitWatch, Link
 from aproc._text import seconds
@@ -88,7 +89,7 @@ class Template:
         limit = f"its import took over {seconds(settings.start_timeout)} (start_timeout)"
         timer = self._runtime.deadline(settings.start_timeout, lambda: self._give_up(limit))
         try:
-            answer = await asyncio.shield(self._request(message))
+            answer = await shielded(self._request(message))
         finally:
             timer.cancel()
         if isinstance(first := self._set_up.result(), Failed):
