@@ -101,11 +101,22 @@ def get(port, path="/", timeout=20):
         connection.close()
 
 
+def _claim_ports():
+    """A hundred for this process alone, whatever other test runs the machine has."""
+    claim = socket.socket(type=socket.SOCK_DGRAM)
+    for first in range(14000, 32000, 100):
+        with suppress(OSError):
+            claim.bind(("127.0.0.1", first))
+            claim.detach()  # it is held until the process ends
+            return range(first, first + 100)
+
+
+_PORTS = _claim_ports()
+
+
 def fixed_port():
     """A free port below those that the kernel hands out, so that it stays free while unbound."""
-    for port in itertools.count(
-        12000 + 100 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
-    ):
+    for port in _PORTS:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 
