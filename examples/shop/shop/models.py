@@ -8,3 +8,4 @@ class Order(models.Model):
     email = models.EmailField()
     placed = models.DateTimeField(auto_now_add=True)
     total = models.PositiveIntegerField(null=True)  # once it is billed
+    has_receipt = models.BooleanField(default=False)

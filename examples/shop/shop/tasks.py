@@ -13,5 +13,8 @@ app = Celery("shop")
 
 @app.task
 def send_receipt(order_id):
+    # As a Celery worker shuts down, it may put back a task that it has just begun.
+    if not Order.objects.filter(id=order_id, has_receipt=False).update(has_receipt=True):
+        return
     order = Order.objects.get(id=order_id)
     send_mail(f"Receipt {order.id}", f"One {order.item}: {order.total}", None, [order.email])

@@ -20,6 +20,7 @@ class Migration(migrations.Migration):
                 ("email", models.EmailField(max_length=254)),
                 ("placed", models.DateTimeField(auto_now_add=True)),
                 ("total", models.PositiveIntegerField(null=True)),
+                ("has_receipt", models.BooleanField(default=False)),
             ],
         ),
     )
