@@ -191,4 +191,16 @@ CASES = {
         expect=[True, True],
         left="requests httpx",
     ),
+    "certifi, patched": Case(
+        "certifi urllib3 requests",
+        """
+        import certifi
+        certifi.where = lambda: os.path.abspath("company.pem")
+        import requests
+        def same(): return os.path.basename(requests.adapters.DEFAULT_CA_BUNDLE_PATH)
+        """,
+        expect="company.pem",
+        left="requests",
+        files={"company.pem": ""},
+    ),
 }

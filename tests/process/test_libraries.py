@@ -327,6 +327,52 @@ def test_what_is_imported_after_a_patch_sees_the_patch(lab):
     assert [(each.value, each.shared) for each in reports] == [("patched", ["early"])] * 5
 
 
+PATCHES = {
+    "a function": ("import base; base.where = lambda: 1", "from base import where"),
+    "a new name": ("import base; base.new = lambda: 1", "import base; where = getattr(base, 'new', int)"),
+    "in a function": (
+        "def patch():\n    from base import part\n    setattr(part, 'where', lambda: 1)\npatch()",
+        "from base.part import where",
+    ),
+    "by the library": ("import base; base.choose(lambda: 1)", "from base import *"),
+    "of the standard library": ("import shutil; shutil.which = lambda: 1", "import shutil; where = lambda f=shutil.which: int(f.__name__ != 'which')"),
+    "one that is undone": ("import base; base.where = lambda: 2", "import base; base.where = lambda: 1; where = lambda: base.where()"),
+    "a whole module": (
+        "sys.modules['absent'] = type(sys)('absent'); sys.modules['absent'].where = lambda: 1",
+        "try: from absent import where\nexcept ImportError: where = int",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", PATCHES)
+@pytest.mark.parametrize("is_deployed", [False, True], ids=["at the start", "in a reload"])
+def test_a_library_that_uses_what_the_app_has_patched_is_left_alone(lab, case, is_deployed):
+    patch, use = PATCHES[case]
+    chooser = "where = int\ndef choose(given):\n    global where\n    where = given"
+    lab.library("base/__init__.py", f"{WITNESS}from base import part\n{chooser}")
+    lab.library("base/part.py", "where = int")
+    lab.library("lib.py", f"{use}\n{WITNESS}")
+    lab.library("beside.py", f"{WITNESS}from base import choose")
+    source = "import base\n{}\nimport lib, beside\n{}\nvalue = lambda: lib.where()"
+    project(lab, source.format(*(("", patch) if is_deployed else (patch, ""))))
+    master = lab.run("app:worker", "-n", 1)
+    assert ("lib" in lab.noted("report")[0].shared) == is_deployed
+    project(lab, source.format(patch, ""))
+    assert master.ask("reload").returncode == 0
+    templates = master.templates()
+    assert master.ask("reload").returncode == 0 and master.templates() == templates
+    found = [(each.value, each.shared) for each in lab.noted("report", 3)[is_deployed:]]
+    assert found == [(1, ["base", "beside"])] * len(found) and under_python(lab) == 1
+
+
+def test_a_name_that_a_library_makes_on_first_use_is_no_patch(lab):
+    lab.library("lazy.py", "def __getattr__(name): return globals().setdefault(name, None)")
+    lab.library("lib.py", f"{WITNESS}from lazy import Model")
+    project(lab, "from lazy import Model; import lib; value = int")
+    lab.run("app:worker", "-n", 1)
+    assert lab.noted("report")[0].shared == ["lib"]
+
+
 def test_a_variable_that_differs_by_worker_reaches_the_library(lab):
     lab.library("lib.py", "device = os.environ['DEVICE']")
     project(lab, """

@@ -24,7 +24,7 @@ from typing import Any
 from aproc._wire import pinned
 from aproc._wire.messages import Done, Imported, Importing
 from aproc.child.compat import cpython
-from aproc.child.loading import conditions, heap, personal
+from aproc.child.loading import conditions, heap, patches, personal
 from aproc.child.loading.conditions import Surroundings
 from aproc.child.loading.leftovers import Leftovers
 from aproc.child.loading.project import Project, is_third_party
@@ -69,6 +69,7 @@ class Follower:
             return
         conditions.impose(report.conditions)
         lesson = Lesson(report.module, Surroundings.now(), report.direct)
+        lesson.patches = tuple(report.patches)
         warmth.add(lesson)
         self._open.append(lesson)
         with self._taking(lesson):
@@ -119,6 +120,7 @@ class Follower:
         try:
             with (
                 self._watch.watching(),
+                patches.trapped(lesson.patches, self._refuse),
                 cpython.around_each_load(self._load),
                 cpython.replaced(warnings, "showwarning", lambda _: keep),
                 cpython.replaced(sys, "unraisablehook", lambda hook: partial(unless_ours, hook)),
@@ -146,16 +148,17 @@ class Follower:
             del lesson.warnings[warned:]
             self._tidy_up()
         if lesson.module not in sys.modules:
-            self._keep_effects()
+            self._keep_effects(lesson)
         for spec in self._loaded:
             self._warmth.lesson_of.setdefault(spec.name, lesson)
         return module in sys.modules
 
-    def _keep_effects(self) -> None:
+    def _keep_effects(self, lesson: Lesson) -> None:
         """A worker runs what has failed here, and must then meet the effects of what has not."""
         kept = [each for each in self._effects if each[0].module in sys.modules]
         for own, importers in kept:
             if not any(other.module in importers for other, _ in kept):
+                own.patches = lesson.patches
                 self._warmth.add(own)
 
     def _refuse(self, why: str) -> None:

@@ -1,11 +1,9 @@
 """The scout's notes: each library that the app imports, in order, and under what conditions."""
 
-import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from threading import get_ident
-from types import FrameType
 from typing import Any
 
 from aproc._wire.channel import Message
@@ -13,13 +11,13 @@ from aproc._wire.messages import Imported, Importing
 from aproc.child.compat import cpython
 from aproc.child.loading import conditions
 from aproc.child.loading.conditions import Surroundings
+from aproc.child.loading.patches import Patches, is_direct
 from aproc.child.loading.project import Project
-from aproc.child.worker.stacks import is_machinery
 
 _NOT_INPUT = ("/proc/", "/sys/", "/dev/")
 
 
-def _patches() -> tuple[object, set[str], object]:
+def _foundations() -> tuple[object, set[str], object]:
     return conditions.patches(), conditions.hooks(), conditions.blocked()
 
 
@@ -35,11 +33,14 @@ class Recorder:
         self._thread = get_ident()
         self._open: Imported | None = None  # of the library import that is running now
         self._gauge = conditions.Gauge()
-        self._patches = _patches()
-        self._patched = False
+        self._patches = Patches(project)
+        self._foundations = _foundations()
+        self._is_shaken = False
 
-    def recording(self) -> AbstractContextManager[None]:
-        return cpython.around_each_load(self._load)
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with cpython.around_each_load(self._load), self._patches.watching():
+            yield
 
     def note_file(self, path: str) -> None:
         if self._open:
@@ -70,21 +71,15 @@ class Recorder:
             self._open = outer
 
     def _load_outermost(self, spec: ModuleSpec, load: Callable[[ModuleSpec], Any]) -> Any:
-        # The template cannot repeat a patch, so what comes after one is for each worker to import.
-        self._patched |= (before := _patches()) != self._patches
-        under = None if self._patched else Surroundings.now().against(self._base)
-        self._tell(Importing(spec.name, under, self._is_direct()))
+        # Any library may rest on these, so all that comes after a change is for each worker.
+        self._is_shaken |= (before := _foundations()) != self._foundations
+        under = None if self._is_shaken else Surroundings.now().against(self._base)
+        patches = sorted(self._patches.found)
+        self._tell(Importing(spec.name, under, is_direct(self._project), patches))
         self._open = report = Imported([], [], [], [], [])
         try:
             return load(spec)
         finally:
-            self._patches = _patches()  # a library's own patches, it can
-            report.hooks.extend(self._patches[1] - before[1])
+            self._foundations = _foundations()  # a library's own changes, the template repeats
+            report.hooks.extend(self._foundations[1] - before[1])
             self._tell(report)
-
-    def _is_direct(self) -> bool:
-        frame: FrameType | None = sys._getframe()
-        while frame and is_machinery(frame):
-            frame = frame.f_back
-        module = frame.f_globals.get("__name__", "") if frame else ""
-        return bool(frame and self._project.has_frame(frame.f_code.co_filename, module))

@@ -65,6 +65,7 @@ class Lesson:
         self.before, self.after = before, after or before
         self.direct = direct  # the project's own code asked for it
         self.place = 0
+        self.patches: tuple[str, ...] = ()  # the app's so far; the template holds no user of one
         self.loggers: list[LoggerState] = []
         self.handlers: list[Any] = []  # hidden from `logging` until its turn, so none is closed
         self.warnings: list[tuple[Any, Any, str, int]] = []
@@ -133,7 +134,8 @@ class Warmth:
         return None if any(map(is_ours, changed)) else next(filter(is_installed, changed), None)
 
     def summary(self) -> str:
-        kept = [(each.module, each.before) for each in self.lessons if is_third_party(each.module)]
+        theirs = (each for each in self.lessons if is_third_party(each.module))
+        kept = [(each.module, each.before, each.patches) for each in theirs]
         text = os.fsencode(repr(kept))
         # Not hashlib, which would set OpenSSL up before the app has had its say.
         return f"{len(text)}-{zlib.crc32(text)}-{zlib.adler32(text)}"
@@ -152,6 +154,7 @@ class Gate:
         self._patches = conditions.patches()
         self._hooks = conditions.hooks() | warmth.hooks
         self._open = False
+        self.find_patches: Callable[[], set[str]] = set  # a scout looks, for all of its workers
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
@@ -180,6 +183,10 @@ class Gate:
         lesson = self._warmth.lesson_of.get(module)
         if lesson and lesson.place not in self._checked:
             self._checked.add(lesson.place)
+            is_its_turn = lesson.direct or lesson.place >= self._replayed
+            if is_its_turn and (new := self.find_patches().difference(lesson.patches)):
+                name = min(new).replace(":", ".").lstrip(".")
+                self._unfit(f"{name} was replaced before {lesson.module} was imported")
             self._catch_up(lesson.place, Surroundings.now())
             self._require(lesson, Surroundings.now())
             if conditions.patches() != self._patches:

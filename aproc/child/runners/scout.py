@@ -17,6 +17,7 @@ from aproc.child import cold
 from aproc.child.compat import cpython
 from aproc.child.loading import conditions, entering, preamble
 from aproc.child.loading.conditions import Surroundings
+from aproc.child.loading.patches import Patches
 from aproc.child.loading.project import is_library, is_third_party
 from aproc.child.loading.recorder import Recorder
 from aproc.child.loading.warmth import Warmth
@@ -125,7 +126,10 @@ def _check(plan: Plan, internals: Internals, warmth: Warmth, files: _Files) -> N
     with entering.importing(plan, birth, unfit) as gate:
         if name := _hidden_library(plan, warmth):
             unfit(f"the project has a {name} of its own")
-        with cpython.around_each_load(note):
+        patches = Patches(plan.project)
+        if gate:
+            gate.find_patches = patches.look
+        with cpython.around_each_load(note), patches.watching():
             _import_app(plan, files)
     if name := _hidden_library(plan, warmth):  # again, since the import may have added folders
         unfit(f"the project has a {name} of its own")
