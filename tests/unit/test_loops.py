@@ -262,6 +262,88 @@ async def accumulating_from_a_generator(ctx, broker):
             batch.clear()
 
 
+async def five_at_a_time(broker):
+    while True:
+        chunk = []
+        while len(chunk) < 5:
+            chunk.append(await broker.pop())
+        yield chunk
+
+
+async def swapping(broker):
+    chunk = []
+    async for item in broker:
+        chunk.append(item)
+        if len(chunk) == 5:
+            full, chunk = chunk, []
+            yield full
+
+
+class Chunker:
+    async def chunks(self, broker):
+        self.pending = []
+        async for item in broker:
+            self.pending.append(item)
+            if len(self.pending) == 5:
+                yield self.pending
+                self.pending = []
+
+
+async def chunking_in_an_inner_loop(ctx, broker):
+    async for chunk in five_at_a_time(broker):
+        await deliver_all(broker, chunk)
+
+
+async def chunking_by_a_swap(ctx, broker):
+    async for chunk in swapping(broker):
+        try:
+            await deliver_all(broker, chunk)
+        finally:
+            chunk.clear()  # another function's variable of the same name
+
+
+async def chunking_in_an_object(ctx, broker):
+    async for chunk in Chunker().chunks(broker):
+        await deliver_all(broker, chunk)
+
+
+async def with_averages(broker):
+    window = []
+    while True:
+        if (item := await broker.pop()) < 0:
+            window.clear()
+        window.append(item)
+        yield item, sum(window) / len(window)
+
+
+async def rolling(ctx, broker):
+    async for item, _ in with_averages(broker):
+        await broker.deliver(item)
+
+
+async def keeping_a_history(ctx, broker):
+    history = []
+    async for item in batches(broker):
+        if item < 0:
+            history.clear()
+        history.append(item)
+        await asyncio.sleep(0, (item, history))
+        await broker.deliver(item)
+
+
+async def flushing_when_cancelled(ctx, broker):
+    unsent = []
+    try:
+        async for item in batches(broker):
+            unsent.append(item)
+            if len(unsent) == 1_000_000:
+                await deliver_all(broker, unsent)
+                unsent.clear()
+    except asyncio.CancelledError:
+        await deliver_all(broker, unsent)
+        raise
+
+
 async def stepping(ctx, broker):
     while True:
         await step(broker)
@@ -472,6 +554,8 @@ SHAPES += [reconnecting, twice_generated, endlessly_generated, paging]
 SHAPES += [simple, conditional, iterating, generated, stepping, swallowing, committing]
 SHAPES += [breaking_off, breaking_off_in_tasks, until_a_sentinel, resuming, decoding]
 SHAPES += [unpacking, retrying, chunking, chunking_a_generator, accumulating_from_a_generator]
+SHAPES += [chunking_in_an_inner_loop, chunking_by_a_swap, chunking_in_an_object, rolling]
+SHAPES += [keeping_a_history, flushing_when_cancelled]
 SHAPES += [counted, side_by_side, in_the_background, dispatching, pipeline]
 
 

@@ -21,6 +21,7 @@ from aproc.child.worker.syntax import (
     names_in,
     own_nodes,
     parts_of,
+    path_to,
     uses,
     waits_in,
 )
@@ -48,7 +49,7 @@ def _source(wait: ast.AST, body: Sequence[ast.AST]) -> Name:
 
 def batches(loop: AnyLoop, function: ast.AsyncFunctionDef, tree: ast.AST) -> dict[Name, bool]:
     """The lists that it works off now and then, each with whether it also fills that itself."""
-    found: dict[Name, bool] = {(name,): True for name in _local_batches(loop, function)}
+    found: dict[Name, bool] = {}
     steps = [(function, parts_of(loop), ())]
     steps += [(f, f.body, owner) for f, owner in _callees(calls_in(parts_of(loop)), tree)]  # type: ignore[misc]
     fills = {_renamed(name, by) for _, body, by in steps for name in _filled(own_nodes(body))}
@@ -57,7 +58,9 @@ def batches(loop: AnyLoop, function: ast.AsyncFunctionDef, tree: ast.AST) -> dic
             if name[-1] in _ever_filled(tree):
                 found[name := _renamed(name, owner)] = name in fills
     saved = _used_on_the_way_out(tree) if found else ()
-    return {name: is_filled for name, is_filled in found.items() if name[-1] not in saved}
+    found = {name: is_filled for name, is_filled in found.items() if name[-1] not in saved}
+    own = [n for n in _local_batches(loop, function) if n not in _used_on_the_way_out(function)]
+    return {(name,): True for name in own} | found
 
 
 def _local_batches(loop: AnyLoop, function: ast.AsyncFunctionDef) -> Iterator[str]:
@@ -69,22 +72,33 @@ def _local_batches(loop: AnyLoop, function: ast.AsyncFunctionDef) -> Iterator[st
             earlier = [
                 each for each in own if isinstance(each, ast.Name) and end_of(each) < end_of(call)
             ]
-            is_used = any(uses(each, {name}) for each in _work(function.body))
-            is_used |= any(
-                isinstance(y, ast.Yield) and name in names_in([y], ast.Load) for y in own
-            )
             is_emptied = any(
                 any((name,) in _emptied(inner) for inner in own_nodes(each.body))
                 if isinstance(each, AnyLoop)
                 else callee_of(each) == (name, "clear")
                 for each in own_nodes(function.body)
             )
-            if is_used and is_emptied and name not in names_in(earlier, ast.Store):
+            is_kept = is_emptied and name not in names_in(earlier, ast.Store)
+            if is_kept and _is_worked_on(name, call, loop, function):
                 yield name
+
+
+def _is_worked_on(name: str, add: ast.AST, loop: AnyLoop, function: ast.AsyncFunctionDef) -> bool:
+    """Not so a history, which goes along with each item, nor a window that each turn yields."""
+    item, block = names_in(getattr(add, "args", ()), ast.Load), path_to(loop, add)[:-2]
+    takers = [each for each in _work(function.body) if uses(each, {name})]
+    if any(not uses(each, item) or path_to(loop, each)[:-2] != block for each in takers):
+        return True
+    later = [each for each in _yields(function.body) if not path_to(loop, each)]
+    return name in names_in(later, ast.Load) or (name,) in _flushed(parts_of(loop))
 
 
 def _work(body: Sequence[ast.AST]) -> list[ast.AST]:
     return [each for each in waits_in(body) if not ON_OTHERS.search(called(each))]
+
+
+def _yields(body: Sequence[ast.AST]) -> list[ast.AST]:
+    return [each for each in own_nodes(body) if isinstance(each, ast.Yield)]
 
 
 def _all_names(nodes: Iterable[ast.AST], role: type) -> set[Name]:
@@ -103,12 +117,13 @@ def _ever_filled(tree: ast.AST) -> set[str]:
 
 
 def _flushed(body: Sequence[ast.AST]) -> set[Name]:
-    """The names that a block of this code empties, and gives to an await, perhaps as a copy."""
+    """The names that a block of this code empties, and awaits or yields, perhaps as a copy."""
     found: set[Name] = set()
     inner = (getattr(each, field, None) for each in own_nodes(body) for field in ("body", "orelse"))
     for block in (body, *(each for each in inner if isinstance(each, list))):
         if emptied := {name for each in block for name in _emptied(each)}:
-            given = _all_names([w for w in _work(block) if isinstance(w, ast.Await)], ast.Load)
+            awaits = [each for each in _work(block) if isinstance(each, ast.Await)]
+            given = _all_names([*awaits, *_yields(block)], ast.Load)
             for each in own_nodes(block):
                 if isinstance(each, ast.Assign) and given & _all_names(each.targets, ast.Store):
                     given |= _all_names([each.value], ast.Load)
@@ -148,8 +163,11 @@ def _renamed(name: Name, owner: Name) -> Name:
 
 @lru_cache(maxsize=64)
 def _used_on_the_way_out(tree: ast.AST) -> set[str]:
-    """A `finally` or an `__aexit__` that knows of a batch will see to it."""
+    """A `finally`, an `__aexit__` or a cancellation's handler that knows of a batch sees to it."""
     body: list[ast.AST] = [s for each in ast.walk(tree) for s in getattr(each, "finalbody", ())]
+    for each in ast.walk(tree):
+        if isinstance(each, ast.ExceptHandler) and each.type and waits_in(each.body):
+            body += each.body * ("CancelledError" in ast.unparse(each.type))
     for _ in range(2):  # as from `finally` to `close` to `flush`
         body += [s for f, _ in _callees([*calls_in(body), ("__aexit__",)], tree) for s in f.body]
     return {name[-1] for name in _all_names(body, ast.Load)}
