@@ -271,6 +271,16 @@ def test_a_turn_that_never_ends_keeps_the_lifespan_for_half_of_grace(lab):
     assert master.stop() == 0 and lab.notes("cleaned") and "still at work" in master.log
 
 
+def test_a_lifespan_that_keeps_starting_tasks_holds_up_no_deploy_and_fails_no_stop(lab):
+    handler = "    async def handle(item):\n        await asyncio.sleep(0.05)\n"
+    lab.app(CONSUMING_SITE.format(work="asyncio.gather(handle(item), handle(item))") + handler)
+    master = lab.run(*ASGI, "-b", 0, "--grace", 6)
+    (old,) = master.pids()
+    assert master.ask("reload").returncode == 0
+    until(lambda: not psutil.pid_exists(old))
+    assert master.stop() == 0 and len(lab.notes("cleaned")) == 2
+
+
 LEAVING_SITE = """
     import fastapi
     app, tasks = fastapi.FastAPI(), []
@@ -289,13 +299,25 @@ LEAVING_SITE = """
     async def hub():
         await pump(asyncio.Queue())
 
-    @app.get("/hub")
-    async def start_hub():
-        tasks.append(asyncio.create_task(hub()))
+    async def poll():
+        while True:
+            await asyncio.sleep(0.1)
 
-    @app.get("/task")
-    async def task():
-        tasks.append(asyncio.create_task(mail()))
+    async def pollers():
+        both = [asyncio.create_task(poll()) for _ in range(2)]
+        await asyncio.gather(*both)
+
+    async def step():
+        await asyncio.sleep(0 if flag("go") else 0.05)
+
+    async def in_steps():
+        for _ in range(1000):
+            await asyncio.gather(step(), step())
+        note("sent")
+
+    @app.get("/task/{name}")
+    async def task(name):
+        tasks.append(asyncio.create_task(globals()[name]()))
 
     @app.get("/process")
     def process():
@@ -303,10 +325,11 @@ LEAVING_SITE = """
 """
 
 
-def test_a_reload_waits_past_grace_for_a_task_that_a_request_left(lab):
+@pytest.mark.parametrize("task", ["mail", "in_steps"])
+def test_a_reload_waits_past_grace_for_a_task_that_a_request_left(lab, task):
     lab.app(LEAVING_SITE)
     master = lab.run(*ASGI, "-b", 0, "--grace", 3)
-    assert get(master.port(), "/task")[0] == 200
+    assert get(master.port(), f"/task/{task}")[0] == 200
     assert master.ask("reload").returncode == 0
     until(lambda: "has work in hand" in master.log)
     lab.flag("go")
@@ -316,18 +339,19 @@ def test_a_reload_waits_past_grace_for_a_task_that_a_request_left(lab):
 def test_a_stop_that_cuts_off_such_a_task_says_so(lab):
     lab.app(LEAVING_SITE)
     master = lab.run(*ASGI, "-b", 0, "--grace", 4)
-    assert get(master.port(), "/task")[0] == 200
+    assert get(master.port(), "/task/mail")[0] == 200
     assert master.stop() == 1 and "work in hand at" in master.log
 
 
-def test_an_idle_loop_that_a_request_left_holds_up_no_deploy_and_fails_no_stop(lab):
+@pytest.mark.parametrize("task", ["hub", "pollers"])
+def test_an_idle_loop_that_a_request_left_holds_up_no_deploy_and_fails_no_stop(lab, task):
     lab.app(LEAVING_SITE)
     master = lab.run(*ASGI, "-b", 0, "--grace", 6)
     (old,) = master.pids()
-    assert get(master.port(), "/hub")[0] == 200
+    assert get(master.port(), f"/task/{task}")[0] == 200
     assert master.ask("reload").returncode == 0
     until(lambda: not psutil.pid_exists(old))
-    assert get(master.port(), "/hub")[0] == 200
+    assert get(master.port(), f"/task/{task}")[0] == 200
     assert master.stop() == 0
 
 

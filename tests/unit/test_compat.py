@@ -330,6 +330,33 @@ def connected(app):
     return protocol, writes
 
 
+async def in_a_group(work):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(work, name="child")
+
+
+async def by_name(work):
+    await asyncio.create_task(work, name="child")
+
+
+async def gathered(work):
+    await asyncio.gather(asyncio.create_task(work, name="child"))
+
+
+async def waited_for(work):
+    await asyncio.wait([asyncio.create_task(work, name="child")])
+
+
+@pytest.mark.parametrize("way", [in_a_group, by_name, gathered, waited_for])
+async def test_the_tasks_that_a_task_waits_for_are_known(way):
+    parent = asyncio.create_task(way((over := asyncio.Event()).wait()))
+    await asyncio.sleep(0)
+    assert [each.get_name() for each in tasks.awaited_by(parent)] == ["child"]
+    over.set()
+    await parent
+    assert not tasks.awaited_by(parent)
+
+
 async def test_the_first_task_to_wake_is_heard_of_once():
     event, heard = asyncio.Event(), []
     waiting = [asyncio.create_task(event.wait()) for _ in range(3)]

@@ -80,6 +80,18 @@ def is_about_to_run(task: asyncio.Task[Any]) -> bool:
     return waiter is None or waiter.done()
 
 
+def awaited_by(task: asyncio.Task[Any]) -> set[asyncio.Task[Any]]:
+    """The tasks that it waits for: by name, or in a `gather`, a `wait` or a `TaskGroup`."""
+    waiter = task._fut_waiter  # type: ignore[attr-defined]
+    found = [waiter, *getattr(waiter, "_children", ())]
+    for frame, _ in chain(task):
+        if frame.f_code is asyncio.wait.__code__:
+            found += frame.f_locals["fs"]
+        elif frame.f_code is asyncio.TaskGroup.__aexit__.__code__:
+            found += frame.f_locals["self"]._tasks
+    return {each for each in found if isinstance(each, asyncio.Task)}
+
+
 def wake(sleeper: asyncio.Task[Any]) -> None:
     sleeper._fut_waiter.set_result(None)  # type: ignore[attr-defined]
 

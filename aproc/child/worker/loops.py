@@ -132,11 +132,17 @@ class Loops:
                 return True
         return False
 
-    def is_on_its_way_to_an_end(self, task: Task) -> bool:
-        """It is at work, and in no loop that could go on until it is told to stop."""
+    def lasting(self, task: Task) -> list[Loop]:
+        """Those that it is in, and that could go on until it is told to stop."""
         seen = self._sight(task)
-        is_at_work = seen and seen.is_at_work(self._grace)
-        return bool(seen and is_at_work and all(loop.kind == "for" for _, loop in seen.loops))
+        return [loop for _, loop in seen.loops if loop.kind != "for"] if seen else []
+
+    def is_on_its_way_to_an_end(self, task: Task) -> bool:
+        """It is at work and in no such loop, nor does it wait for a task that never ends."""
+        seen = self._sight(task)
+        if not seen or not seen.is_at_work(self._grace) or self.lasting(task):
+            return False
+        return not any(each.endless for t in inside.awaited_by(task) for each in self.lasting(t))
 
     def is_in_a_turn(self, task: Task) -> bool:
         seen = self._sight(task, is_consumer=True)

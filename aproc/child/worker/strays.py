@@ -10,6 +10,7 @@ from typing import Any
 
 from aproc._wire.board import TURN
 from aproc.child.compat import cpython
+from aproc.child.compat.tasks import awaited_by
 from aproc.child.worker import stacks
 from aproc.child.worker.internals import Internals
 
@@ -30,17 +31,21 @@ class Strays:
     async def wait(self, give_up_at: float) -> None:
         """A deploy waits as for a job for a task that will end. The rest may well not."""
         internals, loops = self._internals, self._internals.loops
+        # Of later tasks only those that these wait for, since a loop may start new ones for ever.
+        owed = internals.tasks().difference(loops.offshoots.fixtures)
         while not internals.drain.was_cut:
+            parents = [task for task in owed if awaited_by(task) and not loops.lasting(task)]
+            owed.update(*map(awaited_by, parents))
             tasks = loops.find_offshoots()
             has_processes = bool(cpython.forgotten_subprocesses() - self._early_processes)
             if not (tasks or has_processes or loops.have_work_in_hand()):
                 break
-            finite = set(filter(loops.is_on_its_way_to_an_end, tasks))
+            finite = set(filter(loops.is_on_its_way_to_an_end, tasks & owed))
             internals.row[TURN] = is_patient = bool(finite) and not internals.drain.is_hurried
             if is_patient:
                 give_up_at = monotonic() + internals.settings.grace / 2
             elif monotonic() >= give_up_at:
-                busy = finite.union(filter(loops.is_in_a_turn, tasks))
+                busy = finite.union(filter(loops.is_in_a_turn, tasks & owed))
                 self._given_up = {task: stacks.place(task) for task in busy}
                 what = "subprocesses" if has_processes else "tasks"
                 whose = "requests left running" if tasks or has_processes else "are still at work"
