@@ -187,6 +187,7 @@ class Shop:
     def refused(self):
         """Why a reload failed. Every group must be whole after it, and on the old code."""
         reason = self.ask("reload", code=1)
+        until(lambda: len(self.master.group("web")["workers"]) == 2, PATIENCE)  # none is draining
         assert self.versions()[0] == "second"
         until(lambda: len(self.workers("web", "billing", "celery")) == 5, PATIENCE)
         return reason

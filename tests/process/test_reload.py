@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -91,6 +92,28 @@ def test_a_failure_late_in_a_rollout_brings_back_the_slots_already_moved(lab):
     assert reload.wait() == 1
     until(lambda: [w["generation"] for w in master.group()["workers"]] == [1, 1, 1])
     assert [n.version for n in lab.notes("boot")][3:] == ["new"] * 3 + ["old"] * 2
+
+
+def test_a_refused_reload_gives_its_workers_a_second_to_go_before_it_answers(lab):
+    deploy(lab, "old")
+    master = lab.run("app:worker", "-n", 2, "--bind", 0)
+    lab.app("""
+        async def worker(ctx):
+            if ctx.index:
+                await wait_for_flag("up")
+                note("failing")
+                raise ValueError
+            ctx.ready()
+            open("up", "w").close()
+            await ctx.wait_stop()
+            await asyncio.sleep(0.5)
+            note("gone")
+    """)
+    assert master.ask("reload").returncode == 1
+    answered = time.monotonic()
+    assert (
+        any(n.at < answered for n in lab.notes("gone")) or answered > lab.notes("failing")[0].at + 1
+    )
 
 
 def test_requests_during_a_slow_reload_end_on_the_newest_code(lab):

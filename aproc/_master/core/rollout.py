@@ -78,7 +78,7 @@ async def move(group: "Service", slots: list[Slot], generation: Generation, reas
 
 
 async def see_off(departures: Iterable[asyncio.Event]) -> None:
-    """Most old workers go at once, and then whoever asked for the deploy finds only new ones."""
+    """Most workers go at once, and then whoever asked for the deploy finds only those that stay."""
     patience = monotonic() + 1
     for departure in departures:
         await wait_briefly(departure, until=patience)

@@ -228,6 +228,8 @@ class Service(BaseGroup):
         except StartError as error:
             log.error("cannot bring the old code back, so the new workers stay: %s", error.message)
         self._stand_on(self.generation, self.count, "the reload failed")
+        refused = [each for each in self.workers if each.generation is not self.generation]
+        await rollout.see_off(each.gone for each in refused)
 
     def commit(self, generation: Generation) -> None:
         count = self.count_for(generation)
