@@ -306,6 +306,19 @@ def test_a_plugin_that_cannot_be_forked_is_still_loaded(lab, plugin, loader, fir
     assert "Traceback" not in master.log
 
 
+@pytest.mark.parametrize(
+    "register", ["class Part(host.Base): pass", "host.hooks.append(lambda: 0)"]
+)
+@pytest.mark.parametrize("where", ["__init__", "part"])
+def test_what_a_library_registered_before_it_was_left_is_registered_once(lab, register, where):
+    lab.library("host.py", f"{WITNESS}hooks = []\nclass Base: pass")
+    for name, rest in {"part": "", "__init__": f"import lib.part; {UNFORKABLE['id'][0]}"}.items():
+        lab.library(f"lib/{name}.py", f"import host\n{register * (name == where)}\n{rest}")
+    project(lab, "import host, lib; value = lambda: len(host.hooks + host.Base.__subclasses__())")
+    _, reports = through_a_life(lab)
+    assert [(each.value, each.shared) for each in reports] == [(1, ["host"])] * 5
+
+
 def test_a_librarys_own_generator_is_seeded_again(lab):
     lab.library(
         "lib.py", f"{WITNESS}import random; dice, fixed = random.Random(), random.Random(1)"

@@ -7,6 +7,7 @@ another, which leaves it out from the beginning.
 """
 
 import dis
+import gc
 import importlib
 import logging
 import sys
@@ -142,11 +143,15 @@ class Follower:
         self._loaded, self._failed, self._misled, self._refusal = [], [], set(), ""
         self._effects = []
         warned = len(lesson.warnings)
+        gone: set[str] = set()
+        gc.freeze()  # so that a collection looks only at what this attempt makes
         try:
             importlib.import_module(module)
         except BaseException:
             del lesson.warnings[warned:]
-            self._tidy_up()
+            gone = self._tidy_up()
+        for name in _still_held(gone):  # a worker would register it once more
+            self._spoilt_by.setdefault(name, "a part of itself registered")
         if lesson.module not in sys.modules:
             self._keep_effects(lesson)
         for spec in self._loaded:
@@ -203,7 +208,7 @@ class Follower:
             self._leftovers.look(running)
             self._watch.look()
 
-    def _tidy_up(self) -> None:
+    def _tidy_up(self) -> set[str]:
         """Forget the failed modules, and those that hold parts of them, so workers start clean."""
         gone = set(self._failed)
         self._warmth.has_failures |= bool(gone)
@@ -226,8 +231,10 @@ class Follower:
                 with suppress(AttributeError):
                     if getattr(sys.modules[parent], child) is module:
                         delattr(sys.modules[parent], child)
+        return gone
 
     def seal(self) -> Done:
+        gc.unfreeze()
         self._warmth.generators = self._watch.generators
         spoilt_by = self._spoilt_by | self._leftovers.lasting()
         exits.before_forking(self._leftovers.files_are_open)
@@ -250,6 +257,18 @@ def _plugin_loaders() -> Iterator[str]:
         if is_a_loader and (callee == "EntryPoint.load" or _STORE_GLOBAL in code.co_code[::2]):
             yield module
         callee = code.co_qualname
+
+
+def _still_held(gone: set[str]) -> set[str]:
+    """Free what these modules made, and name those of which a function or a class lives on."""
+    for _ in range(2 if gone else 0):
+        gc.collect()
+        made = (o for o in gc.get_objects() if type(o) is FunctionType or issubclass(type(o), type))
+        gone = gone.intersection(str(getattr(each, "__module__", "")) for each in made)
+        if not gone:
+            break
+        cpython.forget_lookups()  # a cache is no register
+    return gone
 
 
 def _holds_part_of(module: str, gone: set[str]) -> bool:
