@@ -439,6 +439,19 @@ def test_a_template_outlives_a_reload_until_a_library_or_its_environment_changes
     assert reload() == (False, "the project has its own", [])
 
 
+def test_a_template_is_replaced_when_a_file_comes_that_a_library_looked_for(lab):
+    cache = "os.path.exists('cache') or os.mkdir('cache')"
+    lab.library("lib.py", f"{cache}\ntheme = os.path.exists('librc') and open('librc').read()")
+    project(lab, "import lib; value = lambda: lib.theme")
+    master = lab.run("app:worker", "-n", 1)
+    templates = master.templates()
+    lab.write("cache/entry", "")
+    assert master.ask("reload").returncode == 0 and master.templates() == templates
+    lab.write("librc", "dark")
+    assert master.ask("reload").returncode == 0
+    assert [each.value for each in lab.noted("report", 3)] == [False, False, "dark"]
+
+
 def test_a_respawn_after_an_edit_still_has_the_templates_libraries(lab):
     lab.library("lib.py", WITNESS)
     project(lab, "import lib; value = int")

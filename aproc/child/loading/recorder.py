@@ -1,7 +1,9 @@
 """The scout's notes: each library that the app imports, in order, and under what conditions."""
 
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.machinery import ModuleSpec
 from threading import get_ident
 from typing import Any
@@ -12,7 +14,7 @@ from aproc.child.compat import cpython
 from aproc.child.loading import conditions
 from aproc.child.loading.conditions import Surroundings
 from aproc.child.loading.patches import Patches, is_direct
-from aproc.child.loading.project import Project
+from aproc.child.loading.project import Project, is_library
 
 _NOT_INPUT = ("/proc/", "/sys/", "/dev/")
 
@@ -32,6 +34,7 @@ class Recorder:
         self._tell = tell
         self._thread = get_ident()
         self._open: Imported | None = None  # of the library import that is running now
+        self._missed: set[str] = set()  # the files that it has looked for in vain
         self._gauge = conditions.Gauge()
         self._patches = Patches(project)
         self._foundations = _foundations()
@@ -39,8 +42,22 @@ class Recorder:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with cpython.around_each_load(self._load), self._patches.watching():
+        with (
+            cpython.around_each_load(self._load),
+            cpython.replaced(os, "stat", lambda stat: staticmethod(partial(self._stat, stat))),
+            self._patches.watching(),
+        ):
             yield
+
+    def _stat(self, stat: Callable[..., Any], path: Any, **options: Any) -> Any:
+        """A file that a library does not find, such as its config, may come with a later deploy."""
+        try:
+            return stat(path, **options)
+        except FileNotFoundError:
+            if self._open and isinstance(path, str | os.PathLike):
+                with suppress(OSError):
+                    self._missed.add(os.path.abspath(os.fsdecode(path)))
+            raise
 
     def note_file(self, path: str) -> None:
         if self._open:
@@ -80,6 +97,10 @@ class Recorder:
         try:
             return load(spec)
         finally:
+            while self._missed:
+                path = self._missed.pop()
+                if not (is_library(path) or os.path.lexists(path)):  # it may have made its cache
+                    self.note_file(path)
             self._foundations = _foundations()  # a library's own changes, the template repeats
             report.hooks.extend(self._foundations[1] - before[1])
             self._tell(report)
