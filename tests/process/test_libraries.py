@@ -115,6 +115,10 @@ CASES = {
         "    try: load('absent')\n"
         "    except ImportError as e: depths.append(len(traceback.extract_tb(e.__traceback__)))",
     ),
+    "a built-in that a class keeps": (
+        "class Node: draw, pid = os.urandom, os.getpid",
+        "import lib; value = lambda: [len(lib.Node().draw(4)), lib.Node().pid() == os.getpid()]",
+    ),
     "an optional import that fails": (
         "try: import not_installed\nexcept ImportError: not_installed = None",
         "import lib; value = lambda: lib.not_installed",

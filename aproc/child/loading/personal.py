@@ -74,7 +74,7 @@ class Watch:
                 return property(partial(call, original.fget))
             if isinstance(owner, type):
                 return lambda *args, **options: call(original, *args, **options)
-            return partial(call, original)  # which, like a builtin, never becomes a method
+            return staticmethod(partial(call, original))  # a builtin never becomes a method
 
         self._undo.enter_context(cpython.replaced(owner, name, wrap))
 

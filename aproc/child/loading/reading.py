@@ -31,7 +31,7 @@ def _opener(changed: dict[str, pinned.Stamp], original: Any) -> Callable[..., An
             options["opener"] = lambda *_: copy
         return original(file, mode, *args, **options)
 
-    return pinned_open
+    return staticmethod(pinned_open)  # like the builtin, it never becomes a method
 
 
 @contextmanager
