@@ -184,6 +184,25 @@ def test_a_copy_of_a_compiled_app_is_not_compiled_again(lab, place):
     assert len(before) == 9 and before == {path: path.stat().st_mtime_ns for path in before}
 
 
+def test_every_package_of_the_projects_wheel_is_pinned(lab):
+    def install(version, rest=""):
+        lab.library("orders/__init__.py", f"V = {version}\n{rest}")
+        lab.write("site-packages/shop-1.dist-info/RECORD", "conf.py,,\norders/__init__.py,,\n")
+
+    install(1)
+    lab.app(
+        "import orders\nasync def worker(ctx): note('on', v=orders.V); await idle(ctx)",
+        "site-packages/conf.py",
+    )
+    master = lab.run("conf:worker", "-n", 1)
+    install(2, "assert not os.path.exists('no')")
+    lab.flag("no")
+    assert master.ask("reload").returncode == 1
+    (lab.dir / "no").unlink()
+    kill(master.pids()[0])
+    assert [each.v for each in lab.noted("on", 2)] == [1, 1]
+
+
 def release(lab, name):
     """A release with a virtualenv of its own, which has aproc's script and one dependency."""
     home = lab.dir / name / ".venv"

@@ -1,11 +1,12 @@
 """Which code is the project's own, and which is a library.
 
 The project is whatever is outside the standard library and the installed packages, and also the
-top-level package of each target, wherever that is.
+top-level package of each target, wherever that is, with any that were installed along with it.
 """
 
 import os
 import sys
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 
 import aproc
@@ -42,6 +43,19 @@ def names_a_file(source: str) -> bool:
     return source.endswith(".py") or os.sep in source
 
 
+def _installed_with(package: str) -> set[str]:
+    """The top-level names of the wheel that brought it, such as a Django project's apps."""
+    found: set[str] = set()
+    for folder in filter(is_installed, sys.path):
+        is_here = any(os.path.exists(f"{folder}/{package}{ending}") for ending in ("", ".py"))
+        for name in os.listdir(folder) if is_here else ():
+            with suppress(OSError), open(f"{folder}/{name}/RECORD", errors="replace") as record:
+                tops = {line.partition(",")[0].partition("/")[0] for line in record}
+                if not tops.isdisjoint((package, f"{package}.py")):
+                    found.update(top.removesuffix(".py") for top in tops)
+    return {name for name in found - {"__pycache__"} if name.isidentifier()}
+
+
 class Project:
     """The project of one group."""
 
@@ -50,6 +64,7 @@ class Project:
         self.targets = [Target.of(target).source for target in targets if target]
         tops = (source.partition(".")[0] for source in self.targets if not names_a_file(source))
         self.packages = set(filter(is_third_party, tops))
+        self.packages.update(*map(_installed_with, self.packages))
 
     def owns(self, spec: ModuleSpec) -> bool:
         if spec.name.partition(".")[0] in self.packages:
