@@ -465,6 +465,9 @@ SCRIPTS = {
     "calls itself": 'def work(): open("report", "w")\nwork()',
     "has nothing to do": 'if not os.path.exists("input"):\n    sys.exit(0)',
     "is already running": 'raise SystemExit("already running")',
+    "has no input": 'files = []\nif not files:\n    sys.exit("no input")',
+    "is switched off": 'if not os.getenv("ON"):\n    sys.exit(0)',
+    "takes a lock": 'os.open("lock", os.O_CREAT | os.O_EXCL)\nopen("report", "w")',
 }
 
 
@@ -486,6 +489,10 @@ def test_only_a_run_does_what_a_cron_script_does_at_its_top_level(lab, script, t
         ("print()\nos.environ['UNSET']\nopen('log', 'w')\ndef job(): pass", "UNSET"),
         ("open('log', 'w')\ndef renamed(): job()", "no attribute 'job'"),
         ("print()\ndef job(day): pass", "takes (day)"),
+        ("try: import absent\nexcept ImportError: sys.exit('install it')\njob = int", "install it"),
+        ("KEY = os.getenv('KEY')\nif not KEY: sys.exit('set KEY')\njob = int", "set KEY"),
+        ("if sys.version_info < (3,): sys.exit(1)\nos.environ['UNSET']\njob = int", "UNSET"),
+        ("dict(alias='x')\nos.environ['UNSET']\njob = int", "UNSET"),
     ],
 )
 def test_a_broken_cron_script_is_still_refused(lab, source, cause):

@@ -2,7 +2,8 @@
 
 A script may act as it is imported: it opens its report for writing, takes a lock, or exits if there
 is nothing to do. Under cron that happens only in a run. So a scout stops at the first statement
-whose source shows such an act, unless an import follows it.
+whose source shows such an act, unless an import follows it. An exit for want of a library or a
+variable is none: every run would take it.
 """
 
 import ast
@@ -17,6 +18,7 @@ from typing import Any, NoReturn
 from aproc._config.values import Target
 from aproc.child.loading import importing
 from aproc.child.loading.project import names_a_file
+from aproc.child.worker.syntax import names_in
 from aproc.errors import AprocError
 
 _ACTS = re.compile(
@@ -25,6 +27,8 @@ _ACTS = re.compile(
     "|asyncio[.]run"
 )
 _EMPTIES = re.compile(r"[wx][bt+]*([:|]\w*)?")  # a file's mode
+_OPENS = re.compile("open|File")
+_SETTING = re.compile(r"os[.](getenv|environ)\b")
 _DYNAMIC = ("*", "__getattr__", "globals", "locals", "vars", "setattr", "exec")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _END = "__aproc_enough__"
@@ -72,7 +76,30 @@ def _length(body: list[ast.stmt], job: str) -> int:
     functions = {each.name: each for each in body if isinstance(each, _Function)}
     imports = [at for at, each in enumerate(body) if _bears_on_imports(each)]
     rest = range(max(imports, default=-1) + 1, len(body))
-    return next((at for at in rest if _acts(body[at], job, functions)), len(body))
+    found = (at for at in rest if _acts(_short_of_a_complaint(body, at), job, functions))
+    return next(found, len(body))
+
+
+def _short_of_a_complaint(body: list[ast.stmt], at: int) -> ast.AST:
+    """The statement, without the exit by which it says that the job is not set up."""
+    match body[at]:
+        case ast.Try(body=tried) if all(map(_bears_on_imports, tried)):
+            return ast.Pass()
+        case ast.If(test=test, body=[*first, last], orelse=[]) if _is_a_failure(last):
+            known = {"os", "sys"}
+            for each in body[:at]:
+                if isinstance(each, ast.Assign) and _SETTING.match(ast.unparse(each.value)):
+                    known.update(map(ast.unparse, each.targets))
+            calls = (ast.unparse(each) for each in ast.walk(test) if isinstance(each, ast.Call))
+            if known.issuperset(names_in([test], ast.Load)) and all(map(_SETTING.match, calls)):
+                return ast.Module(first, [])
+    return body[at]
+
+
+def _is_a_failure(statement: ast.stmt) -> bool:
+    return bool(
+        re.match(r"(sys[.]exit|exit|raise SystemExit)\((f?['\"]|[1-9])", ast.unparse(statement))
+    )
 
 
 def _bears_on_imports(statement: ast.stmt) -> bool:
@@ -89,10 +116,12 @@ def _acts(node: ast.AST, job: str, functions: dict[str, Any]) -> bool:
             return False
         case ast.If(test=test) if ast.unparse(test) == "__name__ == '__main__'":
             parts = node.orelse
-        case ast.Raise(exc=ast.Name(id="SystemExit")):
+        case ast.Raise(exc=ast.Name(id="SystemExit")) | ast.Attribute(attr="O_EXCL"):
             return True
         case ast.Call():
-            name, modes = ast.unparse(node.func), [*node.args, *(k.value for k in node.keywords)]
+            name = ast.unparse(node.func)
+            modes = [each.value for each in node.keywords if "mode" in (each.arg or "")]
+            modes += node.args * bool(_OPENS.search(name))
             if name == job or any(map(_ACTS.fullmatch, (name, name.rpartition(".")[2]))):
                 return True
             if any(_EMPTIES.fullmatch(str(getattr(each, "value", ""))) for each in modes):
