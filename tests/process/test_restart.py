@@ -105,6 +105,15 @@ def test_a_scaled_count_and_the_counters_are_kept(lab, master):
     assert (len(master.pids()), master.group()["jobs"]) == (3, 1)
 
 
+def test_the_groups_stay_in_the_order_of_the_file(lab):
+    lab.app("def job(): pass")
+    web, tick = '[workers.web]\nrun = "app:idle"\ncount = 1', '[workers.tick]\nrun = "app:job"'
+    lab.write("aproc.toml", f'{web}\n{tick}\ncron = "@yearly"')
+    master = lab.run()
+    assert master.ask("restart").returncode == 0
+    assert [group["name"] for group in master.status()["groups"]] == ["web", "tick"]
+
+
 def test_a_batch_finishes_and_is_not_run_twice(lab):
     lab.app("async def job():\n    note('run'); await wait_for_flag('go'); note('done')")
     master = lab.run("app:job", "--cron", "* * * * * *", "--grace", 0.1, "--kill-after", 0.1)

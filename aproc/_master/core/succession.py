@@ -164,6 +164,8 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
                 await group.close()
                 group.generation.retire()
         await together(map(replace, sorted(specs, key=need)))
+        for name in filter(tree.groups.__contains__, settled):  # back into the order of the file
+            tree.groups[name] = tree.groups.pop(name)
         for group in () if failures else outgoing:  # the one that failed may have been renamed
             tree.remove(group, "restart", patient=True)
         for elders in [each for each in tree.groups.values() if isinstance(each, Elders)]:
