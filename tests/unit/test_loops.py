@@ -234,22 +234,25 @@ async def retrying(ctx, broker):
                 break
 
 
-async def in_fives(items):
+CHUNK = 15  # so that many a drain begins while the first is being gathered
+
+
+async def in_chunks(items):
     chunk = []
     async for item in items:
         chunk.append(item)
-        if len(chunk) == 5:
+        if len(chunk) == CHUNK:
             yield chunk
             chunk = []
 
 
 async def chunking(ctx, broker):
-    async for chunk in in_fives(broker):
+    async for chunk in in_chunks(broker):
         await deliver_all(broker, chunk)
 
 
 async def chunking_a_generator(ctx, broker):
-    async for chunk in in_fives(batches(broker)):
+    async for chunk in in_chunks(batches(broker)):
         await deliver_all(broker, chunk)
 
 
@@ -257,15 +260,15 @@ async def accumulating_from_a_generator(ctx, broker):
     batch = []
     async for item in batches(broker):
         batch.append(item)
-        if len(batch) == 5:
+        if len(batch) == CHUNK:
             await deliver_all(broker, batch)
             batch.clear()
 
 
-async def five_at_a_time(broker):
+async def chunk_by_chunk(broker):
     while True:
         chunk = []
-        while len(chunk) < 5:
+        while len(chunk) < CHUNK:
             chunk.append(await broker.pop())
         yield chunk
 
@@ -274,7 +277,7 @@ async def swapping(broker):
     chunk = []
     async for item in broker:
         chunk.append(item)
-        if len(chunk) == 5:
+        if len(chunk) == CHUNK:
             full, chunk = chunk, []
             yield full
 
@@ -284,13 +287,13 @@ class Chunker:
         self.pending = []
         async for item in broker:
             self.pending.append(item)
-            if len(self.pending) == 5:
+            if len(self.pending) == CHUNK:
                 yield self.pending
                 self.pending = []
 
 
 async def chunking_in_an_inner_loop(ctx, broker):
-    async for chunk in five_at_a_time(broker):
+    async for chunk in chunk_by_chunk(broker):
         await deliver_all(broker, chunk)
 
 
