@@ -184,6 +184,7 @@ UNFORKABLE = {
     "id": ("import uuid; node = uuid.uuid4().hex", "lib.node"),
     "token": ("import secrets; node = secrets.token_hex()", "lib.node"),
     "number": ("import random; node = random.random()", "lib.node"),
+    "folder": ("import tempfile; home = tempfile.mkdtemp(dir='.')", "lib.home"),
     "pid": ("names = {'log': f'x-{os.getpid()}'}", "lib.names['log']"),
     "project": ("import settings", "lib.settings.pid"),
     "swallowed": ("try: from settings import pid\nexcept: pid = 0", "lib.pid"),

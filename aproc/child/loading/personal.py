@@ -59,7 +59,7 @@ class Watch:
             self._precede(os, "urandom", lambda *_: drawing())
             self._precede(os, "getpid", self._on_getpid)
             self._precede(random.Random, "seed", self._on_seed)
-            for module in ("django.conf", "django.apps.registry"):
+            for module in ("django.conf", "django.apps.registry", "tempfile"):
                 if module in sys.modules:
                     self.after_load(module)
             yield
@@ -94,7 +94,10 @@ class Watch:
             self.generators.append(generator)
 
     def after_load(self, module: str) -> None:
-        """Django answers differently once the project has set it up, and callers may not say so."""
+        """Django answers differently once the project has set it up, and callers may not say so.
+
+        A temporary directory would be shared, and the first worker to end would remove it.
+        """
 
         def on_setting(_: object, name: str = "X") -> None:
             if name.isupper():
@@ -105,6 +108,9 @@ class Watch:
                 self._precede(sys.modules[module].LazySettings, name, on_setting)
         elif module == "django.apps.registry":
             self._precede(sys.modules[module].Apps, "check_apps_ready", on_setting)
+        elif module == "tempfile":
+            making = partial(self._object, "makes a temporary directory")
+            self._precede(sys.modules[module], "mkdtemp", lambda *_, **__: making())
 
     def before_end(self, module: str) -> None:
         """Many ask for the PID only to read their /proc. It matters if they keep it."""
