@@ -107,6 +107,17 @@ CASES = {
         "import warnings\nwith warnings.catch_warnings(record=True) as seen: import lib\n"
         "value = lambda: [str(each.message) for each in seen]",
     ),
+    "a warning that is filtered by its module": (
+        "import warnings; warnings.warn('old')",
+        "import warnings; warnings.simplefilter('error', UserWarning)\n"
+        "warnings.filterwarnings('ignore', module='lib'); import lib; value = int",
+    ),
+    "warnings that it passes on": (
+        "import warnings; show = warnings.showwarning; warnings.showwarning = lambda *w: show(*w)",
+        "import contextlib, io, lib, warnings\n"
+        "with contextlib.redirect_stderr(io.StringIO()) as shown: warnings.warn('mine')\n"
+        "value = lambda: 'mine' in shown.getvalue()",
+    ),
     "the frames of an import that fails": (
         "",
         "import importlib, lib, traceback\n"

@@ -108,10 +108,15 @@ class Follower:
         """Import under watch, and keep for each worker what would have been its own to see."""
         loggers = logging.root.manager.loggerDict
         old = {name for name, each in loggers.items() if isinstance(each, logging.Logger)}
-        old_handlers = cpython.live_handlers().copy()
+        old_handlers, is_over = cpython.live_handlers().copy(), False
 
-        def keep(message: Any, category: Any, filename: str, line: int, *_: object) -> None:
-            lesson.warnings.append((message, category, filename, line))
+        def keep(show: Any, message: Any, category: Any, *args: Any, **options: Any) -> None:
+            if is_over:  # a library has kept this, to pass on the warnings that are not its own
+                return show(message, category, *args, **options)  # type: ignore[no-any-return]
+            path, line = (*args, *options.values())[:2]
+            frames = (f for f, _ in walk_stack(sys._getframe()) if f.f_code.co_filename == path)
+            module = next((frame.f_globals.get("__name__") for frame in frames), None)
+            lesson.warnings.append((message, category, path, line, module or path))
 
         def unless_ours(report: Callable[[Any], None], ignored: Any) -> None:
             if not isinstance(ignored.exc_value, _Refused):  # as native code could not pass it on
@@ -123,11 +128,14 @@ class Follower:
                 self._watch.watching(),
                 patches.trapped(lesson.patches, self._refuse),
                 cpython.around_each_load(self._load),
-                cpython.replaced(warnings, "showwarning", lambda _: keep),
+                cpython.replaced(
+                    warnings, "showwarning", lambda show: staticmethod(partial(keep, show))
+                ),
                 cpython.replaced(sys, "unraisablehook", lambda hook: partial(unless_ours, hook)),
             ):
                 yield
         finally:
+            is_over = True
             self._leftovers.look(lesson.module, closely=True)
             for name in loggers.keys() - old:
                 if isinstance(logger := loggers[name], logging.Logger):

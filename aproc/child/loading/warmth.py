@@ -68,7 +68,7 @@ class Lesson:
         self.patches: tuple[str, ...] = ()  # the app's so far; the template holds no user of one
         self.loggers: list[LoggerState] = []
         self.handlers: list[Any] = []  # hidden from `logging` until its turn, so none is closed
-        self.warnings: list[tuple[Any, Any, str, int]] = []
+        self.warnings: list[tuple[Any, Any, str, int, str]] = []
 
     def replay(self, logging_was_reset: bool) -> None:
         """Have the effects that the import would have had at this point."""
