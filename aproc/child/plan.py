@@ -98,7 +98,10 @@ class Plan:
     def load(self, kind: Kind) -> Entry:
         """Import what a worker of this kind runs, unless the template has."""
         if kind not in self.entries:
-            self.entries[kind] = runner_of(kind).load(self)
+            from aproc.child.loading import loggers
+
+            with loggers.keeping_asyncios():
+                self.entries[kind] = runner_of(kind).load(self)
         return self.entries[kind]
 
     def label(self, fork: Fork) -> str:

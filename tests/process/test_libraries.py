@@ -147,21 +147,22 @@ def test_a_preloaded_library_sees_what_it_would_under_python(lab, case):
     assert master.group()["preload"] == "libraries" and len(master.templates()) == 1
 
 
-@pytest.mark.parametrize("is_imported_first", [False, True])
-def test_asyncio_still_logs_if_logging_was_set_up_before_its_import(lab, is_imported_first):
-    lab.write("app.py", f"""
-        {"import asyncio" * is_imported_first}
+@pytest.mark.parametrize("preload", ["auto", "true", "false"])
+def test_asyncio_still_logs_if_logging_was_set_up_before_its_import(lab, preload):
+    lab.write("app.py", """
         import logging.config
-        logging.config.dictConfig({{"version": 1}})
-        import asyncio
+        logging.config.dictConfig({"version": 1})
 
         async def worker(ctx):
+            import asyncio, concurrent.futures
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                pool.submit(int).add_done_callback(lambda _: int("gone"))
             asyncio.get_running_loop().call_soon(int, "lost")
             await asyncio.sleep(0)
     """)  # fmt: skip
-    script = "import app, asyncio; asyncio.run(app.worker(None))"
-    results = lab.execute([sys.executable, "-c", script]), lab.aproc("run", "app:worker", "-n", 1)
-    assert ["'lost'" in each.stderr for each in results] == [not is_imported_first] * 2
+    plain = lab.execute([sys.executable, "-c", "import app, asyncio; asyncio.run(app.worker(0))"])
+    for result in (plain, lab.aproc("run", "app:worker", "-n", 1, "--preload", preload)):
+        assert "'lost'" in result.stderr and "'gone'" in result.stderr
 
 
 def test_uvicorns_logging_closes_no_handler_of_a_library(lab):

@@ -28,8 +28,9 @@ from aproc.child.compat import cpython
 from aproc.child.loading import conditions, heap, patches, personal
 from aproc.child.loading.conditions import Surroundings
 from aproc.child.loading.leftovers import Leftovers
+from aproc.child.loading.loggers import LoggerState
 from aproc.child.loading.project import Project, is_third_party
-from aproc.child.loading.warmth import Lesson, LoggerState, Warmth
+from aproc.child.loading.warmth import Lesson, Warmth
 from aproc.child.worker import exits
 
 _STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]

@@ -4,7 +4,6 @@ Nothing is taken on trust. Each worker, as the project's code first asks for a l
 its own surroundings with those that the template imported that library under.
 """
 
-import logging
 import os
 import random
 import sys
@@ -12,47 +11,14 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from aproc._wire import pinned
 from aproc.child.compat import cpython
 from aproc.child.loading import conditions
 from aproc.child.loading.conditions import Surroundings
+from aproc.child.loading.loggers import Canary, LoggerState
 from aproc.child.loading.project import is_installed, is_ours, is_third_party
-
-
-class LoggerState(NamedTuple):
-    """A logger as its library left it."""
-
-    logger: logging.Logger
-    level: int
-    propagate: bool
-    handlers: list[logging.Handler]
-
-    @classmethod
-    def of(cls, logger: logging.Logger) -> Self:
-        return cls(logger, logger.level, logger.propagate, logger.handlers.copy())
-
-    def restore(self) -> None:
-        """Undo what `dictConfig` has done to a logger that under `python` would not yet exist."""
-        logger = self.logger
-        if logger.disabled:
-            logger.disabled = False
-        if self.level and not logger.level:
-            logger.setLevel(self.level)
-        if logger.propagate and not self.propagate:
-            logger.propagate = False
-        for handler in self.handlers:
-            logger.addHandler(handler)
-
-
-class _Canary(logging.NullHandler):
-    """Shows that logging has been configured anew, which closes every handler."""
-
-    is_closed = False
-
-    def close(self) -> None:
-        self.is_closed = True
 
 
 class Lesson:
@@ -97,7 +63,7 @@ class Warmth:
         self.hooks: set[str] = set()  # the import hooks that those installed
         self.stamps: dict[str, pinned.Stamp] = {}
         self.generators: list[random.Random] = []
-        self.canary = _Canary()
+        self.canary = Canary()
         self.has_failures = False  # an import ran part of the way here, and will run again
         self._installed = {folder: _listing(folder) for folder in filter(is_installed, sys.path)}
         self._folders = {folder: pinned.stamp(folder) for folder in self._installed}
@@ -178,8 +144,6 @@ class Gate:
         self._seen.add(module)
         if parent := module.rpartition(".")[0]:
             self._notice(parent)
-        if module == "asyncio" and self._warmth.canary.is_closed:
-            logging.getLogger(module).disabled = False  # no lesson, since aproc imported it first
         lesson = self._warmth.lesson_of.get(module)
         if lesson and lesson.place not in self._checked:
             self._checked.add(lesson.place)
