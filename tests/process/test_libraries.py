@@ -364,6 +364,7 @@ PATCHES = {
         "def patch():\n    from base import part\n    setattr(part, 'where', lambda: 1)\npatch()",
         "from base.part import where",
     ),
+    "by an instrumentor": ("import instrumentation; instrumentation.instrument()", "from base.part import where"),
     "by the library": ("import base; base.choose(lambda: 1)", "from base import *"),
     "of the standard library": ("import shutil; shutil.which = lambda: 1", "import shutil; where = lambda f=shutil.which: int(f.__name__ != 'which')"),
     "one that is undone": ("import base; base.where = lambda: 2", "import base; base.where = lambda: 1; where = lambda: base.where()"),
@@ -380,7 +381,8 @@ def test_a_library_that_uses_what_the_app_has_patched_is_left_alone(lab, case, i
     patch, use = PATCHES[case]
     chooser = "where = int\ndef choose(given):\n    global where\n    where = given"
     lab.library("base/__init__.py", f"{WITNESS}from base import part\n{chooser}")
-    lab.library("base/part.py", "where = int")
+    lab.library("base/part/__init__.py", "where = int")
+    lab.library("instrumentation.py", "import base\ndef instrument(): base.part.where = lambda: 1")
     lab.library("lib.py", f"{use}\n{WITNESS}")
     lab.library("beside.py", f"{WITNESS}from base import choose")
     source = "import base\n{}\nimport lib, beside\n{}\nvalue = lambda: lib.where()"

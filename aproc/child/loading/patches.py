@@ -5,21 +5,24 @@ workers every library that uses the patched name as it is imported. A patch is w
 `module:name`, or `:name` for an entry of `sys.modules`.
 """
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
+from itertools import accumulate
 from operator import is_
 from threading import get_ident
 from types import ModuleType
 from typing import Any
 
 from aproc.child.compat import cpython
-from aproc.child.loading.project import Project, is_installed
+from aproc.child.loading.project import Project, is_installed, is_third_party
 from aproc.child.worker.stacks import is_machinery
 
 _ABSENT = object()
 _PLAIN = (str, bytes, int, float)
+_PATCHES_OTHERS = re.compile(r"instrument|logfire|[.]patch(_all)?$")
 
 
 def is_direct(project: Project) -> bool:
@@ -35,7 +38,10 @@ def _namespace(module: str) -> dict[str, Any]:
 
 
 class Patches:
-    """The scout's half. It watches `sys.modules`, and the libraries that the project names."""
+    """The scout's half. It watches `sys.modules`, and the libraries that the project names.
+
+    To watch every package takes longer, so that begins only once the project names an instrumentor.
+    """
 
     def __init__(self, project: Project) -> None:
         self.found: set[str] = set()
@@ -43,6 +49,7 @@ class Patches:
         self._thread = get_ident()
         self._is_in_a_library = False  # what its import changes, it does in the template too
         self._named: set[str] = set()  # in an import statement, so not all are modules
+        self._watches_all = False
         self._unwatched = {"sys", "warnings"}  # a lesson sees to these; and the project's own
         self._copies = {"": sys.modules.copy()}
 
@@ -62,11 +69,24 @@ class Patches:
     def _notice(self, module: str) -> None:
         if self._is_in_a_library or module in self._named or not is_direct(self._project):
             return
-        while module and module not in self._named:
-            self._named.add(module)
-            if module in sys.modules and module not in self._unwatched:
-                self._copies[module] = _namespace(module).copy()
-            module = module.rpartition(".")[0]
+        names = set(accumulate(module.split("."), "{}.{}".format))
+        self._named |= names
+        if not self._watches_all and _PATCHES_OTHERS.search(module):
+            self._watches_all = True
+        elif not (sys.modules.keys() & names).difference(self._copies, self._unwatched):
+            return
+        self._copies = self._copy(self._watched().difference(self._copies)) | self._copies
+
+    def _watched(self) -> set[str]:
+        found = sys.modules.keys() & self._named
+        if self._watches_all:
+            shallow = (name for name in sys.modules.copy() if name.count(".") < 2)
+            found.update(n for n in shallow if "__path__" in _namespace(n) and is_third_party(n))
+        return found - self._unwatched
+
+    @staticmethod
+    def _copy(modules: Iterable[str]) -> dict[str, dict[str, Any]]:
+        return {module: _namespace(module).copy() for module in modules}
 
     def _load(self, spec: ModuleSpec, load: Callable[[ModuleSpec], Any]) -> Any:
         if is_own := self._project.owns(spec):
@@ -82,8 +102,7 @@ class Patches:
     def _cross(self) -> None:
         """From the project's code into the import of a library, or back."""
         if self._is_in_a_library:
-            watched = (sys.modules.keys() & self._named) - self._unwatched
-            self._copies = {module: _namespace(module).copy() for module in ("", *watched)}
+            self._copies = self._copy(["", *self._watched()])
         else:
             self.look()
         self._is_in_a_library ^= True
