@@ -405,6 +405,18 @@ def test_a_name_that_a_library_makes_on_first_use_is_no_patch(lab):
     assert lab.noted("report")[0].shared == ["lib"]
 
 
+@pytest.mark.parametrize("change", ["base.key = 1", "os.environ['KEY'] = '1'"])
+def test_a_part_that_a_package_imports_on_first_use_costs_no_template(lab, change):
+    lab.library("base.py")
+    lab.library("lib/__init__.py", "def __getattr__(_): import lib.part; return lib.part")
+    lab.library("lib/part.py", WITNESS)
+    project(lab, f"import base, lib; lib.part; {change}; import lib.part; value = int")
+    master = lab.run("app:worker", "-n", 1)
+    templates = master.templates()
+    assert master.ask("reload").returncode == 0 and master.templates() == templates
+    assert [each.shared for each in lab.noted("report", 2)] == [["lib.part"]] * 2
+
+
 def test_a_variable_that_differs_by_worker_reaches_the_library(lab):
     lab.library("lib.py", "device = os.environ['DEVICE']")
     project(lab, """

@@ -71,7 +71,7 @@ class Follower:
             return
         conditions.impose(report.conditions)
         lesson = Lesson(report.module, Surroundings.now(), report.direct)
-        lesson.patches = tuple(report.patches)
+        lesson.lazy, lesson.patches = report.lazy, tuple(report.patches)
         warmth.add(lesson)
         self._open.append(lesson)
         with self._taking(lesson):

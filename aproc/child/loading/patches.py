@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from itertools import accumulate
 from operator import is_
 from threading import get_ident
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from aproc.child.compat import cpython
@@ -25,11 +25,16 @@ _PLAIN = (str, bytes, int, float)
 _PATCHES_OTHERS = re.compile(r"instrument|logfire|[.]patch(_all)?$")
 
 
-def is_direct(project: Project) -> bool:
-    """Whether the project's own code has asked for the import that is under way."""
+def importer() -> FrameType:
+    """The code that has asked for the import that is under way."""
     frame = sys._getframe()
     while frame.f_back and is_machinery(frame):
         frame = frame.f_back
+    return frame
+
+
+def is_direct(project: Project) -> bool:
+    frame = importer()
     return project.has_frame(frame.f_code.co_filename, frame.f_globals.get("__name__", ""))
 
 

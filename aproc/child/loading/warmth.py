@@ -30,6 +30,7 @@ class Lesson:
         self.module = module
         self.before, self.after = before, after or before
         self.direct = direct  # the project's own code asked for it
+        self.lazy = False  # its turn cannot be seen, since its package now has it at hand
         self.place = 0
         self.patches: tuple[str, ...] = ()  # the app's so far; the template holds no user of one
         self.loggers: list[LoggerState] = []
@@ -148,16 +149,20 @@ class Gate:
         if lesson and lesson.place not in self._checked:
             self._checked.add(lesson.place)
             is_its_turn = lesson.direct or lesson.place >= self._replayed
-            if is_its_turn and (new := self.find_patches().difference(lesson.patches)):
-                name = min(new).replace(":", ".").lstrip(".")
-                self._unfit(f"{name} was replaced before {lesson.module} was imported")
             self._catch_up(lesson.place, Surroundings.now())
-            self._require(lesson, Surroundings.now())
-            if conditions.patches() != self._patches:
-                self._unfit(f"the standard library was patched before {lesson.module} was imported")
-            if conditions.hooks() - self._hooks:
-                self._unfit(f"an import hook was installed before {lesson.module} was imported")
+            if not lesson.lazy:
+                self._check(lesson, self.find_patches() if is_its_turn else set())
             self._catch_up(lesson.place + 1, lesson.before)
+
+    def _check(self, lesson: Lesson, patches: set[str]) -> None:
+        self._require(lesson, Surroundings.now())
+        if new := patches.difference(lesson.patches):
+            name = min(new).replace(":", ".").lstrip(".")
+            self._unfit(f"{name} was replaced before {lesson.module} was imported")
+        if conditions.patches() != self._patches:
+            self._unfit(f"the standard library was patched before {lesson.module} was imported")
+        if conditions.hooks() - self._hooks:
+            self._unfit(f"an import hook was installed before {lesson.module} was imported")
 
     def _catch_up(self, count: int, now: Surroundings) -> None:
         """A later library may have needed these, or a function have found them already there."""
