@@ -130,6 +130,11 @@ CASES = {
         "class Node: draw, pid = os.urandom, os.getpid",
         "import lib; value = lambda: [len(lib.Node().draw(4)), lib.Node().pid() == os.getpid()]",
     ),
+    "a link that the app copies": (
+        "",
+        "import lib, shutil; os.symlink('app.py', link := str(os.getpid()))\n"
+        "shutil.copy2(link, link + 'x', follow_symlinks=False); value = int",
+    ),
     "an optional import that fails": (
         "try: import not_installed\nexcept ImportError: not_installed = None",
         "import lib; value = lambda: lib.not_installed",

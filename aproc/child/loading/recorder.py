@@ -42,9 +42,12 @@ class Recorder:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        stat = staticmethod(partial(self._stat, os.stat))
+        for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+            able.add(stat)  # shutil asks
         with (
             cpython.around_each_load(self._load),
-            cpython.replaced(os, "stat", lambda stat: staticmethod(partial(self._stat, stat))),
+            cpython.replaced(os, "stat", lambda _: stat),
             self._patches.watching(),
         ):
             yield
