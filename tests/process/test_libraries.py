@@ -477,6 +477,7 @@ def test_a_template_outlives_a_reload_until_a_library_or_its_environment_changes
 
 def test_a_template_is_replaced_when_a_file_comes_that_a_library_looked_for(lab):
     cache = "os.path.exists('cache') or os.mkdir('cache')"
+    cache += "\nimport tempfile; tempfile.TemporaryFile(dir='cache').close()"
     lab.library("lib.py", f"{cache}\ntheme = os.path.exists('librc') and open('librc').read()")
     project(lab, "import lib; value = lambda: lib.theme")
     master = lab.run("app:worker", "-n", 1)

@@ -65,7 +65,8 @@ class Recorder:
     def note_file(self, path: str) -> None:
         if self._open:
             is_code = path.endswith(".py") or "__pycache__" in path
-            if not is_code and not path.startswith(_NOT_INPUT) and len(self._open.files) < 1000:
+            is_input = not (is_code or path.startswith(_NOT_INPUT) or os.path.isdir(path))
+            if is_input and len(self._open.files) < 1000:
                 self._open.files.append(path)
 
     def _load(self, spec: ModuleSpec, load: Callable[[ModuleSpec], Any]) -> Any:
@@ -100,10 +101,10 @@ class Recorder:
         try:
             return load(spec)
         finally:
-            while self._missed:
-                path = self._missed.pop()
+            for path in self._missed.difference(report.files):
                 if not (is_library(path) or os.path.lexists(path)):  # it may have made its cache
                     self.note_file(path)
+            self._missed.clear()
             self._foundations = _foundations()  # a library's own changes, the template repeats
             report.hooks.extend(self._foundations[1] - before[1])
             self._tell(report)
