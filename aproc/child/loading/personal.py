@@ -27,6 +27,7 @@ _FORK_AWARE |= {"numpy", "torch"}
 _HARMLESS = (
     # These draw names for their own keys and links.
     *("opentelemetry.context", "rich.style", "litestar.constants", "litestar.openapi.controller"),
+    "openai.lib.bedrock",
     "google.cloud.pubsub_v1.subscriber._protocol.helper_threads",
     "django.dispatch.dispatcher",  # reads the settings only to check a receiver in debug mode
     "joblib._multiprocessing_helpers",  # names a semaphore, which it removes at once
