@@ -163,7 +163,8 @@ async def _learn(generation: "Generation") -> Template | None:
     for module, why in (done.refused or {}).items():
         log.debug("%s %s, so each worker imports that itself", module, why)
     if done.spoilt_by:
-        for module, leftover in done.spoilt_by.items():
+        kinds_of = {(m.partition(".")[0], left): m for m, left in sorted(done.spoilt_by.items())}
+        for (_, leftover), module in kinds_of.items():  # a package may have hundreds alike
             log.info("importing %s leaves %s, so each worker imports that itself", module, leftover)
         leave.update(done.spoilt_by)
         template.release(generation)
