@@ -243,7 +243,10 @@ def test_a_handlers_own_loop_is_never_a_place_to_stop():
     ("ending", "batches"),
     [("pass", (("self", "rows"),)), ("await self.flush()", ())],
 )
-def test_a_batch_that_a_finally_flushes_is_left_to_that(ending, batches):
+@pytest.mark.parametrize("clause", ["finally", "except asyncio.CancelledError"])
+def test_a_batch_that_a_clean_up_flushes_is_left_to_that(clause, ending, batches):
+    if clause != "finally":
+        ending += "; print(len(self.rows)); await close()"
     source = f"""if True:
         async def run(self):
             try:
@@ -251,7 +254,7 @@ def test_a_batch_that_a_finally_flushes_is_left_to_that(ending, batches):
                     self.rows.append(await pop())
                     self.seen.add(1)
                     await self.flush()
-            finally:
+            {clause}:
                 {ending}
         async def flush(self):
             await save(self.rows, self.seen)

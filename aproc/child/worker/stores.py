@@ -166,8 +166,8 @@ def _used_on_the_way_out(tree: ast.AST) -> set[str]:
     """A `finally`, an `__aexit__` or a cancellation's handler that knows of a batch sees to it."""
     body: list[ast.AST] = [s for each in ast.walk(tree) for s in getattr(each, "finalbody", ())]
     for each in ast.walk(tree):
-        if isinstance(each, ast.ExceptHandler) and each.type and waits_in(each.body):
-            body += each.body * ("CancelledError" in ast.unparse(each.type))
+        if isinstance(each, ast.ExceptHandler) and each.type:
+            body += waits_in(each.body) * ("CancelledError" in ast.unparse(each.type))
     for _ in range(2):  # as from `finally` to `close` to `flush`
         body += [s for f, _ in _callees([*calls_in(body), ("__aexit__",)], tree) for s in f.body]
     return {name[-1] for name in _all_names(body, ast.Load)}
