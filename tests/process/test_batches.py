@@ -467,6 +467,8 @@ SCRIPTS = {
     "is already running": 'raise SystemExit("already running")',
     "has no input": 'files = []\nif not files:\n    sys.exit("no input")',
     "is switched off": 'if not os.getenv("ON"):\n    sys.exit(0)',
+    "is paused": 'if os.getenv("PATH"):\n    sys.exit("paused")',
+    "has its library": 'try: import csv\nexcept ImportError: sys.exit(1)\nelse: open("report", "w")',
     "takes a lock": 'os.open("lock", os.O_CREAT | os.O_EXCL)\nopen("report", "w")',
 }
 

@@ -29,6 +29,7 @@ _ACTS = re.compile(
 _EMPTIES = re.compile(r"[wx][bt+]*([:|]\w*)?")  # a file's mode
 _OPENS = re.compile("open|File")
 _SETTING = re.compile(r"os[.](getenv|environ)\b")
+_WANT = re.compile(r"^not |is None|not in os[.]environ|^sys[.]")
 _DYNAMIC = ("*", "__getattr__", "globals", "locals", "vars", "setattr", "exec")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _END = "__aproc_enough__"
@@ -83,15 +84,16 @@ def _length(body: list[ast.stmt], job: str) -> int:
 def _short_of_a_complaint(body: list[ast.stmt], at: int) -> ast.AST:
     """The statement, without the exit by which it says that the job is not set up."""
     match body[at]:
-        case ast.Try(body=tried) if all(map(_bears_on_imports, tried)):
-            return ast.Pass()
+        case ast.Try() as attempt if all(map(_bears_on_imports, attempt.body)):
+            return ast.Module([*attempt.orelse, *attempt.finalbody], [])
         case ast.If(test=test, body=[*first, last], orelse=[]) if _is_a_failure(last):
             known = {"os", "sys"}
             for each in body[:at]:
                 if isinstance(each, ast.Assign) and _SETTING.match(ast.unparse(each.value)):
                     known.update(map(ast.unparse, each.targets))
             calls = (ast.unparse(each) for each in ast.walk(test) if isinstance(each, ast.Call))
-            if known.issuperset(names_in([test], ast.Load)) and all(map(_SETTING.match, calls)):
+            is_fixed = known >= names_in([test], ast.Load) and all(map(_SETTING.match, calls))
+            if is_fixed and _WANT.search(ast.unparse(test)):
                 return ast.Module(first, [])
     return body[at]
 
