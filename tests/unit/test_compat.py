@@ -10,6 +10,7 @@ import sys
 import textwrap
 from types import SimpleNamespace
 
+import anyio
 import pytest
 import uvloop
 from lab import ROOT
@@ -335,6 +336,11 @@ async def in_a_group(work):
         group.create_task(work, name="child")
 
 
+async def in_anyios_group(work):
+    async with anyio.create_task_group() as group:
+        group.start_soon(asyncio.wait_for, work, None, name="child")
+
+
 async def by_name(work):
     await asyncio.create_task(work, name="child")
 
@@ -347,7 +353,7 @@ async def waited_for(work):
     await asyncio.wait([asyncio.create_task(work, name="child")])
 
 
-@pytest.mark.parametrize("way", [in_a_group, by_name, gathered, waited_for])
+@pytest.mark.parametrize("way", [in_a_group, in_anyios_group, by_name, gathered, waited_for])
 async def test_the_tasks_that_a_task_waits_for_are_known(way):
     parent = asyncio.create_task(way((over := asyncio.Event()).wait()))
     await asyncio.sleep(0)

@@ -87,8 +87,8 @@ def awaited_by(task: asyncio.Task[Any]) -> set[asyncio.Task[Any]]:
     for frame, _ in chain(task):
         if frame.f_code is asyncio.wait.__code__:
             found += frame.f_locals["fs"]
-        elif frame.f_code is asyncio.TaskGroup.__aexit__.__code__:
-            found += frame.f_locals["self"]._tasks
+        elif frame.f_code.co_qualname == "TaskGroup.__aexit__":  # asyncio's or anyio's
+            found += getattr(frame.f_locals["self"], "_tasks", ())
     return {each for each in found if isinstance(each, asyncio.Task)}
 
 
