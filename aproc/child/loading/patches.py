@@ -25,7 +25,7 @@ _PLAIN = (str, bytes, int, float)
 _PATCHES_OTHERS = re.compile(r"instrument|logfire|[.]patch(_all)?$")
 
 
-def importer() -> FrameType:
+def asking_frame() -> FrameType:
     """The code that has asked for the import that is under way."""
     frame = sys._getframe()
     while frame.f_back and is_machinery(frame):
@@ -34,7 +34,7 @@ def importer() -> FrameType:
 
 
 def is_direct(project: Project) -> bool:
-    frame = importer()
+    frame = asking_frame()
     return project.has_frame(frame.f_code.co_filename, frame.f_globals.get("__name__", ""))
 
 

@@ -13,7 +13,7 @@ from aproc._wire.messages import Imported, Importing
 from aproc.child.compat import cpython
 from aproc.child.loading import conditions
 from aproc.child.loading.conditions import Surroundings
-from aproc.child.loading.patches import Patches, importer, is_direct
+from aproc.child.loading.patches import Patches, asking_frame, is_direct
 from aproc.child.loading.project import Project, is_library
 
 _NOT_INPUT = ("/proc/", "/sys/", "/dev/")
@@ -95,7 +95,8 @@ class Recorder:
         # Any library may rest on these, so all that comes after a change is for each worker.
         self._is_shaken |= (before := _foundations()) != self._foundations
         under = None if self._is_shaken else Surroundings.now().against(self._base)
-        patches, is_lazy = sorted(self._patches.found), importer().f_code.co_name == "__getattr__"
+        patches = sorted(self._patches.found)
+        is_lazy = asking_frame().f_code.co_name == "__getattr__"
         self._tell(Importing(spec.name, under, is_direct(self._project), is_lazy, patches))
         self._open = report = Imported([], [], [], [], [])
         try:
