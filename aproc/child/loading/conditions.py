@@ -3,8 +3,6 @@
 import os
 import sys
 import zlib
-from itertools import compress, repeat
-from operator import is_
 from typing import Any, NamedTuple, Self
 
 from aproc._config.variables import SLOT_VARIABLE
@@ -93,9 +91,3 @@ def hooks() -> set[str]:
     found = (each if hasattr(each, "__qualname__") else type(each) for each in given)
     names = [each.__qualname__ for each in found if not str(each.__module__).startswith("aproc.")]
     return {f"{name} {names[:at].count(name)}" for at, name in enumerate(names)}
-
-
-def blocked() -> set[str]:
-    """The modules that cannot be imported for now. Only for a scout: it touches every module."""
-    modules = sys.modules.copy()
-    return set(compress(modules, map(is_, modules.values(), repeat(None))))

@@ -53,6 +53,7 @@ class Patches:
         self._project = project
         self._thread = get_ident()
         self._is_in_a_library = False  # what its import changes, it does in the template too
+        self._noticing = ExitStack()  # undone meanwhile, since it slows each import statement
         self._named: set[str] = set()  # in an import statement, so not all are modules
         self._watches_all = False
         self._unwatched = {"sys", "warnings"}  # a lesson sees to these; and the project's own
@@ -60,7 +61,8 @@ class Patches:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with cpython.before_each_import(self._notice), cpython.around_each_load(self._load):
+        with cpython.around_each_load(self._load), self._noticing:
+            self._noticing.enter_context(cpython.before_each_import(self._notice))
             yield
 
     def look(self) -> set[str]:
@@ -71,8 +73,13 @@ class Patches:
                 self.found.update(f"{module}:{name}" for name in _patched(module, old, new))
         return self.found
 
+    def blocked(self) -> set[str]:
+        """The modules that the app had made impossible to import, at the last look."""
+        names = (patch[1:] for patch in self.found if patch.startswith(":"))
+        return {name for name in names if sys.modules.get(name, _ABSENT) is None}
+
     def _notice(self, module: str) -> None:
-        if self._is_in_a_library or module in self._named or not is_direct(self._project):
+        if module in self._named or not is_direct(self._project):
             return
         names = set(accumulate(module.split("."), "{}.{}".format))
         self._named |= names
@@ -108,7 +115,9 @@ class Patches:
         """From the project's code into the import of a library, or back."""
         if self._is_in_a_library:
             self._copies = self._copy(["", *self._watched()])
+            self._noticing.enter_context(cpython.before_each_import(self._notice))
         else:
+            self._noticing.close()
             self.look()
         self._is_in_a_library ^= True
 

@@ -19,8 +19,8 @@ from aproc.child.loading.project import Project, is_library
 _NOT_INPUT = ("/proc/", "/sys/", "/dev/")
 
 
-def _foundations() -> tuple[object, set[str], object]:
-    return conditions.patches(), conditions.hooks(), conditions.blocked()
+def _foundations() -> tuple[object, set[str]]:
+    return conditions.patches(), conditions.hooks()
 
 
 class Recorder:
@@ -94,6 +94,7 @@ class Recorder:
     def _load_outermost(self, spec: ModuleSpec, load: Callable[[ModuleSpec], Any]) -> Any:
         # Any library may rest on these, so all that comes after a change is for each worker.
         self._is_shaken |= (before := _foundations()) != self._foundations
+        self._is_shaken |= bool(self._patches.blocked())
         under = None if self._is_shaken else Surroundings.now().against(self._base)
         patches = sorted(self._patches.found)
         is_lazy = asking_frame().f_code.co_name == "__getattr__"

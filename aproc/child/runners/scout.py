@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from aproc._wire.messages import Errand, Trouble, Unfit
 from aproc.child import cold
 from aproc.child.compat import cpython
-from aproc.child.loading import conditions, entering, preamble
+from aproc.child.loading import entering, preamble
 from aproc.child.loading.conditions import Surroundings
 from aproc.child.loading.patches import Patches
 from aproc.child.loading.project import is_library, is_third_party
@@ -133,7 +133,8 @@ def _check(plan: Plan, internals: Internals, warmth: Warmth, files: _Files) -> N
             _import_app(plan, files)
     if name := _hidden_library(plan, warmth):  # again, since the import may have added folders
         unfit(f"the project has a {name} of its own")
-    if blocked := conditions.blocked() & warmth.lesson_of.keys():
+    patches.look()
+    if blocked := patches.blocked() & warmth.lesson_of.keys():
         unfit(f"the app blocks the import of {min(blocked)}")
     if not files.saw_all:  # a run that found it unfit would do again all that it had done
         internals.tell(Unfit("only a run imports all of it"))
