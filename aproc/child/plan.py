@@ -100,8 +100,8 @@ class Plan:
         if kind not in self.entries:
             from aproc.child.loading import loggers
 
-            with loggers.keeping_asyncios():
-                self.entries[kind] = runner_of(kind).load(self)
+            self.entries[kind] = runner_of(kind).load(self)
+            loggers.revive_asyncios()
         return self.entries[kind]
 
     def label(self, fork: Fork) -> str:

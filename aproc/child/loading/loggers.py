@@ -4,9 +4,9 @@
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple, Self
+
+_ASYNCIO, _FUTURES = map(logging.getLogger, ("asyncio", "concurrent.futures"))
 
 
 class LoggerState(NamedTuple):
@@ -43,10 +43,7 @@ class Canary(logging.NullHandler):
         self.is_closed = True
 
 
-@contextmanager
-def keeping_asyncios() -> Iterator[None]:
-    """Those that came with aproc itself. They report the errors of tasks and of callbacks."""
-    canary = Canary()
-    yield
-    for name in ("asyncio", "concurrent.futures") if canary.is_closed else ():
-        logging.getLogger(name).disabled = False
+def revive_asyncios() -> None:
+    """They came with aproc itself, and they report the errors of tasks and of callbacks."""
+    if _FUTURES.disabled:  # which nobody does on purpose
+        _FUTURES.disabled = _ASYNCIO.disabled = False
