@@ -107,6 +107,26 @@ BLOCKERS = {
 }
 
 
+def test_a_signal_halts_a_job_that_has_already_had_word_of_its_drain(lab):
+    lab.app("""
+        async def job(ctx):
+            note("begun")
+            await ctx._internals.drain.event.wait()
+            try:
+                asyncio.get_running_loop().call_later(0.05, note, "told")
+                await asyncio.sleep(1000)
+            finally:
+                note("cleaned")
+    """)
+    launcher = lab.start("once", "app:job", "--grace", 1000)
+    (job,) = lab.noted("begun")
+    launcher.signal(signal.SIGKILL)  # which is word with no signal behind it
+    lab.noted("told")
+    kill(job.pid, signal.SIGTERM)
+    assert lab.noted("cleaned")
+    until(lambda: not lab.processes())
+
+
 @pytest.mark.parametrize("kind", BLOCKERS)
 @pytest.mark.parametrize(("how", "code"), [("SIGTERM", 143), ("SIGINT", -2), ("timeout", 124)])
 def test_a_halted_job_runs_its_finally(lab, kind, how, code):

@@ -43,6 +43,7 @@ class Drain:
         self._on_stop = on_stop
         self._grace = grace
         self._hurry_at = inf
+        self._interrupts = False
         self._watching = False  # the loops are being brought to an end
         self._cancelled = False
 
@@ -66,10 +67,13 @@ class Drain:
             self.on_claim()
 
     def begin(self, *, interrupt: bool = True) -> None:
-        """Safe in a signal handler, so that a loop that never yields still sees `stopping`."""
-        if not self.begun:
-            self.begun = True
-            interrupt &= self._on_stop in (OnStop.FINISH_TURN, OnStop.INTERRUPT)
+        """Safe in a signal handler, so that a loop that never yields still sees `stopping`.
+
+        A batch may have word of its drain first, and only then the signal that interrupts it.
+        """
+        interrupt &= self._on_stop in (OnStop.FINISH_TURN, OnStop.INTERRUPT)
+        if not self.begun or (interrupt and not self._interrupts and not self.was_cut):
+            self.begun, self._interrupts = True, interrupt
             self._watching = interrupt and not self.cooperative
             self._jobs.row[TURN] = self._watching  # until we have looked; the loop may be blocked
             self._jobs.publish_last_deadline()
