@@ -10,6 +10,7 @@ from typing import NamedTuple
 from aproc._host.system import LINUX, has_own_proc, read_text
 
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "busybox")
+_FORKED_WITHOUT_EXEC = 0x40  # among the kernel's flags for a process
 
 
 class Process(NamedTuple):
@@ -20,6 +21,7 @@ class Process(NamedTuple):
     start: str  # opaque; equal only for the same process within one boot
     cpu: float  # seconds
     memory: int  # resident bytes
+    is_a_copy: bool = False  # it has run no program of its own since its fork
 
 
 def _ps(pid: int, columns: str) -> str:
@@ -38,7 +40,8 @@ def look_up(pid: int) -> Process | None:
             fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
             cpu = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
             memory = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
-            return Process(int(fields[1]), fields[0] == "Z", fields[19], cpu, memory)
+            is_a_copy = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+            return Process(int(fields[1]), fields[0] == "Z", fields[19], cpu, memory, is_a_copy)
         if LINUX:
             return None
         parent, state, kib, clock, start = _ps(pid, "ppid=,state=,rss=,time=,lstart=").split(

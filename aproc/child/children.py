@@ -35,7 +35,7 @@ class Child:
         self.left_some = False  # it is a batch, and what it left running had to be signalled
         self._row = row
         self._stop_signal = signals.by_name(plan.settings.stop_signal)
-        self._told: set[int] = set()  # those that its top process left, and that we have signalled
+        self._told: dict[int, bool] = {}  # those that it left and we signalled: was each a copy?
         self._patient_since = self._look_at = inf
         self._has_waited = False
         self._is_outlived = False  # it is a batch that has ended, and its processes have not
@@ -118,12 +118,18 @@ class Child:
                 wait = min(grace, _LAST_WORDS) if self.code else grace
                 self._leftovers_at = monotonic() + wait
             return self._is_outlived
-        for pid in processes.children() - self._told:
+        for pid in processes.children():
             with suppress(ProcessLookupError):
                 if os.getpgid(pid) == self.pid and self._row[board.DISMISSED] != board.ALL:
-                    self._told.add(pid)
-                    os.kill(pid, self._stop_signal)
+                    self._ask_to_end(pid)
         return True
+
+    def _ask_to_end(self, pid: int) -> None:
+        """Once, or once more after an `exec`: a shell's fresh fork catches it, and forgets it."""
+        is_a_copy = bool((found := processes.look_up(pid)) and found.is_a_copy)
+        if pid not in self._told or (self._told[pid] and found and not is_a_copy):
+            self._told[pid] = is_a_copy
+            os.kill(pid, self._stop_signal)
 
 
 class Children:

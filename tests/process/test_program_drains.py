@@ -39,6 +39,21 @@ def test_a_program_sees_its_own_children_out(lab, command, number):
     assert master.wait() == (0 if number == signal.SIGTERM else -number)
 
 
+def test_a_fork_that_swallows_the_signal_before_its_exec_gets_another(lab):
+    lab.app("""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        is_the_fork = not os.fork()
+        note("start")
+        signal.sigwait([signal.SIGTERM])
+        if is_the_fork:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            os.execvp("sleep", ["sleep", "600"])
+    """)
+    master = lab.run("--", *BARE)
+    lab.noted("start", 2)
+    assert master.stop() == 0
+
+
 def test_what_a_shell_leaves_is_killed_after_grace(lab):
     lab.app(PARENT)
     master = lab.run("--grace", 1.5, "--kill-after", 0.5, "--", *WRAPPED)
