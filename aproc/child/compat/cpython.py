@@ -89,14 +89,19 @@ def replaced(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[N
             setattr(owner, name, original)
 
 
+def diverted(owner: object, name: str, to: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Have a function's calls go to `to(original, ...)`. Like a builtin, it is never a method."""
+    return replaced(owner, name, lambda original: staticmethod(partial(to, original)))
+
+
 @contextmanager
-def scandir_replaced(wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Python 3.13's `Path.glob` keeps `os.scandir` on a class, so a stand-in must not bind."""
+def scandir_diverted(to: Callable[..., Any]) -> Iterator[None]:
+    """Python 3.13's `Path.glob` keeps `os.scandir` on a class."""
     globber = getattr(sys.modules.get("glob"), "_StringGlobber", None)
     with ExitStack() as undo:
         if globber and globber.scandir is os.scandir:
-            undo.enter_context(replaced(globber, "scandir", wrap))
-        undo.enter_context(replaced(os, "scandir", wrap))
+            undo.enter_context(diverted(globber, "scandir", to))
+        undo.enter_context(diverted(os, "scandir", to))
         yield
 
 
@@ -160,7 +165,7 @@ def before_system_random(notice: Callable[[], None]) -> AbstractContextManager[N
         notice()
         return original(size)
 
-    return replaced(sys.modules["random"], "_urandom", lambda original: partial(draw, original))
+    return diverted(sys.modules["random"], "_urandom", draw)
 
 
 def supply_lines(lines_of: Callable[[str], list[str] | None]) -> None:

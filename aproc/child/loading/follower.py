@@ -15,7 +15,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from inspect import CO_OPTIMIZED
 from traceback import walk_stack
@@ -129,10 +128,8 @@ class Follower:
                 self._watch.watching(),
                 patches.trapped(lesson.patches, self._refuse),
                 cpython.around_each_load(self._load),
-                cpython.replaced(
-                    warnings, "showwarning", lambda show: staticmethod(partial(keep, show))
-                ),
-                cpython.replaced(sys, "unraisablehook", lambda hook: partial(unless_ours, hook)),
+                cpython.diverted(warnings, "showwarning", keep),
+                cpython.diverted(sys, "unraisablehook", unless_ours),
             ):
                 yield
         finally:

@@ -7,7 +7,6 @@ notes which folders are listed. A worker's `os` is touched only if one of them h
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from itertools import chain, islice
 from typing import Any, Self
 
@@ -131,17 +130,14 @@ class _View:
 
 @contextmanager
 def as_pinned() -> Iterator[None]:
-    def stand_in(method: Any) -> Any:  # as a built-in does, it takes no `self` if a class keeps it
-        return lambda original: staticmethod(partial(method, original))
-
     with ExitStack() as undo:
         if pinned.in_use and (view := _View(pinned.in_use)).changed:
             undo.callback(view.changed.clear)  # a library may have kept a stand-in
             undo.callback(view.lost.clear)
-            undo.enter_context(cpython.scandir_replaced(stand_in(view.scandir)))
+            undo.enter_context(cpython.scandir_diverted(view.scandir))
             others: dict[str, Any] = {"listdir": view.listdir}
             if view.lost:
                 others |= {"stat": view.stat, "unlink": view.unlink, "remove": view.unlink}
             for name, method in others.items():
-                undo.enter_context(cpython.replaced(os, name, stand_in(method)))
+                undo.enter_context(cpython.diverted(os, name, method))
         yield

@@ -70,14 +70,15 @@ class Watch:
             notice(*args, **options)
             return original(*args, **options)
 
-        def wrap(original: Any) -> Any:
+        def in_a_class(original: Any) -> Any:
             if isinstance(original, property):
                 return property(partial(call, original.fget))
-            if isinstance(owner, type):
-                return lambda *args, **options: call(original, *args, **options)
-            return staticmethod(partial(call, original))  # a builtin never becomes a method
+            return lambda *args, **options: call(original, *args, **options)
 
-        self._undo.enter_context(cpython.replaced(owner, name, wrap))
+        if isinstance(owner, type):
+            self._undo.enter_context(cpython.replaced(owner, name, in_a_class))
+        else:
+            self._undo.enter_context(cpython.diverted(owner, name, call))
 
     def _object(self, why: str) -> None:
         module = self._running()

@@ -10,7 +10,7 @@ runs.
 import builtins
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -22,16 +22,20 @@ from aproc.child.compat import cpython
 _passed_over: dict[str, pinned.Stamp] = {}  # the disk's version of each module that ran as pinned
 
 
-def _opener(changed: dict[str, pinned.Stamp], original: Any) -> Callable[..., Any]:
-    def pinned_open(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-        path = os.path.abspath(file) if isinstance(file, str | os.PathLike) else ""
-        # What it has written itself since, it must read back.
-        if pinned.in_use and set(mode) <= set("rbt") and changed.get(path) == pinned.stamp(path):
-            os.pwrite(copy := system.nameless_file(), pinned.in_use.source(path), 0)
-            options["opener"] = lambda *_: copy
-        return original(file, mode, *args, **options)
-
-    return staticmethod(pinned_open)  # like the builtin, it never becomes a method
+def _open(
+    changed: dict[str, pinned.Stamp],
+    original: Any,
+    file: Any,
+    mode: str = "r",
+    *args: Any,
+    **options: Any,
+) -> Any:
+    path = os.path.abspath(file) if isinstance(file, str | os.PathLike) else ""
+    # What it has written itself since, it must read back.
+    if pinned.in_use and set(mode) <= set("rbt") and changed.get(path) == pinned.stamp(path):
+        os.pwrite(copy := system.nameless_file(), pinned.in_use.source(path), 0)
+        options["opener"] = lambda *_: copy
+    return original(file, mode, *args, **options)
 
 
 @contextmanager
@@ -41,7 +45,7 @@ def as_pinned() -> Iterator[None]:
     with ExitStack() as undo:
         if changed := {path: pinned.stamp(path) for path in differing}:
             for owner in (builtins, io):
-                undo.enter_context(cpython.replaced(owner, "open", partial(_opener, changed)))
+                undo.enter_context(cpython.diverted(owner, "open", partial(_open, changed)))
             undo.enter_context(cpython.replaced(io, "open_code", lambda _: _open_code))
         yield
 
@@ -50,7 +54,7 @@ def _open_code(path: str) -> io.BufferedReader:
     return open(path, "rb")
 
 
-_for_caches = _opener(_passed_over, open)
+_for_caches = partial(_open, _passed_over, open)
 
 
 def keep_caches_right(path: str) -> None:

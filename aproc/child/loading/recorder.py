@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from importlib.machinery import ModuleSpec
 from threading import get_ident
 from typing import Any
@@ -42,14 +41,13 @@ class Recorder:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        stat = staticmethod(partial(self._stat, os.stat))
-        for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-            able.add(stat)  # shutil asks
         with (
             cpython.around_each_load(self._load),
-            cpython.replaced(os, "stat", lambda _: stat),
+            cpython.diverted(os, "stat", self._stat),
             self._patches.watching(),
         ):
+            for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+                able.add(os.stat)  # shutil asks
             yield
 
     def _stat(self, stat: Callable[..., Any], path: Any, **options: Any) -> Any:
