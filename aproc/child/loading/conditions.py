@@ -11,7 +11,7 @@ from aproc.child.compat import cpython
 
 # What programs replace before they import a library that is to use the replacement: gevent,
 # truststore, pysqlite3, a logger class of their own, and their like.
-_PATCHABLE = [
+_STAPLES = [
     *(("socket", "socket"), ("socket", "getaddrinfo"), ("ssl", "SSLContext"), ("select", "select")),
     *(("threading", "Thread"), ("threading", "local"), ("time", "sleep"), ("time", "time")),
     *(("queue", "Queue"), ("subprocess", "Popen"), ("asyncio", "run"), ("datetime", "datetime")),
@@ -77,10 +77,10 @@ def impose(conditions: Conditions) -> None:
         os.chdir(conditions.directory)
 
 
-def patches() -> list[object]:
+def staples() -> list[object]:
     """Equal from one moment to the next unless something well known has been replaced."""
     modules = sys.modules
-    found = [getattr(modules.get(module), name, None) for module, name in _PATCHABLE]
+    found = [getattr(modules.get(module), name, None) for module, name in _STAPLES]
     sqlite = getattr(modules.get("sqlite3"), "__name__", "sqlite3")
     return [*found, sqlite, modules["logging"].getLoggerClass()]
 

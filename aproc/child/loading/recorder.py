@@ -19,7 +19,7 @@ _NOT_INPUT = ("/proc/", "/sys/", "/dev/")
 
 
 def _foundations() -> tuple[object, set[str]]:
-    return conditions.patches(), conditions.hooks()
+    return conditions.staples(), conditions.hooks()
 
 
 class Recorder:

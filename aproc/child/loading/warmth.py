@@ -118,7 +118,7 @@ class Gate:
         self._checked: set[int] = set()
         self._replayed = 0  # this many lessons, from the first
         self._last = Surroundings.now()
-        self._patches = conditions.patches()
+        self._staples = conditions.staples()
         self._hooks = conditions.hooks() | warmth.hooks
         self._open = False
         self.find_patches: Callable[[], set[str]] = set  # a scout looks, for all of its workers
@@ -159,7 +159,7 @@ class Gate:
         if new := patches.difference(lesson.patches):
             name = min(new).replace(":", ".").lstrip(".")
             self._unfit(f"{name} was replaced before {lesson.module} was imported")
-        if conditions.patches() != self._patches:
+        if conditions.staples() != self._staples:
             self._unfit(f"the standard library was patched before {lesson.module} was imported")
         if conditions.hooks() - self._hooks:
             self._unfit(f"an import hook was installed before {lesson.module} was imported")
