@@ -10,8 +10,16 @@ from aproc.child.plan import Birth, Plan
 
 
 @contextmanager
-def importing(plan: Plan, birth: Birth, unfit: Callable[[str], None]) -> Iterator[Gate | None]:
-    """The block imports the project. `unfit(why)` must leave this process image for good."""
+def importing(
+    plan: Plan,
+    birth: Birth,
+    unfit: Callable[[str], None],
+    find_patches: Callable[[], set[str]] = set,
+) -> Iterator[Gate | None]:
+    """The block imports the project. `unfit(why)` must leave this process image for good.
+
+    A scout looks for patches, on behalf of all the workers of its generation.
+    """
     warmth = birth.inherited.warmth
     plan.enter()
     with (
@@ -25,7 +33,7 @@ def importing(plan: Plan, birth: Birth, unfit: Callable[[str], None]) -> Iterato
             yield None
             return
         personal.reseed(warmth.generators)
-        gate = Gate(warmth, unfit)
+        gate = Gate(warmth, unfit, find_patches)
         try:
             with gate.guarding():
                 yield gate

@@ -57,10 +57,11 @@ class Patches:
         self._named: set[str] = set()  # in an import statement, so not all are modules
         self._watches_all = False
         self._unwatched = {"sys", "warnings"}  # a lesson sees to these; and the project's own
-        self._copies = {"": sys.modules.copy()}
+        self._copies: dict[str, dict[str, Any]] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        self._copies = self._copy([""])
         with cpython.around_each_load(self._load), self._noticing:
             self._noticing.enter_context(cpython.before_each_import(self._notice))
             yield

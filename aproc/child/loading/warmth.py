@@ -111,9 +111,12 @@ class Warmth:
 class Gate:
     """One import of the project on a warm template. `unfit(why)` must not return."""
 
-    def __init__(self, warmth: Warmth, unfit: Callable[[str], None]) -> None:
+    def __init__(
+        self, warmth: Warmth, unfit: Callable[[str], None], find_patches: Callable[[], set[str]]
+    ) -> None:
         self._warmth = warmth
         self._unfit = unfit
+        self._find_patches = find_patches
         self._seen: set[str] = set()
         self._checked: set[int] = set()
         self._replayed = 0  # this many lessons, from the first
@@ -121,7 +124,6 @@ class Gate:
         self._staples = conditions.staples()
         self._hooks = conditions.hooks() | warmth.hooks
         self._open = False
-        self.find_patches: Callable[[], set[str]] = set  # a scout looks, for all of its workers
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
@@ -151,7 +153,7 @@ class Gate:
             is_its_turn = lesson.direct or lesson.place >= self._replayed
             self._catch_up(lesson.place, Surroundings.now())
             if not lesson.lazy:
-                self._check(lesson, self.find_patches() if is_its_turn else set())
+                self._check(lesson, self._find_patches() if is_its_turn else set())
             self._catch_up(lesson.place + 1, lesson.before)
 
     def _check(self, lesson: Lesson, patches: set[str]) -> None:

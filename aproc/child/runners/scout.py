@@ -123,12 +123,10 @@ def _check(plan: Plan, internals: Internals, warmth: Warmth, files: _Files) -> N
             added.append(spec.name)
         return load(spec)
 
-    with entering.importing(plan, birth, unfit) as gate:
+    patches = Patches(plan.project)
+    with entering.importing(plan, birth, unfit, patches.look) as gate:
         if name := _hidden_library(plan, warmth):
             unfit(f"the project has a {name} of its own")
-        patches = Patches(plan.project)
-        if gate:
-            gate.find_patches = patches.look
         with cpython.around_each_load(note), patches.watching():
             _import_app(plan, files)
     if name := _hidden_library(plan, warmth):  # again, since the import may have added folders
