@@ -33,8 +33,7 @@ def asking_frame() -> FrameType:
     return frame
 
 
-def is_direct(project: Project) -> bool:
-    frame = asking_frame()
+def is_direct(project: Project, frame: FrameType) -> bool:
     return project.has_frame(frame.f_code.co_filename, frame.f_globals.get("__name__", ""))
 
 
@@ -80,7 +79,7 @@ class Patches:
         return {name for name in names if sys.modules.get(name, _ABSENT) is None}
 
     def _notice(self, module: str) -> None:
-        if module in self._named or not is_direct(self._project):
+        if module in self._named or not is_direct(self._project, asking_frame()):
             return
         names = set(accumulate(module.split("."), "{}.{}".format))
         self._named |= names

@@ -95,8 +95,9 @@ class Recorder:
         self._is_shaken |= bool(self._patches.blocked())
         under = None if self._is_shaken else Surroundings.now().against(self._base)
         patches = sorted(self._patches.found)
-        is_lazy = asking_frame().f_code.co_name == "__getattr__"
-        self._tell(Importing(spec.name, under, is_direct(self._project), is_lazy, patches))
+        asker = asking_frame()
+        is_lazy = asker.f_code.co_name == "__getattr__"
+        self._tell(Importing(spec.name, under, is_direct(self._project, asker), is_lazy, patches))
         self._open = report = Imported([], [], [], [], [])
         try:
             return load(spec)
