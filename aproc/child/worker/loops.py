@@ -100,7 +100,7 @@ class Loops:
             )
             if task is self.main or (is_own and sightings.began_empty_handed(seen)):
                 self._consumers.add(task)
-                lasts = any(loop.kind != "for" and not loop.sets_up for _, loop in seen.loops)
+                lasts = any(not loop.sets_up for loop in seen.lasting)
                 found |= lasts and seen.stance is not Stance.SETTING_UP
         return found
 
@@ -133,14 +133,13 @@ class Loops:
         return False
 
     def lasting(self, task: Task) -> list[Loop]:
-        """Those that it is in, and that could go on until it is told to stop."""
         seen = self._sight(task)
-        return [loop for _, loop in seen.loops if loop.kind != "for"] if seen else []
+        return seen.lasting if seen else []
 
     def is_on_its_way_to_an_end(self, task: Task) -> bool:
-        """It is at work and in no such loop, nor does it wait for a task that never ends."""
+        """It is at work and in no lasting loop, nor does it wait for a task that never ends."""
         seen = self._sight(task)
-        if not seen or not seen.is_at_work(self._grace) or self.lasting(task):
+        if not seen or not seen.is_at_work(self._grace) or seen.lasting:
             return False
         return not any(each.endless for t in inside.awaited_by(task) for each in self.lasting(t))
 

@@ -35,6 +35,11 @@ class Sighting(NamedTuple):
     sleeps_for: float = 0.0
     oversleeps: bool = False  # it has a backlog, and is asleep until it is time to flush that
 
+    @property
+    def lasting(self) -> list[Loop]:
+        """Its loops that could go on until it is told to stop."""
+        return [loop for _, loop in self.loops if loop.kind != "for"]
+
     def is_at_work(self, longest: float) -> bool:
         """Unlike its stance, this takes a wait for rest in doubt. No work sleeps for `longest`."""
         loops = [loop for _, loop in self.loops]
