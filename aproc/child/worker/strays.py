@@ -34,8 +34,10 @@ class Strays:
         # Of later tasks only those that these wait for, since a loop may start new ones for ever.
         owed = internals.tasks().difference(loops.offshoots.fixtures)
         while not internals.drain.was_cut:
-            parents = [task for task in owed if awaited_by(task) and not loops.lasting(task)]
-            owed.update(*map(awaited_by, parents))
+            owed = {task for task in owed if not task.done()}
+            for task in owed.copy():
+                if (awaited := awaited_by(task)) and not loops.lasting(task):
+                    owed |= awaited
             tasks = loops.find_offshoots()
             has_processes = bool(cpython.forgotten_subprocesses() - self._early_processes)
             if not (tasks or has_processes or loops.have_work_in_hand()):
