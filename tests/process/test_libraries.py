@@ -135,6 +135,10 @@ CASES = {
         "import lib, shutil; os.symlink('app.py', link := str(os.getpid()))\n"
         "shutil.copy2(link, link + 'x', follow_symlinks=False); value = int",
     ),
+    "the name of a built-in that it keeps": (
+        "draw = os.urandom",
+        "import lib; value = lambda: [lib.draw.__name__, lib.draw.__doc__]",
+    ),
     "an optional import that fails": (
         "try: import not_installed\nexcept ImportError: not_installed = None",
         "import lib; value = lambda: lib.not_installed",

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 
@@ -91,7 +91,7 @@ def replaced(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[N
 
 def diverted(owner: object, name: str, to: Callable[..., Any]) -> AbstractContextManager[None]:
     """Have a function's calls go to `to(original, ...)`. Like a builtin, it is never a method."""
-    return replaced(owner, name, lambda original: staticmethod(partial(to, original)))
+    return replaced(owner, name, lambda real: staticmethod(update_wrapper(partial(to, real), real)))
 
 
 @contextmanager
