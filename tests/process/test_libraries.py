@@ -174,6 +174,20 @@ def test_asyncio_still_logs_if_logging_was_set_up_before_its_import(lab, preload
         assert "'lost'" in result.stderr and "'gone'" in result.stderr
 
 
+def test_asyncio_still_logs_where_python_would_have_disabled_it(lab):
+    lab.write("app.py", """
+        import asyncio, logging.config
+        logging.config.dictConfig({"version": 1})
+
+        async def worker(ctx):
+            asyncio.get_running_loop().call_soon(int, "lost")
+            await asyncio.sleep(0)
+    """)  # fmt: skip
+    plain = lab.execute([sys.executable, "-c", "import app, asyncio; asyncio.run(app.worker(0))"])
+    assert (plain.returncode, plain.stderr) == (0, "")
+    assert "'lost'" in lab.aproc("run", "app:worker", "-n", 1).stderr
+
+
 def test_uvicorns_logging_closes_no_handler_of_a_library(lab):
     handler = "logging.handlers.MemoryHandler(99, target=logging.FileHandler('lib.log'))"
     lab.library(
