@@ -359,6 +359,17 @@ def test_what_a_library_registered_before_it_was_left_is_registered_once(lab, re
     assert [(each.value, each.shared) for each in reports] == [(1, ["host"])] * 5
 
 
+def test_many_modules_that_spoil_a_template_alike_take_one_line_of_the_log(lab):
+    lab.library("host.py", "hooks = []")
+    for name in "abc":
+        lab.library(f"lib/{name}.py", "import host; host.hooks.append(lambda: 0)")
+    lab.library("lib/__init__.py", f"import lib.a, lib.b, lib.c; {UNFORKABLE['id'][0]}")
+    project(lab, "import host, lib; value = lambda: len(host.hooks)")
+    master = lab.run("app:worker", "-n", 1)
+    assert lab.noted("report")[0].value == 3
+    assert master.log.count("leaves a part of itself registered") == 1
+
+
 def test_a_librarys_own_generator_is_seeded_again(lab):
     lab.library(
         "lib.py", f"{WITNESS}import random; dice, fixed = random.Random(), random.Random(1)"
