@@ -127,6 +127,16 @@ CASES = {
         expect="us-east-1",
         server="http",
     ),
+    "openai": Case(
+        "openai",
+        """
+        from openai import OpenAI
+        client = OpenAI(base_url=os.environ["URL"], api_key="fake")
+        def same(): return client.max_retries
+        def send(text): client.responses.with_raw_response.create(model="any", input=text)
+        """,
+        server="http",
+    ),
     "celery": Case(
         "celery kombu",
         """
