@@ -25,7 +25,17 @@ HERE = Path(__file__).parent
 TOPICS = (cases_telemetry, cases_logging, cases_clients, cases_frameworks, cases_numeric)
 CASES = {name: case for topic in TOPICS for name, case in topic.CASES.items()}
 # These could send a library to something other than its stand-in.
-UNWANTED = ("AWS_", "BUGSNAG_", "CELERY_", "DJANGO_", "OPENAI_", "OTEL_", "PG", "ROLLBAR_", "SENTRY_")
+UNWANTED = (
+    "AWS_",
+    "BUGSNAG_",
+    "CELERY_",
+    "DJANGO_",
+    "OPENAI_",
+    "OTEL_",
+    "PG",
+    "ROLLBAR_",
+    "SENTRY_",
+)
 
 
 class Project:
