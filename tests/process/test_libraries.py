@@ -674,6 +674,32 @@ def test_a_stream_that_a_daemon_thread_is_reading_does_not_hold_up_the_end(lab):
     assert lab.aproc("once", "app:job").returncode == 0
 
 
+def test_a_daemon_thread_whose_file_is_completed_at_the_end_does_not_complain(lab):
+    lab.app("""
+        import gzip
+
+        class Journal(gzip.GzipFile):
+            def close(self):
+                super().close()
+                closed.set()
+                writer.join()
+
+        def write():
+            closed.wait()
+            journal.write(b"too late")
+
+        journal, closed = Journal("journal.gz", "wb"), threading.Event()
+        writer = threading.Thread(target=write, daemon=True)
+
+        def job():
+            journal.write(b"in time")
+            writer.start()
+    """)
+    result = lab.aproc("once", "app:job")
+    assert result.returncode == 0 and "Traceback" not in result.stderr
+    assert gzip.decompress((lab.dir / "journal.gz").read_bytes()) == b"in time"
+
+
 def test_a_worker_ends_as_a_python_program_does(lab):
     lab.app("""
         import atexit, ctypes, multiprocessing

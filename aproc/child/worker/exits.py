@@ -82,6 +82,8 @@ def run_hooks(is_own: Callable[[str], bool] = lambda _: False) -> None:
         for turn in (_OWN, _WRITERS, _TEMPORARY)
     )
     writers = _outermost_first(list(filter(_is_for_writing, writers)))
+    # Under `python` no daemon thread would live to find these closed.
+    cpython.namespace(sys.modules.get("threading"))["excepthook"] = lambda _: None
     for item in own + writers + temporary:
         with suppress(Exception):
             item.flush() if type(item) in _FILES else type(item).__del__(item)
