@@ -504,8 +504,26 @@ def test_only_a_run_does_what_a_cron_script_does_at_its_top_level(lab, script, t
 
 
 @pytest.mark.parametrize(
+    "take", ["os.mkdir('lock')", "Path('lock').mkdir()", "os.makedirs('lock')"]
+)
+def test_a_folder_that_a_cron_script_makes_as_its_lock_is_left_to_the_run(lab, take):
+    lab.app(f"""
+        import atexit
+        from pathlib import Path
+        {take}
+        out = open("report", "w")
+        atexit.register(os.rmdir, "lock")
+        def job(): pass
+    """)
+    master = lab.run("app:job", "--cron", "@yearly")
+    assert [master.ask("trigger", "job").returncode for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize(
     ("source", "cause"),
     [
+        ("os.makedirs('out', exist_ok=True)\nos.environ['UNSET']\njob = int", "UNSET"),
+        ("if not os.path.isdir('out'): os.mkdir('out')\nos.environ['UNSET']\njob = int", "UNSET"),
         ("open('log', 'w')\ndef job(: pass", "SyntaxError"),
         ("import absent\nopen('log', 'w')\ndef job(): pass", "absent"),
         ("print()\nos.environ['UNSET']\nopen('log', 'w')\ndef job(): pass", "UNSET"),

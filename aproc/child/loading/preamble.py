@@ -76,9 +76,18 @@ def _end(module: ModuleType) -> NoReturn:
 def _length(body: list[ast.stmt], job: str) -> int:
     functions = {each.name: each for each in body if isinstance(each, _Function)}
     imports = [at for at, each in enumerate(body) if _bears_on_imports(each)]
-    rest = range(max(imports, default=-1) + 1, len(body))
-    found = (at for at in rest if _acts(_short_of_a_complaint(body, at), job, functions))
-    return next(found, len(body))
+    for at in range(max(imports, default=-1) + 1, len(body)):
+        if _claims_a_folder(body[at]) or _acts(_short_of_a_complaint(body, at), job, functions):
+            return at
+    return len(body)
+
+
+def _claims_a_folder(statement: ast.stmt) -> bool:
+    """With nothing round it, it fails if the folder is there. So that serves as a lock."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(attr="mkdir" | "makedirs"), keywords=keywords)):
+            return all(each.arg != "exist_ok" for each in keywords)
+    return False
 
 
 def _short_of_a_complaint(body: list[ast.stmt], at: int) -> ast.AST:
