@@ -303,6 +303,76 @@ def test_a_loop_closes_nothing_until_the_tasks_that_it_started_are_done(lab, loo
     assert len(lab.notes("began")) == len(lab.notes("finished")) == closed.done > 0
 
 
+WITH_CHILDREN = """
+    import anyio, client
+
+    async def step():
+        await client.post()
+
+    async def in_a_group(item, work):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(work())
+
+    async def nested(item):
+        await asyncio.gather(in_a_group(None, step))
+        await save()
+
+    async def through_a_library(item):
+        await in_a_group(item, client.post)
+        await save()
+
+    async def on_anyio(item):
+        async with anyio.create_task_group() as group:
+            group.start_soon(client.post)
+        await save()
+
+    async def save():
+        await asyncio.sleep(0.1)
+        note("saved")
+
+    async def take(items=["one"]):
+        return items.pop() if items else await asyncio.Future()
+
+    async def spawning(ctx):
+        try:
+            while True:
+                item = await take()
+                asyncio.create_task(HANDLER(item))
+        finally:
+            note("closed")
+
+    async def fanning(ctx):
+        try:
+            while True:
+                item = await take()
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(client.post())
+                await save()
+        finally:
+            note("closed")
+"""
+
+
+@pytest.mark.parametrize("way", ["nested", "through_a_library", "on_anyio", "fanning"])
+def test_an_item_is_in_hand_while_its_task_waits_for_others(lab, way):
+    lab.library("client.py", """
+        import asyncio, time
+        async def post():
+            open("posting", "w").close()
+            while not os.path.exists("go"):
+                await asyncio.sleep(0.05)
+            time.sleep(0.03)  # so that the drain's next look is due as this ends
+    """)  # fmt: skip
+    lab.app(WITH_CHILDREN.replace("HANDLER", way))
+    master = lab.run("app:fanning" if way == "fanning" else "app:spawning", "-n", 1)
+    until((lab.dir / "posting").exists)
+    master.signal(signal.SIGTERM)
+    until(lambda: master.group()["state"] == "stopping")
+    time.sleep(1.5)  # a task that has waited for a second is taken to be idle
+    lab.flag("go")
+    assert master.wait() == 0 and [note.kind for note in lab.notes()] == ["saved", "closed"]
+
+
 def test_a_loop_that_is_held_for_its_tasks_still_cleans_up_at_grace(lab):
     lab.app(
         FAN_OUT.replace('wait_for_flag("go")', "asyncio.sleep(0.9) or await asyncio.Queue().get()")

@@ -315,6 +315,15 @@ LEAVING_SITE = """
             await asyncio.gather(step(), step())
         note("sent")
 
+    async def crunch():
+        await wait_for_flag("go")
+        time.sleep(0.03)  # so that the drain's next look is due as this ends
+
+    async def after_a_child():
+        await asyncio.gather(crunch())
+        await asyncio.sleep(0.1)
+        note("sent")
+
     @app.get("/task/{name}")
     async def task(name):
         tasks.append(asyncio.create_task(globals()[name]()))
@@ -325,7 +334,7 @@ LEAVING_SITE = """
 """
 
 
-@pytest.mark.parametrize("task", ["mail", "in_steps"])
+@pytest.mark.parametrize("task", ["mail", "in_steps", "after_a_child"])
 def test_a_reload_waits_past_grace_for_a_task_that_a_request_left(lab, task):
     lab.app(LEAVING_SITE)
     master = lab.run(*ASGI, "-b", 0, "--grace", 3)

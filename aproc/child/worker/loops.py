@@ -20,6 +20,7 @@ from aproc.child.loading.project import Project
 from aproc.child.worker import clients, sightings, stacks
 from aproc.child.worker.callbacks import Callbacks, acknowledges
 from aproc.child.worker.driver import Driver
+from aproc.child.worker.families import awaits_work
 from aproc.child.worker.jobs import Jobs
 from aproc.child.worker.offshoots import Offshoots
 from aproc.child.worker.rpc import RpcServers
@@ -110,10 +111,25 @@ class Loops:
 
     def _sight(self, task: Task, is_consumer: bool = False) -> Sighting | None:
         is_consumer |= task is self.main or task in self._consumers
+        seen = self._sight_alone(task, is_consumer)
+        if not seen or seen.stance is Stance.IN_HAND:
+            return seen
+        if seen.has_fanned_out or not (is_consumer or seen.loops):
+            has_an_item = seen.has_fanned_out or self.offshoots.came_with_an_item(task, seen)
+            if awaits_work(task, has_an_item, self._sight_alone, self._is_kept_back, self._grace):
+                return seen._replace(stance=Stance.IN_HAND)
+        return seen
+
+    def _sight_alone(self, task: Task, is_consumer: bool = False) -> Sighting | None:
+        is_consumer |= task in self._consumers
         seen = sightings.sight(task, self._project, is_consumer, self._grace)
         if seen and self.offshoots.is_a_companion(task, seen):
             return seen._replace(stance=Stance.RESTING)
         return seen
+
+    def _is_kept_back(self, task: Task) -> bool:
+        """It will not wake, or wake its parent, until the drain lets it."""
+        return task in self._stopped or task in self._rpc.waiters
 
     def _sight_others(self, than: Task | None = None) -> dict[Task, Sighting]:
         tasks = self._own_tasks() - self._stopped - self._rpc.waiters

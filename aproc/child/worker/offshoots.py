@@ -45,6 +45,10 @@ class Offshoots:
         is_idle = seen.awaits_an_event and not seen.loops and task in self.fixtures
         return is_idle and seen.entry.f_code.co_name not in self.handlers
 
+    def came_with_an_item(self, task: Task, seen: Sighting) -> bool:
+        is_later = bool(self.fixtures) and task not in self.fixtures
+        return is_later or seen.entry.f_code.co_name in self.handlers
+
     def prepare(self, task: Task | None) -> None:
         """So that it can be held, from its next step on."""
         if self._driver.has_room:

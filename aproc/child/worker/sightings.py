@@ -34,6 +34,7 @@ class Sighting(NamedTuple):
     awaits_an_event: bool = False
     sleeps_for: float = 0.0
     oversleeps: bool = False  # it has a backlog, and is asleep until it is time to flush that
+    has_fanned_out: bool = False  # as `Place` has it, for its deepest frame
 
     @property
     def lasting(self) -> list[Loop]:
@@ -161,6 +162,7 @@ def _read(
         loops=[(f, loop) for f, place in zip(frames, places, strict=True) for loop in place.loops],
         handlers=frozenset[str]().union(*(place.handlers for place in places)),
         backlog=max(backlogs, default=None),
+        has_fanned_out=places[-1].has_fanned_out,
     )
 
 
@@ -204,6 +206,12 @@ def feeds_a_batch(frame: FrameType, project: Project) -> bool:
 def has_unread(frame: FrameType, loop: Loop) -> bool:
     names = (each for name in loop.sources for each in (name, name[:-1]) if each)
     return any(clients.has_unread(_resolve(frame, name)) for name in names)
+
+
+def first_call(task: asyncio.Task[Any]) -> str:
+    """The name of its outermost function, past any that only wrap another."""
+    frames = sorted((frame for frame, _ in inside.chain(task)), key=_only_wraps)
+    return frames[0].f_code.co_name if frames else ""
 
 
 def _only_wraps(frame: FrameType) -> bool:

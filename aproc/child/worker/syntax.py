@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+FOR_EVER = re.compile("forever|^serve|polling|^listen|^idle$|future$", re.IGNORECASE)
 ON_OTHERS = re.compile("^(run|start|consume|wait|gather|join)", re.IGNORECASE)  # it waits on them
 
 AnyLoop = ast.While | ast.AsyncFor | ast.For

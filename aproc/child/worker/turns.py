@@ -17,6 +17,7 @@ from typing import NamedTuple
 from aproc.child.worker import stores
 from aproc.child.worker.preludes import TAKES, handshake, is_set_up, only_tries_again
 from aproc.child.worker.syntax import (
+    FOR_EVER,
     ON_OTHERS,
     AnyLoop,
     Scope,
@@ -36,7 +37,6 @@ from aproc.child.worker.syntax import (
     waits_in,
 )
 
-_FOR_EVER = re.compile("forever|^serve|polling|^listen|^idle$|future$", re.IGNORECASE)
 _TASK_GROUP = re.compile("task_?group|nursery", re.IGNORECASE)
 _SPAWNS = ("create_task", "ensure_future", "start_soon")
 _IN_THREAD = ("to_thread", "run_in_executor", "run_sync")
@@ -94,6 +94,7 @@ class Place(NamedTuple):
     parked: bool = False  # it only waits for other tasks, or for ever
     closing: bool = False  # it is leaving an `async with`, which may be a commit
     handlers: frozenset[str] = frozenset()  # the functions that its loops give their items to
+    has_fanned_out: bool = False  # it has taken an item in this turn, and now awaits a task group
 
 
 class Reading(NamedTuple):
@@ -137,7 +138,9 @@ def read_frame(tree: ast.AST, first_line: int, spot: Spot) -> Place:
         _loop(node, stance, function, tree) for node, stance in zip(real, stances[1:], strict=True)
     ]
     if closing and _TASK_GROUP.search(called(here)):
-        return Place([each._replace(stance=Stance.WAITING) for each in loops], Stance.WAITING, True)
+        has_an_item = bool(real) and _stance(real[-1], here, path, spot) is Stance.IN_HAND
+        loops = [each._replace(stance=Stance.WAITING) for each in loops]
+        return Place(loops, Stance.WAITING, parked=True, has_fanned_out=has_an_item)
     parked = not closing and _is_parked(function, here)
     return Place(loops, stances[0], parked, closing, _handlers(function))
 
@@ -285,7 +288,7 @@ def _ends_the_turn(path: list[ast.AST]) -> bool:
 
 def _is_parked(function: ast.AsyncFunctionDef, here: ast.AST) -> bool:
     callee = callee_of(here)
-    if _FOR_EVER.search("".join(callee[-1:])):
+    if FOR_EVER.search("".join(callee[-1:])):
         return True
     given = {arg.arg for arg in ast.walk(function.args) if isinstance(arg, ast.arg)}
     given = (given | names_in(function.body, ast.Store)) - {"self", "ctx"}

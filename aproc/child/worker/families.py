@@ -1,0 +1,48 @@
+"""Whether a task that waits for other tasks is in the middle of its work.
+
+Its source cannot tell: a `gather` or a task group may hold loops that never end, or the steps of
+one item. So the tasks below it must. This stays true from the end of the last of them until it
+wakes, which takes some turns of the event loop.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from aproc.child.compat import tasks as inside
+from aproc.child.worker.sightings import Sighting, first_call
+from aproc.child.worker.syntax import FOR_EVER, ON_OTHERS
+
+Task = asyncio.Task[Any]
+
+
+def awaits_work(
+    parent: Task,
+    has_an_item: bool,
+    sight: Callable[[Task], Sighting | None],
+    is_kept_back: Callable[[Task], bool],
+    longest: float,
+) -> bool:
+    """All below it must be at work or done. A library's call is work only for one with an item."""
+    below = inside.awaited_by(parent)
+    if not below:
+        return inside.is_about_to_run(parent) and not is_kept_back(parent)
+    known = {parent, *below}
+    while below:
+        if is_kept_back(task := below.pop()):
+            return False
+        if task.done():
+            continue
+        seen, children = sight(task), inside.awaited_by(task)
+        is_at_work = seen.is_at_work(longest) if seen else has_an_item and _will_return(task)
+        if (seen and seen.stops) or not (is_at_work or children or inside.is_about_to_run(task)):
+            return False
+        below |= children - known
+        known |= children
+    return True
+
+
+def _will_return(task: Task) -> bool:
+    """As far as the name of a library's function shows."""
+    name = first_call(task)
+    return not (FOR_EVER.search(name) or ON_OTHERS.search(name))
