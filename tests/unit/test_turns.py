@@ -241,7 +241,12 @@ def test_a_handlers_own_loop_is_never_a_place_to_stop():
 
 @pytest.mark.parametrize(
     ("ending", "batches"),
-    [("pass", (("self", "rows"),)), ("await self.flush()", ())],
+    [
+        ("pass", (("self", "rows"),)),
+        ("await self.flush()", ()),
+        ("for row in self.rows: await save(row)", ()),
+        ("rest, self.rows = self.rows, []; await save(rest)", ()),
+    ],
 )
 @pytest.mark.parametrize("clause", ["finally", "except asyncio.CancelledError"])
 def test_a_batch_that_a_clean_up_flushes_is_left_to_that(clause, ending, batches):

@@ -167,7 +167,19 @@ def _used_on_the_way_out(tree: ast.AST) -> set[str]:
     body: list[ast.AST] = [s for each in ast.walk(tree) for s in getattr(each, "finalbody", ())]
     for each in ast.walk(tree):
         if isinstance(each, ast.ExceptHandler) and each.type:
-            body += waits_in(each.body) * ("CancelledError" in ast.unparse(each.type))
+            body += _awaited_with(each.body) * ("CancelledError" in ast.unparse(each.type))
     for _ in range(2):  # as from `finally` to `close` to `flush`
         body += [s for f, _ in _callees([*calls_in(body), ("__aexit__",)], tree) for s in f.body]
     return {name[-1] for name in _all_names(body, ast.Load)}
+
+
+def _awaited_with(body: Sequence[ast.AST]) -> list[ast.AST]:
+    """Its awaits, and what reaches those through a `for` or a copy."""
+    found = waits_in(body)
+    given = names_in(found, ast.Load)
+    for each in own_nodes(body):
+        if isinstance(each, ast.For) and waits_in(each.body):
+            found.append(each.iter)
+        elif isinstance(each, ast.Assign) and given & names_in(each.targets, ast.Store):
+            found.append(each.value)
+    return found
