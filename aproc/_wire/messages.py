@@ -317,7 +317,7 @@ class Importing(NamedTuple):
     module: str
     conditions: Conditions | None  # None if they cannot be made again, so it is left to workers
     direct: bool  # the project's own code asked for it
-    lazy: bool  # a package's `__getattr__` did
+    lazy: bool  # a package's `__getattr__` did, and no import statement named it
     patches: list[str]  # all that the app has replaced so far
 
 

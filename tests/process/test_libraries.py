@@ -451,6 +451,23 @@ def test_a_part_that_a_package_imports_on_first_use_costs_no_template(lab, chang
     assert [each.shared for each in lab.noted("report", 2)] == [["lib.part"]] * 2
 
 
+def test_such_a_part_is_checked_if_an_import_statement_names_it(lab):
+    lab.library("lib/__init__.py", """
+        def __getattr__(name):
+            if name != "part": raise AttributeError(name)
+            return __import__("importlib").import_module("lib.part")
+    """)  # fmt: skip
+    lab.library("lib/part.py", "device = os.environ['DEVICE']")
+    project(lab, """
+        import lib
+        os.environ["DEVICE"] = os.environ["APROC_WORKER_INDEX"]
+        from lib import part
+        value = lambda: part.device
+    """)  # fmt: skip
+    lab.run("app:worker", "-n", 2)
+    assert sorted(each.value for each in lab.noted("report", 2)) == ["0", "1"]
+
+
 def test_a_variable_that_differs_by_worker_reaches_the_library(lab):
     lab.library("lib.py", "device = os.environ['DEVICE']")
     project(lab, """

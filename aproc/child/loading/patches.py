@@ -49,11 +49,11 @@ class Patches:
 
     def __init__(self, project: Project) -> None:
         self.found: set[str] = set()
+        self.named: set[str] = set()  # in the project's import statements, so not all are modules
         self._project = project
         self._thread = get_ident()
         self._is_in_a_library = False  # what its import changes, it does in the template too
         self._noticing = ExitStack()  # undone meanwhile, since it slows each import statement
-        self._named: set[str] = set()  # in an import statement, so not all are modules
         self._watches_all = False
         self._unwatched = {"sys", "warnings"}  # a lesson sees to these; and the project's own
         self._copies: dict[str, dict[str, Any]] = {}
@@ -79,10 +79,10 @@ class Patches:
         return {name for name in names if sys.modules.get(name, _ABSENT) is None}
 
     def _notice(self, module: str) -> None:
-        if module in self._named or not is_direct(self._project, asking_frame()):
+        if module in self.named or not is_direct(self._project, asking_frame()):
             return
         names = set(accumulate(module.split("."), "{}.{}".format))
-        self._named |= names
+        self.named |= names
         if not self._watches_all and _PATCHES_OTHERS.search(module):
             self._watches_all = True
         elif not (sys.modules.keys() & names).difference(self._copies, self._unwatched):
@@ -90,7 +90,7 @@ class Patches:
         self._copies = self._copy(self._watched().difference(self._copies)) | self._copies
 
     def _watched(self) -> set[str]:
-        found = sys.modules.keys() & self._named
+        found = sys.modules.keys() & self.named
         if self._watches_all:
             shallow = (name for name in sys.modules.copy() if name.count(".") < 2)
             found.update(n for n in shallow if "__path__" in _namespace(n) and is_third_party(n))

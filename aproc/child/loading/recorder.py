@@ -96,7 +96,7 @@ class Recorder:
         under = None if self._is_shaken else Surroundings.now().against(self._base)
         patches = sorted(self._patches.found)
         asker = asking_frame()
-        is_lazy = asker.f_code.co_name == "__getattr__"
+        is_lazy = asker.f_code.co_name == "__getattr__" and spec.name not in self._patches.named
         self._tell(Importing(spec.name, under, is_direct(self._project, asker), is_lazy, patches))
         self._open = report = Imported([], [], [], [], [])
         try:
