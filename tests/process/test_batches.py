@@ -531,6 +531,8 @@ def test_a_folder_that_a_cron_script_makes_as_its_lock_is_left_to_the_run(lab, t
         ("print()\ndef job(day): pass", "takes (day)"),
         ("try: import absent\nexcept ImportError: sys.exit('install it')\njob = int", "install it"),
         ("KEY = os.getenv('KEY')\nif not KEY: sys.exit('set KEY')\njob = int", "set KEY"),
+        ("if os.getenv('KEY', '') == '': sys.exit('set KEY')\njob = int", "set KEY"),
+        ("if os.getenv('KEY') in (None, ''): sys.exit('set KEY')\njob = int", "set KEY"),
         ("if sys.version_info < (3,): sys.exit(1)\nos.environ['UNSET']\njob = int", "UNSET"),
         ("dict(alias='x')\nos.environ['UNSET']\njob = int", "UNSET"),
     ],

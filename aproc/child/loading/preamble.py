@@ -29,7 +29,7 @@ _ACTS = re.compile(
 _EMPTIES = re.compile(r"[wx][bt+]*([:|]\w*)?")  # a file's mode
 _OPENS = re.compile("open|File")
 _SETTING = re.compile(r"os[.](getenv|environ)\b")
-_WANT = re.compile(r"^not |is None|not in os[.]environ|^sys[.]")
+_WANT = re.compile(r"^not |(is|==|(?<!not) in) [(\[]?(None|'')|not in os[.]environ|^sys[.]")
 _DYNAMIC = ("*", "__getattr__", "globals", "locals", "vars", "setattr", "exec")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _END = "__aproc_enough__"
