@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, takewhile
@@ -52,6 +53,11 @@ def look_up(pid: int) -> Process | None:
         return Process(int(parent), state[0] == "Z", start, cpu, int(kib) * 1024)
     except (OSError, ValueError, IndexError):
         return None
+
+
+def age(process: Process) -> float:
+    """In seconds, for one that was read from /proc."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - int(process.start) / os.sysconf("SC_CLK_TCK")
 
 
 def cmdline(pid: int) -> str | None:

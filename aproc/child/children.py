@@ -18,6 +18,7 @@ from aproc.child.compat.spawning import TRACKER
 from aproc.child.plan import Plan
 
 _LOOK_AGAIN = 0.1  # at the open jobs, in a patient drain
+_FRESH = 3.0  # an older fork has set handlers of its own, and may run a clean-up by `exec`
 _LAST_WORDS = 1.0  # for what a failed batch has left, such as a `tee` of its output
 
 
@@ -35,7 +36,7 @@ class Child:
         self.left_some = False  # it is a batch, and what it left running had to be signalled
         self._row = row
         self._stop_signal = signals.by_name(plan.settings.stop_signal)
-        self._told: dict[int, bool] = {}  # those that it left and we signalled: was each a copy?
+        self._told: dict[int, bool] = {}  # what it left and we signalled: was each a fresh fork?
         self._patient_since = self._look_at = inf
         self._has_waited = False
         self._is_outlived = False  # it is a batch that has ended, and its processes have not
@@ -126,9 +127,9 @@ class Child:
 
     def _ask_to_end(self, pid: int) -> None:
         """Once, or once more after an `exec`: a shell's fresh fork catches it, and forgets it."""
-        is_a_copy = bool((found := processes.look_up(pid)) and found.is_a_copy)
-        if pid not in self._told or (self._told[pid] and found and not is_a_copy):
-            self._told[pid] = is_a_copy
+        found = processes.look_up(pid)
+        if pid not in self._told or (self._told[pid] and found and not found.is_a_copy):
+            self._told[pid] = bool(found and found.is_a_copy and processes.age(found) < _FRESH)
             os.kill(pid, self._stop_signal)
 
 

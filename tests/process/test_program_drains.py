@@ -42,16 +42,25 @@ def test_a_program_sees_its_own_children_out(lab, command, number):
 def test_a_fork_that_swallows_the_signal_before_its_exec_gets_another(lab):
     lab.app("""
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        is_the_fork = not os.fork()
         note("start")
         signal.sigwait([signal.SIGTERM])
-        if is_the_fork:
+        if not os.fork():
+            signal.sigwait([signal.SIGTERM])
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
             os.execvp("sleep", ["sleep", "600"])
+        os._exit(0)
     """)
     master = lab.run("--", *BARE)
-    lab.noted("start", 2)
+    lab.noted("start")
     assert master.stop() == 0
+
+
+def test_an_older_fork_may_run_its_clean_up_by_exec(lab):
+    lab.write("flush.sh", "sleep 1; touch flushed")
+    script = "trap 'exec sh flush.sh' TERM; sleep 3.5; touch old; while sleep 0.1; do :; done"
+    master = lab.run("--", "sh", "-c", f"({script}) & wait")
+    until((lab.dir / "old").exists)
+    assert master.stop() == 0 and (lab.dir / "flushed").exists()
 
 
 def test_what_a_shell_leaves_is_killed_after_grace(lab):
