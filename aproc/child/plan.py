@@ -14,6 +14,7 @@ from aproc._wire import pinned
 from aproc._wire.board import Board
 from aproc._wire.kinds import KINDS, PROBE, Kind
 from aproc._wire.messages import Define, Fork
+from aproc.child.compat import cpython
 from aproc.child.loading.conditions import Surroundings
 from aproc.child.loading.project import Project
 
@@ -72,6 +73,7 @@ class Plan:
         from aproc.child.worker import exits
 
         exits.take_uncaught_errors()
+        cpython.keep_asyncios_loggers_on()
         self.use_sources()
         sys.argv[:] = self.argv
         importing.set_path(self.caller.path, self.caller.main)
@@ -98,10 +100,7 @@ class Plan:
     def load(self, kind: Kind) -> Entry:
         """Import what a worker of this kind runs, unless the template has."""
         if kind not in self.entries:
-            from aproc.child.loading import loggers
-
             self.entries[kind] = runner_of(kind).load(self)
-            loggers.revive_asyncios()
         return self.entries[kind]
 
     def label(self, fork: Fork) -> str:

@@ -188,6 +188,31 @@ def test_asyncio_still_logs_where_python_would_have_disabled_it(lab):
     assert "'lost'" in lab.aproc("run", "app:worker", "-n", 1).stderr
 
 
+@pytest.mark.parametrize(
+    ("then", "is_logged"),
+    [
+        ("dictConfig({'version': 1, 'loggers': {'concurrent.futures': {}}})", True),
+        ("logging.getLogger('asyncio').disabled = True", False),
+    ],
+)
+@pytest.mark.parametrize("at_import", ["pass", "import asyncio; asyncio.run(worker(0)); exit()"])
+def test_only_the_app_itself_turns_asyncios_logger_off(lab, then, is_logged, at_import):
+    lab.write("app.py", f"""
+        import logging
+        from logging.config import dictConfig
+        dictConfig({{"version": 1}})
+        {then}
+
+        async def worker(ctx):
+            import asyncio
+            asyncio.get_running_loop().call_soon(int, "lost")
+            await asyncio.sleep(0)
+
+        {at_import}
+    """)  # fmt: skip
+    assert ("'lost'" in lab.aproc("once", "app:worker").stderr) == is_logged
+
+
 def test_uvicorns_logging_closes_no_handler_of_a_library(lab):
     handler = "logging.handlers.MemoryHandler(99, target=logging.FileHandler('lib.log'))"
     lab.library(

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from typing import Any
 
 
@@ -202,6 +202,19 @@ def logging_limited_to(*names: str) -> Iterator[None]:
         handlers += logging._handlerList
         named.update(logging._handlers)
         manager.loggerDict, logging._handlerList, logging._handlers = hidden
+
+
+@cache
+def keep_asyncios_loggers_on() -> None:
+    """They report the errors of tasks, and came with aproc, so `dictConfig` would disable them."""
+    logging = sys.modules["logging"]
+
+    def set_attribute(logger: object, name: str, value: object) -> None:
+        if name != "disabled" or sys._getframe(1).f_code.co_name != "_handle_existing_loggers":
+            object.__setattr__(logger, name, value)
+
+    for logger in map(logging.getLogger, ("asyncio", "concurrent.futures")):
+        logger.__class__ = type("Logger", (type(logger),), {"__setattr__": set_attribute})
 
 
 def live_handlers() -> list[Any]:

@@ -61,6 +61,7 @@ class Follower:
         self._reasons: dict[str, str] = {}
         self._until_sealed = ExitStack()
         self._until_sealed.enter_context(heap.few_collections())
+        cpython.keep_asyncios_loggers_on()  # a library may call `dictConfig` too
 
     def begin(self, report: Importing) -> None:
         warmth = self._warmth

@@ -6,8 +6,6 @@
 import logging
 from typing import NamedTuple, Self
 
-_ASYNCIO, _FUTURES = map(logging.getLogger, ("asyncio", "concurrent.futures"))
-
 
 class LoggerState(NamedTuple):
     """A logger as its library left it."""
@@ -41,9 +39,3 @@ class Canary(logging.NullHandler):
 
     def close(self) -> None:
         self.is_closed = True
-
-
-def revive_asyncios() -> None:
-    """They came with aproc itself, and they report the errors of tasks and of callbacks."""
-    if _FUTURES.disabled:  # which nobody does on purpose
-        _FUTURES.disabled = _ASYNCIO.disabled = False
