@@ -493,6 +493,19 @@ def test_such_a_part_is_checked_if_an_import_statement_names_it(lab):
     assert sorted(each.value for each in lab.noted("report", 2)) == ["0", "1"]
 
 
+def test_an_import_that_starts_afresh_first_runs_its_exit_hooks(lab):
+    lab.library("lib.py")
+    lab.app("""
+        import atexit, tempfile
+        os.environ["CACHE"] = tempfile.mkdtemp(dir=".", prefix="cache")
+        atexit.register(os.rmdir, os.environ["CACHE"])
+        import lib
+    """)
+    master = lab.run("app:idle", "-n", 2)
+    assert master.ask("reload").returncode == 0 and master.stop() == 0
+    assert "CACHE in the environment" in master.log and not list(lab.dir.glob("cache*"))
+
+
 def test_a_variable_that_differs_by_worker_reaches_the_library(lab):
     lab.library("lib.py", "device = os.environ['DEVICE']")
     project(lab, """

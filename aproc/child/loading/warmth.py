@@ -115,7 +115,7 @@ class Gate:
         self, warmth: Warmth, unfit: Callable[[str], None], find_patches: Callable[[], set[str]]
     ) -> None:
         self._warmth = warmth
-        self._unfit = unfit
+        self._leave = unfit
         self._find_patches = find_patches
         self._seen: set[str] = set()
         self._checked: set[int] = set()
@@ -140,6 +140,10 @@ class Gate:
         lessons = self._warmth.lessons
         wanted = {each.module.partition(".")[0] for each in lessons if each.direct}
         return set(filter(is_third_party, wanted - self._seen))
+
+    def _unfit(self, why: str) -> None:
+        self._open = False  # an exit hook may yet import something
+        self._leave(why)
 
     def _notice(self, module: str) -> None:
         if not self._open or module in self._seen:
