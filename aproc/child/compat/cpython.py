@@ -207,7 +207,7 @@ def logging_limited_to(*names: str) -> Iterator[None]:
 @cache
 def keep_asyncios_loggers_on() -> None:
     """They report the errors of tasks, and came with aproc, so `dictConfig` would disable them."""
-    logging = sys.modules["logging"]
+    import logging
 
     def set_attribute(logger: object, name: str, value: object) -> None:
         if name != "disabled" or sys._getframe(1).f_code.co_name != "_handle_existing_loggers":
