@@ -219,6 +219,7 @@ def test_what_a_batch_leaves_does_not_change_its_outcome(lab, how):
             script = "trap 'touch cleaned; exit' TERM; touch begun; sleep 1000 & wait"
             os.spawnlp(os.P_NOWAIT, "sh", "sh", "-c", script)
             await wait_for_flag("begun")
+            assert not ctx.stopping  # so that it is cooperative before the signal
             note("begun")
             if not flag("timeout"):
                 await ctx.wait_stop()
