@@ -450,6 +450,7 @@ def test_a_library_that_uses_what_the_app_has_patched_is_left_alone(lab, case, i
     assert ("lib" in lab.noted("report")[0].shared) == is_deployed
     project(lab, source.format(patch, ""))
     assert master.ask("reload").returncode == 0
+    until(lambda: len(master.templates()) == 1)
     templates = master.templates()
     assert master.ask("reload").returncode == 0 and master.templates() == templates
     found = [(each.value, each.shared) for each in lab.noted("report", 3)[is_deployed:]]
