@@ -25,6 +25,7 @@ def test_what_a_whole_import_leaves_is_named(lab, source, cause):
     master = lab.run("app:worker", "-n", 2, "--preload", "true")
     assert [note.own for note in lab.noted("own", 2)] == [False] * 2
     assert master.group()["preload"] == "app"
+    until(lambda: "is up" in master.log)
     assert master.log.count("WARNING") == bool(cause) and (cause or "") in master.log
 
 

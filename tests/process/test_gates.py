@@ -77,8 +77,8 @@ def test_release_runs_before_any_worker_is_touched(lab, verb):
     lab.flag("fail")
     result = master.ask(verb)
     assert result.returncode == 1 and "release exited with code 3\nno table" in result.stderr
-    assert master.log.count("no table") == 3
     assert master.pids() == old and master.stop() == 0
+    assert master.log.count("no table") == 3
     assert lab.aproc("run").returncode == 1 and len(lab.notes("start")) == 2
 
 

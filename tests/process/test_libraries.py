@@ -518,6 +518,7 @@ def test_a_variable_that_differs_by_worker_reaches_the_library(lab):
     assert {each.pid: each.value for each in lab.notes("report")} == dict(
         zip(master.pids(), "012", strict=True)
     )
+    until(lambda: "is up" in master.log)
     assert master.log.count("DEVICE in the environment") == 1
     master.signal(9)
     until(lambda: not lab.processes(), 10)
@@ -855,6 +856,7 @@ def test_the_scout_finishes_a_job_that_the_import_began_or_says_so(lab, length):
     master = lab.run("app:idle", "-n", 1, "--kill-after", 3)
     scout = lab.notes("began")[0].pid
     assert (scout in [each.pid for each in lab.notes("ended")]) == (length < 3)
+    until(lambda: "is up" in master.log)
     assert ("cut off after kill_after" in master.log) == (length > 3)
 
 

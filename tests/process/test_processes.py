@@ -204,7 +204,7 @@ def test_workers_outlive_their_template_but_not_both_parents(lab):
     assert master.pids() == pids
     kill(pids[0])
     until(lambda: len(set(master.pids()) - {pids[0]}) == 3)
-    assert f"(PID {pids[0]}) was killed by SIGKILL" in master.log
+    until(lambda: f"(PID {pids[0]}) was killed by SIGKILL" in master.log)
     until(lambda: not alive(next(n.child for n in lab.notes("child") if n.pid == pids[0])))
     lab.flag("block")
     lab.noted("blocking", 3)

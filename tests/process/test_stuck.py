@@ -66,7 +66,7 @@ def test_a_blocked_loop_is_shown_and_replaced(lab, block):
     lab.flag("go")
     lab.noted("start")
     assert "stall_timeout" in master.group()["workers"][0]["last_exit"]
-    assert "in worker" in master.log
+    until(lambda: "in worker" in master.log)
 
 
 def test_a_slow_import_and_a_short_block_kill_nobody(lab):

@@ -138,8 +138,8 @@ def test_write_exc_info_lengths_and_files(lab, serve):
         get(port, "/late")
     assert get(port, "/raise")[0] == get(port, "/500")[0] == 500
     until(lambda: (master.group()["jobs"], master.group()["failed"]) == (4, 4))
+    assert master.group()["restarts"] == 0 and master.stop() == 0
     assert "too late" in master.log and "AssertionError" not in master.log
-    assert master.group()["restarts"] == 0
 
 
 def test_a_block_is_sent_before_the_next_is_made(lab, serve):
@@ -293,6 +293,7 @@ def test_a_stuck_request_is_shown_and_its_worker_replaced(lab, serve, limit):
         assert get(port, "/hang")[0] == 504
         until(lambda: not alive(old))
     assert set(load.replies) == {200} and master.group()["timed_out"] == 1
+    assert master.stop() == 0
     assert f"({limit})" in master.log and "in raw" in master.log and "was killed" not in master.log
 
 
