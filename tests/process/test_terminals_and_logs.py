@@ -4,11 +4,14 @@ import fcntl
 import os
 import signal
 import subprocess
+import sys
 import termios
 import time
 
 import pytest
 from lab import APROC, until
+
+from aproc._master.core.rules import Interrupts
 
 SLOW_END = """
     async def worker(ctx):
@@ -43,13 +46,29 @@ def terminal(lab):
 
 def test_an_echo_of_ctrl_c_does_not_force(lab):
     lab.app(SLOW_END)
-    master = lab.run("app:worker", "-n", 1)
-    master.signal(signal.SIGINT)
-    time.sleep(0.005)
-    master.signal(signal.SIGINT)
+    script = lab.write("slow_clock.py", """
+        from aproc._master.core.rules import Interrupts
+        from aproc.cli.main import main
+
+        def insists(self, now, real=Interrupts.insists):  # on a clock that no pause can outrun
+            print("heard SIGINT", flush=True)
+            return real(self, now / 1000)
+
+        Interrupts.insists = insists
+        main()
+    """)  # fmt: skip
+    master = lab.spawn([sys.executable, script, "run", "app:worker", "-n", 1]).up()
+    lab.noted("start")
+    for count in (1, 2):
+        master.signal(signal.SIGINT)
+        until(lambda: master.log.count("heard SIGINT") == count)
     lab.noted("draining")
     lab.flag("go")
     assert master.wait() == 0
+
+
+def test_an_echo_is_what_comes_within_a_quarter_of_a_second():
+    assert list(map(Interrupts().insists, [7, 7.005, 7.24, 7.26])) == [False, False, False, True]
 
 
 def test_closing_the_terminal_drains_and_exits(lab, terminal):
