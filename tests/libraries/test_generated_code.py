@@ -26,7 +26,7 @@ def test_alembic_at_import_finds_its_revisions_after_a_refused_deploy(lab):
             note("at", revision=sqlite3.connect("db").execute("select * from alembic_version").fetchall())
             await idle(ctx)
     """)
-    master = lab.run("app:worker", "-n", 1)
+    master = lab.run("app:worker", "-n", 1, "--ready", "explicit")
     versions = lab.dir / "migrations/versions"
     (versions / "a.py").rename(versions / "a_renamed.py")
     lab.write("migrations/versions/b.py", REVISION.format("b", "a"))
@@ -45,7 +45,7 @@ def test_a_reload_brings_the_template_that_mako_has_compiled_anew(lab):
             note("page", text=lookup.get_template("home.html").render())
             await idle(ctx)
     """)
-    master = lab.run("app:worker", "-n", 1)
+    master = lab.run("app:worker", "-n", 1, "--ready", "explicit")
     lab.write("templates/home.html", "new")
     os.utime(lab.dir / "compiled/home.html.py", (0, 0))  # Mako compares whole seconds
     assert master.ask("reload").returncode == 0

@@ -22,6 +22,7 @@ async def worker(ctx):
 
 
 def project(lab, source, name="app.py"):
+    lab.env["APROC_READY"] = "explicit"  # or a slow worker is ready by age, before its report
     path = lab.app(source, name)
     path.write_text(path.read_text() + REPORT)
 
@@ -610,9 +611,10 @@ def test_groups_share_a_template_and_a_cron_group_never_costs_one(lab):
         warm = { run = "app:value", cron = "@yearly" }
         cold = { run = "jobs:job", cron = "* * * * * *" }
     """)  # fmt: skip
+    del lab.env["APROC_READY"]  # which a cron group refuses
     master = lab.run()
     until(lambda: len(master.templates()) == 1)
-    assert [each.shared for each in lab.notes("report")] == [["lib"]] * 3
+    assert [each.shared for each in lab.noted("report", 3)] == [["lib"]] * 3
     assert [group["preload"] for group in master.status()["groups"]] == ["libraries"] * 4 + ["none"]
     assert lab.noted("ran")[0].mode == "late"
     template = master.templates()

@@ -194,7 +194,7 @@ def test_every_package_of_the_projects_wheel_is_pinned(lab):
         "import orders\nasync def worker(ctx): note('on', v=orders.V); await idle(ctx)",
         "site-packages/conf.py",
     )
-    master = lab.run("conf:worker", "-n", 1)
+    master = lab.run("conf:worker", "-n", 1, "--ready", "explicit")
     install(2, "assert not os.path.exists('no')")
     lab.flag("no")
     assert master.ask("reload").returncode == 1
@@ -266,6 +266,7 @@ def test_a_release_that_has_been_pruned_refuses_no_restart(lab):
 def test_old_code_respawns_after_its_directory_has_been_replaced(lab):
     lab.app(name="home/app.py")
     master = lab.run("app:idle", "-n", 1, "--chdir", "home", "--name", "x", "--max-backoff", 0.2)
+    lab.noted("start")
     shutil.rmtree(lab.dir / "home")
     kill(master.pids()[0])
     until(lambda: "its directory has been removed" in master.log)
@@ -292,7 +293,7 @@ def test_an_import_hook_of_the_apps_is_asked_about_its_modules(lab):
         async def worker(ctx):
             note("found", value=[hooked.seen, hooked.V]); await idle(ctx)
     """)
-    master = lab.run("app:worker", "-n", 1)
+    master = lab.run("app:worker", "-n", 1, "--ready", "explicit")
     lab.write("hooked.py", "V = 22")
     kill(master.pids()[0])
     assert [each.value for each in lab.noted("found", 2)] == [[True, 1]] * 2
@@ -310,7 +311,7 @@ def test_a_file_that_the_app_reads_and_runs_by_itself_is_pinned_too(lab, preload
         async def worker(ctx):
             note("found", value=found); await idle(ctx)
     """)
-    master = lab.run("app:worker", "-n", 1, "--preload", preload)
+    master = lab.run("app:worker", "-n", 1, "--ready", "explicit", "--preload", preload)
     lab.write("settings.py", "V = refused")
     assert master.ask("reload").returncode == 1
     kill(master.pids()[0])
@@ -346,7 +347,7 @@ def test_a_folder_of_plugins_is_listed_as_it_was_pinned(lab, preload):
             note("found", value=found, later=os.path.exists("plugins/new.py") and "new.py" in os.listdir("plugins"))
             await idle(ctx)
     """)
-    master = lab.run("app:worker", "-n", 1, "--preload", preload)
+    master = lab.run("app:worker", "-n", 1, "--ready", "explicit", "--preload", preload)
     for name in ("new.py", "more/__init__.py", "loose/deep/one.py", "notes.txt"):
         lab.write(f"plugins/{name}", "refused")
     (lab.dir / "plugins/dropped.py").unlink()
@@ -372,6 +373,6 @@ def test_an_import_may_clear_and_list_the_modules_that_it_generates(lab, preload
             note("found", own={"stub_always.py", f"stub_{os.getpid()}.py"} <= set(found))
             await idle(ctx)
     """)
-    master = lab.run("app:worker", "-n", 1, "--preload", preload)
+    master = lab.run("app:worker", "-n", 1, "--ready", "explicit", "--preload", preload)
     kill(master.pids()[0])
     assert [each.own for each in lab.noted("found", 2)] == [True, True]
