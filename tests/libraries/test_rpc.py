@@ -17,6 +17,7 @@ APP = """
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("S", {{"Say": say_rpc}})])
         server.add_insecure_port("127.0.0.1:{port}")
         await server.start()
+        note("listening")
         try:
             await server.wait_for_termination()
         finally:
@@ -28,6 +29,7 @@ APP = """
 def test_a_reload_fails_no_call_that_has_begun(lab, clean_up):
     lab.app(APP.format(port=(port := fixed_port()), clean_up=clean_up))
     master = lab.run("app:worker", "-n", 1)
+    lab.noted("listening")
     line = grpc.insecure_channel(f"ipv4:127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
     replies = []
 
@@ -70,6 +72,7 @@ def test_the_clean_up_after_the_server_waits_for_other_work(lab, wait):
                 task.cancel()
     """)
     master = lab.run("app:worker", "-n", 1)
+    lab.noted("taken")
     master.signal(signal.SIGTERM)
     until(lambda: "stopping" in master.log)
     lab.flag("go")

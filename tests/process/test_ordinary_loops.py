@@ -171,6 +171,7 @@ def test_a_turn_that_a_stop_cuts_short_is_named_and_fails_the_stop(lab):
                 await asyncio.Future()
     """)  # fmt: skip
     master = lab.run("app:worker", "-n", 1, "--grace", 1)
+    until(lambda: "in hand" in master.log)
     assert master.stop() == 1 and "app.py:6 in worker" in master.log
 
 
@@ -186,6 +187,7 @@ def test_a_deploy_waits_for_a_turn_that_outlasts_grace(lab, verb, condition):
                 note("done")
     """)
     master = lab.run("app:worker", "-n", 1, "--grace", 1.5, "--kill-after", 0.1)
+    lab.noted("taken")
     (old,) = master.pids()
     assert master.ask(verb).returncode == 0
     time.sleep(2.5)
@@ -199,12 +201,14 @@ def test_an_apps_own_sigterm_handler_ends_its_loop(lab):
         over = []
         signal.signal(signal.SIGTERM, lambda *_: over.append(True))
         async def worker(ctx):
+            note("start")
             while not over:
                 await asyncio.sleep(0.01)
             await asyncio.sleep(1.5)
             note("cleaned")
     """)
     master = lab.run("app:worker", "-n", 1)
+    lab.noted("start")
     master.signal(signal.SIGTERM)
     assert master.wait() == 0 and lab.notes("cleaned")
 
@@ -236,9 +240,12 @@ def test_a_clients_visit_sets_no_bar_for_a_successor(lab):
             while True:
                 writer.write(await reader.readexactly(1))
         async def worker(ctx):
-            await (await asyncio.start_unix_server(echo, "echo.sock")).serve_forever()
+            server = await asyncio.start_unix_server(echo, "echo.sock")
+            note("listening")
+            await server.serve_forever()
     """)
     master = lab.run("app:worker", "-n", 1, "--surge", 0, "--start-timeout", 8)
+    lab.noted("listening")
     with socket.socket(socket.AF_UNIX) as client:
         client.connect(str(lab.dir / "echo.sock"))
         time.sleep(1.2)
@@ -248,12 +255,14 @@ def test_a_clients_visit_sets_no_bar_for_a_successor(lab):
 def test_a_function_that_is_too_deep_to_read_is_waited_for(lab):
     lab.app(f"""
         async def worker(ctx):
+            note("start")
             while not flag("go"):
                 await asyncio.sleep(0.01)
                 total = {" + ".join(["ctx.index"] * 1300)}
             note("finished")
     """)
     master = lab.run("app:worker", "-n", 1)
+    lab.noted("start")
     master.signal(signal.SIGTERM)
     until(lambda: master.group()["state"] == "stopping")
     lab.flag("go")
@@ -294,6 +303,7 @@ def test_a_loop_closes_nothing_until_the_tasks_that_it_started_are_done(lab, loo
     lab.app(FAN_OUT)
     lab.flag("items")
     master = lab.run("app:worker", "-n", 1, "--loop", loop)
+    lab.noted("began")
     master.signal(signal.SIGTERM)
     until(lambda: master.group()["state"] == "stopping")
     time.sleep(0.3)
@@ -379,6 +389,7 @@ def test_a_loop_that_is_held_for_its_tasks_still_cleans_up_at_grace(lab):
     )
     lab.flag("items")
     master = lab.run("app:worker", "-n", 1, "--grace", 1)
+    lab.noted("began")
     assert master.stop() == 1
     assert lab.notes("closed") and "being killed" not in master.log
 
@@ -388,9 +399,11 @@ def test_a_turn_that_is_ended_in_an_inner_loop_fails_the_stop(lab):
         async def worker(ctx):
             while True:
                 item = await asyncio.sleep(0)
+                note("taken")
                 await wait_for_flag("never")
     """)
     master = lab.run("app:worker", "-n", 1, "--grace", 1)
+    lab.noted("taken")
     assert master.stop() == 1 and "in wait_for_flag" in master.log
 
 
@@ -436,7 +449,9 @@ def test_a_timeout_that_expires_round_a_held_loop_is_no_failure(lab):
                     idle.reschedule(asyncio.get_running_loop().time() + 2)
                     asyncio.create_task(handle(item))
     """)
-    assert lab.run("app:worker", "-n", 1).stop() == 0
+    master = lab.run("app:worker", "-n", 1)
+    lab.noted("began")
+    assert master.stop() == 0
     assert len(lab.notes("began")) == len(lab.notes("finished")) > 0
 
 
@@ -448,9 +463,11 @@ def test_a_websocket_that_merely_stays_open_holds_no_drain_up(lab):
                 await ws.send(message)
         async def worker(ctx):
             async with unix_serve(echo, "ws.sock") as server:
+                note("listening")
                 await server.serve_forever()
     """)
     master = lab.run("app:worker", "-n", 1, "--grace", "10m")
+    lab.noted("listening")
     with unix_connect(str(lab.dir / "ws.sock")) as client:
         client.send("hello")
         assert client.recv() == "hello" and master.stop() == 0
@@ -466,6 +483,7 @@ def test_an_item_that_is_handed_straight_to_a_new_idle_task_is_in_hand(lab, bloc
                 await asyncio.sleep(0.01)
                 note("done")
         async def worker(ctx):
+            note("start")
             inlet, outlet = anyio.create_memory_object_stream()
             async with anyio.create_task_group() as group:
                 time.sleep({blocked_for})  # a look for loops is then due before that task begins
@@ -475,5 +493,7 @@ def test_an_item_that_is_handed_straight_to_a_new_idle_task_is_in_hand(lab, bloc
                     note("taken")
                     await inlet.send(item)
     """)
-    assert lab.run("app:worker", "-n", 1).stop() == 0
+    master = lab.run("app:worker", "-n", 1)
+    lab.noted("start")
+    assert master.stop() == 0
     assert len(lab.notes("taken")) == len(lab.notes("done")) > 0
