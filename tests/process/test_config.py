@@ -118,7 +118,7 @@ def test_groups_start_in_order_with_their_own_environment_and_stop_in_reverse(la
 def test_a_program_gets_the_listeners_and_ends_with_a_killed_master(lab):
     script = "echo $LISTEN_FDS $((LISTEN_PID - $$)) $(readlink /proc/$$/fd/3); exec sleep 1000"
     master = lab.run("-b", 0, "--", "sh", "-c", script)
-    assert "\n1 0 socket:" in master.log
+    until(lambda: "\n1 0 socket:" in master.log)
     master.signal(signal.SIGKILL)
     until(lambda: not lab.processes(), 10)
 

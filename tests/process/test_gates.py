@@ -85,7 +85,7 @@ def test_release_runs_before_any_worker_is_touched(lab, verb):
 def service(lab, **store):
     lab.app(SHARD)
     lab.write(
-        "store.py", "from app import *; note('store')\ntry: time.sleep(600)\nfinally: note('end')"
+        "store.py", "from app import *\ntry: note('store'); time.sleep(600)\nfinally: note('end')"
     )
     more = "".join(f"{key} = {value!r}\n" for key, value in store.items())
     lab.write("aproc.toml", f"""
@@ -113,8 +113,10 @@ def test_a_program_that_others_are_after_is_kept_and_stops_last(lab):
 def test_a_kept_group_is_replaced_once_it_has_changed(lab):
     service(lab)
     master = lab.run()
+    lab.noted("store")
     service(lab, grace=7)
     assert master.ask("reload").returncode == 0
+    lab.noted("store", 2)
     assert [n.kind for n in lab.notes() if n.kind != "span"] == ["store", "end", "store"]
 
 
