@@ -139,7 +139,7 @@ def test_a_halted_job_runs_its_finally(lab, kind, how, code):
                 {BLOCKERS[kind][1].replace("1000", "0.1")}
                 note("cleaned")
     """)
-    launcher = lab.start("once", "app:job", "--timeout", 1.5 if how == "timeout" else 1000)
+    launcher = lab.start("once", "app:job", "--timeout", 4 if how == "timeout" else 1000)
     lab.noted("begun")
     if how != "timeout":
         launcher.signal(signal.Signals[how])
