@@ -186,11 +186,11 @@ def test_a_deploy_waits_for_a_turn_that_outlasts_grace(lab, verb, condition):
                 await wait_for_flag("go")
                 note("done")
     """)
-    master = lab.run("app:worker", "-n", 1, "--grace", 1.5, "--kill-after", 0.1)
+    master = lab.run("app:worker", "-n", 1, "--grace", 3, "--kill-after", 0.1)
     lab.noted("taken")
     (old,) = master.pids()
     assert master.ask(verb).returncode == 0
-    time.sleep(2.5)
+    time.sleep(4)
     lab.flag("go")
     until(lambda: old in {note.pid for note in lab.notes("done")})
     assert "had not drained" not in master.log
