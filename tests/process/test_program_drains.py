@@ -115,8 +115,9 @@ def test_a_program_with_no_bind_never_overlaps_its_successor(lab):
 
 
 def test_a_server_that_fails_late_in_its_import_is_refused(lab):
-    lab.app("time.sleep(2 if flag('down') else 600); sys.exit(3)")
+    lab.app("down = flag('down'); note('start'); time.sleep(2 if down else 600); sys.exit(3)")
     master = lab.run("-b", 0, "--", *BARE)
+    lab.noted("start")
     old = master.pids()
     lab.flag("down")
     assert "exited with code 3" in master.ask("reload").stderr and master.pids() == old
