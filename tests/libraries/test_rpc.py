@@ -17,6 +17,7 @@ APP = """
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("S", {{"Say": say_rpc}})])
         server.add_insecure_port("127.0.0.1:{port}")
         await server.start()
+        ctx.ready()  # or a slow successor is ready by age, before it listens
         note("listening")
         try:
             await server.wait_for_termination()
