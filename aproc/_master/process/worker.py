@@ -12,6 +12,7 @@ import socket
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from math import inf
 from time import monotonic
@@ -189,6 +190,8 @@ class Worker:
 
     def feed(self, event: Event) -> None:
         """Take one step. The state changes at once; the actions queue behind any under way."""
+        if event is Notice.TICK and self.life.orphaned and self.life.vanished:
+            event = self._reap() or event  # a timer that is late comes before the SIGCHLD
         if self._link and (isinstance(event, messages.Exited) or self.life.status_by < inf):
             self._link.catch_up()  # its last words count towards how it ended
         if self.exit:
@@ -205,6 +208,12 @@ class Worker:
             with self._runtime.vital():
                 self._carry_out(self._actions[0])
             self._actions.popleft()
+
+    def _reap(self) -> messages.Exited | None:
+        with suppress(ChildProcessError):  # only a master that adopts orphans is its parent
+            if self.pid and not self.exit and (found := os.waitpid(self.pid, os.WNOHANG))[0]:
+                return messages.Exited(self.id, os.waitstatus_to_exitcode(found[1]))
+        return None
 
     def _carry_out(self, action: Action) -> None:
         match action:
