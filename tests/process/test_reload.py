@@ -79,6 +79,22 @@ def test_failed_reloads_give_their_cause_and_leave_the_old_code_serving(lab):
     until(lambda: len(master.templates()) == 1)
 
 
+@pytest.mark.parametrize("verb", ["reload", "restart"])
+def test_a_slow_import_does_not_use_up_a_new_workers_probation(lab, verb):
+    lab.app("""
+        time.sleep(1.2 * flag("broken"))
+        async def worker(ctx):
+            if flag("broken"):
+                asyncio.get_running_loop().call_later(0.1, os._exit, 7)
+            await idle(ctx)
+    """)
+    master = lab.run("app:worker", "-n", 1)
+    (old,) = lab.noted("start")
+    lab.flag("broken")
+    result = master.ask(verb)
+    assert result.returncode == 1 and "exited with code 7" in result.stderr and alive(old.pid)
+
+
 def test_a_failure_late_in_a_rollout_brings_back_the_slots_already_moved(lab):
     deploy(lab, "old")
     master = lab.run("app:worker", "-n", 3, "--bind", 0, "--surge", 1)

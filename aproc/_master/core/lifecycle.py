@@ -71,6 +71,11 @@ def due(life: Life) -> float:
     return min(life.deadline.at if life.deadline else inf, ages, life.status_by)
 
 
+def began(life: Life, ready_at: float) -> float:
+    """When its own work began, as far as the master knows. An import is no part of that."""
+    return min(life.of_age_at - READY_AGE, ready_at)
+
+
 def step(life: Life, event: Event, now: float) -> Step:
     """The life after an event, and what to do about it, in order."""
     if life.exit:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from aproc._config.settings import GroupSettings
 from aproc._master.core import rules
 from aproc._master.core.generation import Generation
+from aproc._master.core.lifecycle import began
 from aproc._master.core.rules import is_stop_first
 from aproc._master.core.runtime import log
 from aproc._master.core.slot import Slot
@@ -151,8 +152,9 @@ async def _stop_first(
 
 async def await_probation(slots: list[Slot], generation: Generation) -> None:
     """For slots that have just been filled. Raises StartError unless each first worker lasts."""
+    probation, now = _probation(generation, 0), monotonic()
     for worker in [slot.worker for slot in slots if slot.worker]:
-        await wait_briefly(worker.gone, until=worker.life.born + _probation(generation, 0))
+        await wait_briefly(worker.gone, until=began(worker.life, now) + probation)
     for slot in slots:
         if (last := slot.last_exit) and last.failed:
             name = f"{generation.settings.name}.{slot.index}"
@@ -162,7 +164,7 @@ async def await_probation(slots: list[Slot], generation: Generation) -> None:
 async def _prove(worker: Worker, probation: float) -> None:
     await worker.decided.wait()
     if worker.is_ready:
-        await wait_briefly(worker.gone, until=worker.life.born + probation)
+        await wait_briefly(worker.gone, until=began(worker.life, monotonic()) + probation)
     if not worker.is_ready:
         raise _unproven(worker)
 

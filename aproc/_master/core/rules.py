@@ -9,7 +9,7 @@ from aproc._text import plural, seconds
 from aproc.reports import Alert
 
 HEALTHY_AFTER = 10.0  # a worker that lives this long clears its slot's failures
-PROBATION = 1.0  # a reload trusts a new worker at this age
+PROBATION = 1.0  # a reload trusts a new worker that has run this long since its import
 PROGRAM_PROBATION = 5.0  # and its first new program, unless that has a ready_check
 START_TRIES = 3
 
