@@ -1,0 +1,90 @@
+"""Drains of plain workers whose items are spread over tasks, and of those that only supervise."""
+
+import signal
+import time
+
+import pytest
+from lab import until
+
+CLIENT = """
+    import asyncio, time
+    async def post():
+        open("posting", "w").close()
+        while not os.path.exists("go"):
+            await asyncio.sleep(0.05)
+        time.sleep(0.03)  # so that the drain's next look is due as this ends
+        open("posted", "w").close()
+"""
+BUSY = """
+    import anyio, client
+
+    async def step():
+        await client.post()
+
+    async def in_a_group(item, work):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(work())
+
+    async def save():
+        await asyncio.sleep(0.1)
+        note("saved")
+
+    async def take(items=["one"]):
+        return items.pop() if items else await asyncio.Future()
+
+    async def spawning(handle):
+        while True:
+            item = await take()
+            asyncio.create_task(handle(item))
+
+    async def nested():
+        async def handle(item):
+            await asyncio.gather(in_a_group(None, step))
+            await save()
+        await spawning(handle)
+
+    async def through_a_library():
+        async def handle(item):
+            await in_a_group(item, client.post)
+            await save()
+        await spawning(handle)
+
+    async def on_anyio():
+        async def handle(item):
+            async with anyio.create_task_group() as group:
+                group.start_soon(client.post)
+            await save()
+        await spawning(handle)
+
+    async def fanning():
+        while True:
+            item = await take()
+            async with asyncio.TaskGroup() as group:
+                group.create_task(client.post())
+            await save()
+
+    async def worker(ctx):
+        try:
+            await WAY()
+        finally:
+            note("closed")
+"""
+WAYS = ["nested", "through_a_library", "on_anyio", "fanning"]
+
+
+def stopped_while_posting(lab, source):
+    lab.library("client.py", CLIENT)
+    lab.app(source)
+    master = lab.run("app:worker", "-n", 1)
+    until((lab.dir / "posting").exists)
+    master.signal(signal.SIGTERM)
+    until(lambda: master.group()["state"] == "stopping")
+    time.sleep(1.5)  # a task that has waited for a second is taken to be idle
+    lab.flag("go")
+    assert master.wait() == 0
+    return [note.kind for note in lab.notes()]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_item_is_in_hand_while_its_task_waits_for_others(lab, way):
+    assert stopped_while_posting(lab, BUSY.replace("WAY", way)) == ["saved", "closed"]
