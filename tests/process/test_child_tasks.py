@@ -88,3 +88,33 @@ def stopped_while_posting(lab, source):
 @pytest.mark.parametrize("way", WAYS)
 def test_an_item_is_in_hand_while_its_task_waits_for_others(lab, way):
     assert stopped_while_posting(lab, BUSY.replace("WAY", way)) == ["saved", "closed"]
+
+
+SUPERVISOR = """
+    import anyio, sentry_sdk
+    from sentry_sdk.integrations.asyncio import AsyncioIntegration
+
+    async def worker(ctx):
+        sentry_sdk.init(integrations=[AsyncioIntegration()] * {is_traced})
+        while True:
+            server = await asyncio.start_unix_server(print, "socket")
+            async with {group}() as group:
+                group.{child}
+                note("supervising")
+"""
+
+
+@pytest.mark.parametrize(
+    ("is_traced", "group", "child"),
+    [
+        (True, "asyncio.TaskGroup", "create_task(server.serve_forever())"),
+        (False, "asyncio.TaskGroup", "create_task(asyncio.sleep(3600))"),
+        (False, "anyio.create_task_group", "start_soon(server.serve_forever)"),
+        (True, "anyio.create_task_group", "start_soon(anyio.sleep_forever)"),
+    ],
+)
+def test_a_group_of_calls_that_never_return_holds_up_no_stop(lab, is_traced, group, child):
+    lab.app(SUPERVISOR.format(is_traced=is_traced, group=group, child=child))
+    master = lab.run("app:worker", "-n", 1, "--grace", "10m")
+    lab.noted("supervising")
+    assert master.stop() == 0

@@ -4,12 +4,20 @@ import asyncio
 import sys
 from collections.abc import Sized
 from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 IN_MEMORY = ("Queue.get", "MemoryObjectReceiveStream.receive")
 """The calls that wait on what `queue_length` measures."""
 
+TRACERS = ("sentry_sdk.integrations.asyncio", "opentelemetry.instrumentation.asyncio")
+"""The modules that wrap every task in a coroutine of their own."""
+
 _ACCEPTED = {"ServerConnection", "WebSocketServerProtocol", "WebSocketResponse"}
+
+
+def is_from(frame: FrameType, *modules: str) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(modules)
 
 
 def queue_length(source: Any) -> int | None:

@@ -7,13 +7,18 @@ wakes, which takes some turns of the event loop.
 
 import asyncio
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from aproc.child.compat import tasks as inside
-from aproc.child.worker.sightings import Sighting, first_call
+from aproc.child.worker.clients import TRACERS, is_from
+from aproc.child.worker.sightings import Sighting
 from aproc.child.worker.syntax import FOR_EVER, ON_OTHERS
 
 Task = asyncio.Task[Any]
+
+_WRAPPERS = ("wait_for", "_run_coro")
+_ERRANDS = ("to_thread", "run_in_threadpool", "run_sync", "run_process")
 
 
 def awaits_work(
@@ -34,7 +39,8 @@ def awaits_work(
         if task.done():
             continue
         seen, children = sight(task), inside.awaited_by(task)
-        is_at_work = seen.is_at_work(longest) if seen else has_an_item and _will_return(task)
+        could_be_work = has_an_item and _will_return(task, longest)
+        is_at_work = seen.is_at_work(longest) if seen else could_be_work
         if (seen and seen.stops) or not (is_at_work or children or inside.is_about_to_run(task)):
             return False
         below |= children - known
@@ -42,7 +48,18 @@ def awaits_work(
     return True
 
 
-def _will_return(task: Task) -> bool:
+def _will_return(task: Task, longest: float) -> bool:
     """As far as the name of a library's function shows."""
-    name = first_call(task)
-    return not (FOR_EVER.search(name) or ON_OTHERS.search(name))
+    if not (frame := _first_call(task)):
+        return False
+    if frame.f_code.co_name == "sleep":
+        return bool(frame.f_locals.get("delay", 0) <= longest)
+    name = frame.f_code.co_name
+    return name in _ERRANDS or not (FOR_EVER.search(name) or ON_OTHERS.search(name))
+
+
+def _first_call(task: Task) -> FrameType | None:
+    for frame, _ in inside.chain(task):
+        if frame.f_code.co_name not in _WRAPPERS and not is_from(frame, *TRACERS):
+            return frame
+    return None

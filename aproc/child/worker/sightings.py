@@ -208,14 +208,8 @@ def has_unread(frame: FrameType, loop: Loop) -> bool:
     return any(clients.has_unread(_resolve(frame, name)) for name in names)
 
 
-def first_call(task: asyncio.Task[Any]) -> str:
-    """The name of its outermost function, past any that only wrap another."""
-    frames = sorted((frame for frame, _ in inside.chain(task)), key=_only_wraps)
-    return frames[0].f_code.co_name if frames else ""
-
-
 def _only_wraps(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(("anyio.", "asyncio.tasks"))
+    return clients.is_from(frame, "anyio.", "asyncio.tasks", *clients.TRACERS)
 
 
 def _serves_a_client(seen: Sighting, loops: list[Loop]) -> bool:
