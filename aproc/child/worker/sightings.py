@@ -122,6 +122,8 @@ def sight(
     *between, last = frames[frames.index(deepest) :]
     is_asleep = last.f_code in (_SLEEP, _EVENT) and all(map(_only_wraps, between[1:]))
     seen = _correct(_read(seen, own, project, is_consumer, is_asleep), last, longest)
+    if any(clients.is_from(frame, "httpcore") for frame in between):
+        seen = seen._replace(awaits_an_event=False)  # anyio waits for a socket on an event
     # An item may have left its queue, and not yet have reached the task.
     is_waking = inside.is_about_to_run(task) or last.f_code is asyncio.wait_for.__code__
     return seen._replace(stance=Stance.IN_HAND) if seen.backlog == 0 and is_waking else seen
