@@ -81,13 +81,23 @@ BUSY = """
             await save()
         await spawning(handle)
 
+    async def one_turn():
+        async with asyncio.TaskGroup() as group:
+            for item in [await take()]:
+                group.create_task(client.post())
+        await save()
+
+    async def in_a_helper():
+        while True:
+            await one_turn()
+
     async def worker(ctx):
         try:
             await WAY()
         finally:
             note("closed")
 """
-WAYS = ["nested", "through_a_library", "on_anyio", "fanning", "over_httpx"]
+WAYS = ["nested", "through_a_library", "on_anyio", "fanning", "over_httpx", "in_a_helper"]
 
 
 def stopped_while_posting(lab, source):

@@ -34,7 +34,7 @@ class Sighting(NamedTuple):
     awaits_an_event: bool = False
     sleeps_for: float = 0.0
     oversleeps: bool = False  # it has a backlog, and is asleep until it is time to flush that
-    has_fanned_out: bool = False  # as `Place` has it, for its deepest frame
+    has_fanned_out: bool = False  # as `Place` has it, in a turn of a loop
 
     @property
     def lasting(self) -> list[Loop]:
@@ -164,7 +164,7 @@ def _read(
         loops=[(f, loop) for f, place in zip(frames, places, strict=True) for loop in place.loops],
         handlers=frozenset[str]().union(*(place.handlers for place in places)),
         backlog=max(backlogs, default=None),
-        has_fanned_out=places[-1].has_fanned_out,
+        has_fanned_out=places[-1].has_fanned_out and any(place.loops for place in places),
     )
 
 

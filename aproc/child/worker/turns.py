@@ -94,7 +94,7 @@ class Place(NamedTuple):
     parked: bool = False  # it only waits for other tasks, or for ever
     closing: bool = False  # it is leaving an `async with`, which may be a commit
     handlers: frozenset[str] = frozenset()  # the functions that its loops give their items to
-    has_fanned_out: bool = False  # it has taken an item in this turn, and now awaits a task group
+    has_fanned_out: bool = False  # it has taken an item, and now awaits a task group
 
 
 class Reading(NamedTuple):
@@ -138,7 +138,9 @@ def read_frame(tree: ast.AST, first_line: int, spot: Spot) -> Place:
         _loop(node, stance, function, tree) for node, stance in zip(real, stances[1:], strict=True)
     ]
     if closing and _TASK_GROUP.search(called(here)):
-        has_an_item = bool(real) and _stance(real[-1], here, path, spot) is Stance.IN_HAND
+        has_an_item = _stance([function, *real][-1], here, path, spot) is Stance.IN_HAND
+        block = getattr(path[-2], "body", [])
+        has_an_item |= not all(map(is_set_up, set(waits_in(block)) - discarded_in(block)))
         loops = [each._replace(stance=Stance.WAITING) for each in loops]
         return Place(loops, Stance.WAITING, parked=True, has_fanned_out=has_an_item)
     parked = not closing and _is_parked(function, here)
