@@ -91,13 +91,30 @@ BUSY = """
         while True:
             await one_turn()
 
+    async def in_a_server():
+        async def handle(reader, writer):
+            for _ in range(2):
+                await in_a_group(None, client.post)
+            await save()
+        async with await asyncio.start_unix_server(handle, "socket") as server:
+            connection = await asyncio.open_unix_connection("socket")
+            await asyncio.Future()
+
     async def worker(ctx):
         try:
             await WAY()
         finally:
             note("closed")
 """
-WAYS = ["nested", "through_a_library", "on_anyio", "fanning", "over_httpx", "in_a_helper"]
+WAYS = [
+    "nested",
+    "through_a_library",
+    "on_anyio",
+    "fanning",
+    "over_httpx",
+    "in_a_helper",
+    "in_a_server",
+]
 
 
 def stopped_while_posting(lab, source):

@@ -47,7 +47,8 @@ class Offshoots:
 
     def came_with_an_item(self, task: Task, seen: Sighting) -> bool:
         is_later = bool(self.fixtures) and task not in self.fixtures
-        return is_later or seen.entry.f_code.co_name in self.handlers
+        is_called = not seen.root or is_connection(seen.root)  # by a client or a server
+        return is_later or is_called or seen.entry.f_code.co_name in self.handlers
 
     def prepare(self, task: Task | None) -> None:
         """So that it can be held, from its next step on."""
