@@ -100,6 +100,15 @@ BUSY = """
             connection = await asyncio.open_unix_connection("socket")
             await asyncio.Future()
 
+    async def by_a_callback():
+        async def on_message(reader, writer):
+            await step()
+            await save()
+        server = await asyncio.start_unix_server(on_message, "socket")
+        connection = await asyncio.open_unix_connection("socket")
+        while True:
+            await asyncio.sleep(0.1)
+
     async def worker(ctx):
         try:
             await WAY()
@@ -114,6 +123,7 @@ WAYS = [
     "over_httpx",
     "in_a_helper",
     "in_a_server",
+    "by_a_callback",
 ]
 
 

@@ -279,7 +279,8 @@ class Loops:
         # The main task holds what the others use, so it goes on until their loops have stopped.
         looping = {each.task for each in stops if not each.is_last_resort} - self._stopped - {task}
         self._main_waits = not looping.isdisjoint(self.busy)
-        return not self._main_waits
+        only_parks = stop.loop.idles and not {task}.issuperset(self.busy)  # for a callback, say
+        return not (self._main_waits or only_parks)
 
     def _end(self, stop: _Stop, place: str) -> None:
         """Returns only if the task is to be held, but cannot be until its next turn."""
