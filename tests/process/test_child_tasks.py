@@ -109,6 +109,19 @@ BUSY = """
         while True:
             await asyncio.sleep(0.1)
 
+    async def beat():
+        while True:
+            await asyncio.sleep(0.3)
+
+    async def beside_a_heartbeat():
+        async def handle(item):
+            async with asyncio.TaskGroup() as group:
+                heartbeat = group.create_task(beat())
+                await step()
+                heartbeat.cancel()
+            await save()
+        await spawning(handle)
+
     async def worker(ctx):
         try:
             await WAY()
@@ -124,6 +137,7 @@ WAYS = [
     "in_a_helper",
     "in_a_server",
     "by_a_callback",
+    "beside_a_heartbeat",
 ]
 
 

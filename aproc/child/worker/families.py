@@ -28,24 +28,32 @@ def awaits_work(
     is_kept_back: Callable[[Task], bool],
     longest: float,
 ) -> bool:
-    """All below it must be at work or done. A library's call is work only for one with an item."""
+    """All below it must be at work or done, but for a heartbeat beside the work.
+
+    A library's call is work only for a parent that has an item.
+    """
     below = inside.awaited_by(parent)
     if not below:
         return inside.is_about_to_run(parent) and not is_kept_back(parent)
-    known = {parent, *below}
+    known, has_a_heartbeat, goes_on = {parent, *below}, False, False
     while below:
         if is_kept_back(task := below.pop()):
             return False
         if task.done():
             continue
         seen, children = sight(task), inside.awaited_by(task)
+        if seen and seen.stops and all(loop.ticks for _, loop in seen.stops):
+            has_a_heartbeat = True
+            goes_on |= bool(task.cancelling()) and inside.is_about_to_run(task)
+            continue
         could_be_work = has_an_item and _will_return(task, longest)
         is_at_work = seen.is_at_work(longest) if seen else could_be_work
         if (seen and seen.stops) or not (is_at_work or children or inside.is_about_to_run(task)):
             return False
+        goes_on |= not children
         below |= children - known
         known |= children
-    return True
+    return goes_on or not has_a_heartbeat
 
 
 def _will_return(task: Task, longest: float) -> bool:
