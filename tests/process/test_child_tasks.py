@@ -145,6 +145,7 @@ def stopped_while_posting(lab, source):
     lab.library("client.py", CLIENT)
     lab.app(source)
     master = lab.run("app:worker", "-n", 1)
+    lab.flag("up")
     until((lab.dir / "posting").exists)
     master.signal(signal.SIGTERM)
     until(lambda: master.group()["state"] == "stopping")
@@ -157,6 +158,21 @@ def stopped_while_posting(lab, source):
 @pytest.mark.parametrize("way", WAYS)
 def test_an_item_is_in_hand_while_its_task_waits_for_others(lab, way):
     assert stopped_while_posting(lab, BUSY.replace("WAY", way)) == ["saved", "closed"]
+
+
+def test_a_task_that_is_only_a_librarys_call_is_waited_for(lab):
+    source = """
+        import client
+        async def worker(ctx):
+            try:
+                while True:
+                    item = await asyncio.sleep(0.1)
+                    if flag("up") and not flag("posting"):
+                        asyncio.create_task(client.post())
+            finally:
+                note("closed" if flag("posted") else "closed too soon")
+    """
+    assert stopped_while_posting(lab, source) == ["closed"]
 
 
 SUPERVISOR = """

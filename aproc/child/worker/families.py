@@ -18,7 +18,8 @@ from aproc.child.worker.syntax import FOR_EVER, ON_OTHERS
 Task = asyncio.Task[Any]
 
 _WRAPPERS = ("wait_for", "_run_coro")
-_ERRANDS = ("to_thread", "run_in_threadpool", "run_sync", "run_process")
+_ERRANDS = {"to_thread", "run_in_threadpool", "run_sync", "run_process"}
+_ERRANDS |= {"post", "patch", "request", "publish", "send", "send_message"}
 
 
 def awaits_work(
@@ -54,6 +55,12 @@ def awaits_work(
         below |= children - known
         known |= children
     return goes_on or not has_a_heartbeat
+
+
+def is_an_errand(task: Task) -> bool:
+    """It is one call of a well-known sort that soon returns, as `create_task(post(item))` is."""
+    frame = _first_call(task)
+    return bool(frame and frame.f_code.co_name in _ERRANDS)
 
 
 def _will_return(task: Task, longest: float) -> bool:

@@ -20,7 +20,7 @@ from aproc.child.loading.project import Project
 from aproc.child.worker import clients, sightings, stacks
 from aproc.child.worker.callbacks import Callbacks, acknowledges
 from aproc.child.worker.driver import Driver
-from aproc.child.worker.families import awaits_work
+from aproc.child.worker.families import awaits_work, is_an_errand
 from aproc.child.worker.jobs import Jobs
 from aproc.child.worker.offshoots import Offshoots
 from aproc.child.worker.rpc import RpcServers
@@ -137,7 +137,13 @@ class Loops:
         return {task: seen for task in tasks if (seen := self._sight(task))}
 
     def find_offshoots(self, of: Task | None = None) -> set[Task]:
-        return self.offshoots.among(self._sight_others(of)) - {self.main}
+        return (self.offshoots.among(self._sight_others(of)) | self._errands()) - {self.main}
+
+    def _errands(self) -> set[Task]:
+        """Those that came after the start, and have none of the project's code."""
+        fixtures = self.offshoots.fixtures
+        later = self._own_tasks().difference(fixtures) if fixtures else ()
+        return {task for task in later if is_an_errand(task) and not self._sight_alone(task)}
 
     def have_work_in_hand(self) -> bool:
         """In a server: whether a loop from its start-up, or a call since then, is in mid-turn."""
@@ -185,7 +191,7 @@ class Loops:
             self._first_look = monotonic()
             self._releases += self._rpc.stop(self._tasks())
         with_jobs, waiting, calm = self._jobs.tasks(), [], not self._rpc.are_stopping
-        self.busy = []
+        self.busy = list(errands := self._errands())
         for task, seen in (sighted := self._sight_others()).items():
             self._arm(task, seen, hurried)
             if seen.oversleeps and self._has_waited(task, seen):
@@ -198,7 +204,7 @@ class Loops:
             waiting += [task] * bool(seen.loops)
         self._forget_past_waits(sighted)
         self.offshoots.let_go(self.busy)
-        has_offshoots = bool(self.offshoots.among(sighted))
+        has_offshoots = bool(self.offshoots.among(sighted) or errands)
         for stop in self._all_stops():
             if has_offshoots or stop.spawns:
                 self.offshoots.prepare(stop.task)
