@@ -5,6 +5,7 @@ import time
 
 import pytest
 from lab import until
+from websockets.sync.client import unix_connect
 
 CLIENT = """
     import asyncio, time
@@ -203,3 +204,29 @@ def test_a_group_of_calls_that_never_return_holds_up_no_stop(lab, is_traced, gro
     master = lab.run("app:worker", "-n", 1, "--grace", "10m")
     lab.noted("supervising")
     assert master.stop() == 0
+
+
+def test_a_websockets_reader_and_writer_hold_up_no_stop(lab):
+    lab.app("""
+        from websockets.asyncio.server import unix_serve
+        async def read(websocket, queue):
+            async for message in websocket:
+                await queue.put(message)
+        async def write(websocket, queue):
+            while True:
+                message = await queue.get()
+                await websocket.send(message)
+        async def handle(websocket):
+            queue = asyncio.Queue()
+            await asyncio.gather(read(websocket, queue), write(websocket, queue))
+        async def worker(ctx):
+            async with unix_serve(handle, "socket") as server:
+                note("listening")
+                await server.serve_forever()
+    """)
+    master = lab.run("app:worker", "-n", 1, "--grace", "10m")
+    lab.noted("listening")
+    time.sleep(1)  # past the worker's first looks for its loops
+    with unix_connect(str(lab.dir / "socket")) as client:
+        client.send("hello")
+        assert client.recv() == "hello" and master.stop() == 0

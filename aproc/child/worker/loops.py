@@ -112,8 +112,12 @@ class Loops:
     def _sight(self, task: Task, is_consumer: bool = False) -> Sighting | None:
         is_consumer |= task is self.main or task in self._consumers
         seen = self._sight_alone(task, is_consumer)
-        if not seen or seen.stance is Stance.IN_HAND:
-            return seen
+        if not seen:
+            return None
+        if seen.stance is Stance.IN_HAND:
+            below = [] if seen.loops else list(map(self._sight_alone, inside.awaited_by(task)))
+            only_supervises = below and all(each and each.stops for each in below)
+            return seen._replace(stance=Stance.RESTING) if only_supervises else seen
         if seen.has_fanned_out or not (is_consumer or seen.loops):
             has_an_item = seen.has_fanned_out or self.offshoots.came_with_an_item(task, seen)
             if awaits_work(task, has_an_item, self._sight_alone, self._is_kept_back, self._grace):

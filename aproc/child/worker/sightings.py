@@ -216,8 +216,8 @@ def _only_wraps(frame: FrameType) -> bool:
 
 def _serves_a_client(seen: Sighting, loops: list[Loop]) -> bool:
     """Whether its first function loops over a connection that a server has given it."""
-    if seen.root:
-        return any(loop.kind != "for" for loop in loops) and is_connection(seen.root)
+    if seen.root and is_connection(seen.root):
+        return any(loop.kind != "for" for loop in loops)
     sources = (_resolve(seen.entry, name) for loop in loops for name in loop.sources)
     return any(map(clients.is_accepted, sources))
 
