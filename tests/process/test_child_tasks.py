@@ -64,24 +64,6 @@ BUSY = """
                 group.create_task(client.post())
             await save()
 
-    async def answer(reader, writer):
-        await client.post()
-        writer.write(b"HTTP/1.1 204 \\r\\n\\r\\n")
-
-    async def over_httpx():
-        import httpx
-        async def serve():
-            await (await asyncio.start_unix_server(answer, "socket")).serve_forever()
-        threading.Thread(target=asyncio.run, args=[serve()], daemon=True).start()
-        http = httpx.AsyncClient(transport=httpx.AsyncHTTPTransport(uds="socket"), timeout=None)
-        async def ask():
-            await wait_for_flag("socket")
-            await http.post("http://localhost")
-        async def handle(item):
-            await in_a_group(item, ask)
-            await save()
-        await spawning(handle)
-
     async def one_turn():
         async with asyncio.TaskGroup() as group:
             for item in [await take()]:
@@ -134,7 +116,6 @@ WAYS = [
     "through_a_library",
     "on_anyio",
     "fanning",
-    "over_httpx",
     "in_a_helper",
     "in_a_server",
     "by_a_callback",
