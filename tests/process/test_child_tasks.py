@@ -127,7 +127,6 @@ def stopped_while_posting(lab, source):
     lab.library("client.py", CLIENT)
     lab.app(source)
     master = lab.run("app:worker", "-n", 1)
-    lab.flag("up")
     until((lab.dir / "posting").exists)
     master.signal(signal.SIGTERM)
     until(lambda: master.group()["state"] == "stopping")
@@ -146,10 +145,11 @@ def test_a_task_that_is_only_a_librarys_call_is_waited_for(lab):
     source = """
         import client
         async def worker(ctx):
+            turns = 0
             try:
                 while True:
                     item = await asyncio.sleep(0.1)
-                    if flag("up") and not flag("posting"):
+                    if (turns := turns + 1) == 5:  # a task from the very start is not waited for
                         asyncio.create_task(client.post())
             finally:
                 note("closed" if flag("posted") else "closed too soon")
