@@ -149,7 +149,7 @@ def test_a_task_that_is_only_a_librarys_call_is_waited_for(lab):
             try:
                 while True:
                     item = await asyncio.sleep(0.1)
-                    if (turns := turns + 1) == 5:  # a task from the very start is not waited for
+                    if (turns := turns + 1) == 15:  # a task from the very start is not waited for
                         asyncio.create_task(client.post())
             finally:
                 note("closed" if flag("posted") else "closed too soon")
