@@ -116,7 +116,7 @@ class Loops:
             return None
         if seen.stance is Stance.IN_HAND:
             below = [] if seen.loops else list(map(self._sight_alone, inside.awaited_by(task)))
-            only_supervises = below and all(each and each.stops for each in below)
+            only_supervises = below and all(each and each.never_returns for each in below)
             return seen._replace(stance=Stance.RESTING) if only_supervises else seen
         if seen.has_fanned_out or not (is_consumer or seen.loops):
             has_an_item = seen.has_fanned_out or self.offshoots.came_with_an_item(task, seen)
