@@ -49,7 +49,7 @@ class Drain:
 
     @property
     def main(self) -> asyncio.Task[Any] | None:
-        return self._loops.main
+        return self._loops.census.main
 
     @property
     def doubt(self) -> str:

@@ -77,7 +77,7 @@ class Internals:
 
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Make the main task."""
-        self.loops.main = task = self.loop.create_task(work, name=self.settings.name)
+        self.loops.census.main = task = self.loop.create_task(work, name=self.settings.name)
         self._look_later(_FIRST_LOOK, until=monotonic() + self.settings.start_timeout)
         return task
 
@@ -89,7 +89,7 @@ class Internals:
         main = self.drain.main
         if self.drain.cooperative or self.drain.begun or not main or main.done():
             return
-        if self.loops.find_consumers():
+        if self.loops.census.find_consumers():
             self.reach(Milestone.WORKING)
         elif monotonic() < until:  # until a task wakes, there is nothing new to see
             when_any_wakes(self.tasks(), partial(self._look_later, _NEXT_LOOK, until))

@@ -1,8 +1,7 @@
 """Ending the loops of a worker that never looks at `ctx`, each between two of its turns.
 
-Until a drain this only looks, a few times, for the worker to reach its loop. In a drain it watches
-the lines of each loop, and raises CancelledError at its head. What is left waiting is cancelled
-once nothing is in hand anywhere, and it has been waiting for a moment.
+In a drain this watches the lines of each loop, and raises CancelledError at its head. What is left
+waiting is cancelled once nothing is in hand anywhere, and it has been waiting for a moment.
 """
 
 import asyncio
@@ -19,8 +18,8 @@ from aproc.child.compat import tasks as inside
 from aproc.child.loading.project import Project
 from aproc.child.worker import clients, sightings, stacks
 from aproc.child.worker.callbacks import Callbacks, acknowledges
+from aproc.child.worker.census import Census
 from aproc.child.worker.driver import Driver
-from aproc.child.worker.families import awaits_work, is_an_errand
 from aproc.child.worker.jobs import Jobs
 from aproc.child.worker.offshoots import Offshoots
 from aproc.child.worker.rpc import RpcServers
@@ -56,17 +55,15 @@ class Loops:
         tasks: Callable[[], set[Task]],
         grace: float,
     ) -> None:
-        self.main: Task | None = None
         self.busy: list[Task] = []  # those with something in hand, at the last look
         self.stopped_at: str | None = None  # where the main task was stopped
         self.forced_at: str | None = None  # where a task was stopped in doubt
         self.offshoots = Offshoots(driver)
+        self.census = Census(jobs.loop, tasks, project, self.offshoots, self._is_kept_back, grace)
         self._jobs = jobs
         self._project = project
         self._tasks = tasks
         self._grace = grace
-        self._consumers: WeakSet[Task] = WeakSet()
-        self._counted = False
         self._watch = inside.LineWatch(self._on_line)
         self._stops: dict[FrameType, dict[range, _Stop]] = {}
         self._stopped: set[Task] = set()
@@ -81,97 +78,9 @@ class Loops:
         self._main_waits = False  # for another loop to stop
         self._over = False
 
-    def find_consumers(self) -> bool:
-        """Note the tasks that are in a loop now. True if one that lasts is past its setting up."""
-        self._counted, found = True, False
-        tasks = self._own_tasks()
-        if not any(sightings.might_loop(task, self._project) for task in tasks):
-            return False
-        self.offshoots.fixtures.update(tasks)
-        sighted = {task: seen for task in tasks if (seen := self._sight(task, True))}
-        handlers = {name for seen in sighted.values() for name in seen.handlers}
-        self.offshoots.handlers |= handlers
-        for task, seen in sighted.items():
-            if not seen.loops:
-                continue
-            # A handler may loop too, but it was given its item before it began.
-            root = seen.root
-            is_own = (
-                root and root.f_code.co_name not in handlers and not sightings.is_connection(root)
-            )
-            if task is self.main or (is_own and sightings.began_empty_handed(seen)):
-                self._consumers.add(task)
-                lasts = any(not loop.sets_up for loop in seen.lasting)
-                found |= lasts and seen.stance is not Stance.SETTING_UP
-        return found
-
-    def _own_tasks(self) -> set[Task]:
-        tasks = self._tasks()
-        return tasks.difference(*map(inside.deputies, tasks))
-
-    def _sight(self, task: Task, is_consumer: bool = False) -> Sighting | None:
-        is_consumer |= task is self.main or task in self._consumers
-        seen = self._sight_alone(task, is_consumer)
-        if not seen:
-            return None
-        if seen.stance is Stance.IN_HAND:
-            below = [] if seen.loops else list(map(self._sight_alone, inside.awaited_by(task)))
-            only_supervises = below and all(each and each.never_returns for each in below)
-            return seen._replace(stance=Stance.RESTING) if only_supervises else seen
-        if seen.has_fanned_out or not (is_consumer or seen.loops):
-            has_an_item = seen.has_fanned_out or self.offshoots.came_with_an_item(task, seen)
-            if awaits_work(task, has_an_item, self._sight_alone, self._is_kept_back, self._grace):
-                return seen._replace(stance=Stance.IN_HAND)
-        return seen
-
-    def _sight_alone(self, task: Task, is_consumer: bool = False) -> Sighting | None:
-        is_consumer |= task in self._consumers
-        seen = sightings.sight(task, self._project, is_consumer, self._grace)
-        if seen and self.offshoots.is_a_companion(task, seen):
-            return seen._replace(stance=Stance.RESTING)
-        return seen
-
     def _is_kept_back(self, task: Task) -> bool:
         """It will not wake, or wake its parent, until the drain lets it."""
         return task in self._stopped or task in self._rpc.waiters
-
-    def _sight_others(self, than: Task | None = None) -> dict[Task, Sighting]:
-        tasks = self._own_tasks() - self._stopped - self._rpc.waiters
-        tasks -= {than, asyncio.current_task(self._jobs.loop)}
-        return {task: seen for task in tasks if (seen := self._sight(task))}
-
-    def find_offshoots(self, of: Task | None = None) -> set[Task]:
-        return (self.offshoots.among(self._sight_others(of)) | self._errands()) - {self.main}
-
-    def _errands(self) -> set[Task]:
-        """Those that came after the start, and have none of the project's code."""
-        fixtures = self.offshoots.fixtures
-        later = self._own_tasks().difference(fixtures) if fixtures else ()
-        return {task for task in later if is_an_errand(task) and not self._sight_alone(task)}
-
-    def have_work_in_hand(self) -> bool:
-        """In a server: whether a loop from its start-up, or a call since then, is in mid-turn."""
-        for task in self._own_tasks() - {self.main}:
-            is_a_fixture = task in self.offshoots.fixtures
-            seen = self._sight(task, is_consumer=is_a_fixture)
-            if seen and (seen.loops or not is_a_fixture) and seen.is_at_work(self._grace / 2):
-                return True
-        return False
-
-    def lasting(self, task: Task) -> list[Loop]:
-        seen = self._sight(task)
-        return seen.lasting if seen else []
-
-    def is_on_its_way_to_an_end(self, task: Task) -> bool:
-        """It is at work and in no lasting loop, nor does it wait for a task that never ends."""
-        seen = self._sight(task)
-        if not seen or not seen.is_at_work(self._grace) or seen.lasting:
-            return False
-        return not any(each.endless for t in inside.awaited_by(task) for each in self.lasting(t))
-
-    def is_in_a_turn(self, task: Task) -> bool:
-        seen = self._sight(task, is_consumer=True)
-        return bool(seen and seen.is_at_work(self._grace))
 
     def _has_waited(self, task: Task, seen: Sighting) -> bool:
         awaiting, since = self._since.get(task, (None, 0.0))
@@ -189,14 +98,14 @@ class Loops:
 
         When `hurried`, a doubt is no longer a reason to wait, and every loop counts.
         """
-        if not self._counted:
-            self.find_consumers()
+        if not self.census.is_taken:
+            self.census.find_consumers()
         if not self._first_look:
             self._first_look = monotonic()
             self._releases += self._rpc.stop(self._tasks())
         with_jobs, waiting, calm = self._jobs.tasks(), [], not self._rpc.are_stopping
-        self.busy = list(errands := self._errands())
-        for task, seen in (sighted := self._sight_others()).items():
+        self.busy = list(errands := self.census.errands())
+        for task, seen in (sighted := self.census.sight_others()).items():
             self._arm(task, seen, hurried)
             if seen.oversleeps and self._has_waited(task, seen):
                 inside.wake(task)
@@ -221,9 +130,11 @@ class Loops:
 
     def look_on(self) -> list[Task]:
         """For a worker that watches for the drain. Returns its tasks that will never look again."""
-        if not self._counted:
-            self.find_consumers()
-        found = ((task, self._sight(task)) for task in self._own_tasks() - self._jobs.tasks())
+        if not self.census.is_taken:
+            self.census.find_consumers()
+        found = (
+            (task, self.census.sight(task)) for task in self.census.own_tasks() - self._jobs.tasks()
+        )
         looping = [(task, seen) for task, seen in found if seen and seen.stops]
         self._forget_past_waits(dict(looping))
         self._jobs.row[TURN] = any(seen.stance is Stance.IN_HAND for _, seen in looping)
@@ -257,7 +168,7 @@ class Loops:
                 self._end(stop, stacks.line_of(frame, line))
 
     def _on_new_call(self, frame: FrameType) -> None:
-        main, is_safe = self.main, acknowledges(frame)
+        main, is_safe = self.census.main, acknowledges(frame)
         if is_safe or not main or main.done():
             self.forced_at = self.forced_at if is_safe else stacks.line_of(frame, frame.f_lineno)
             raise asyncio.CancelledError
@@ -283,8 +194,8 @@ class Loops:
                 return False
             stop.is_safe = False
         stops = self._all_stops()
-        if task is not self.main:  # a heartbeat may be keeping another task's item alive
-            tickers = {each.task for each in stops if each.loop.ticks} - {self.main}
+        if task is not self.census.main:  # a heartbeat may be keeping another task's item alive
+            tickers = {each.task for each in stops if each.loop.ticks} - {self.census.main}
             return not stop.loop.ticks or self._main_waits or tickers.issuperset(self.busy)
         # The main task holds what the others use, so it goes on until their loops have stopped.
         looping = {each.task for each in stops if not each.is_last_resort} - self._stopped - {task}
@@ -295,14 +206,14 @@ class Loops:
     def _end(self, stop: _Stop, place: str) -> None:
         """Returns only if the task is to be held, but cannot be until its next turn."""
         if (task := stop.task) not in self._stopped and not self._over:
-            offshoots = self.find_offshoots(task)
+            offshoots = self.census.find_offshoots(task)
             if stop.spawns:  # one that has not begun may show no code of the project's yet
                 offshoots.update(filterfalse(inside.has_begun, self._tasks()))
             if self.offshoots.must_prepare(offshoots):
                 return self.offshoots.prepare(asyncio.current_task())
             self._stopped.add(task)
             self.forced_at = self.forced_at if stop.is_safe else place
-            if task is self.main:
+            if task is self.census.main:
                 self.stopped_at = place
             else:  # or a gather would wake the main task, which would close what the others use
                 self._releases.append(inside.withhold_result(task))
@@ -320,7 +231,7 @@ class Loops:
         is_unwinding = asyncio.current_task(self._jobs.loop) in self._stopped
         if self._over or not (is_unwinding or clients.is_a_scheduler_ending()):
             return True
-        if not self._sight(task) and task not in self._jobs.tasks():  # a library's own
+        if not self.census.sight(task) and task not in self._jobs.tasks():  # a library's own
             return True
         self._spared.add(task)
         return False

@@ -30,24 +30,24 @@ class Strays:
 
     async def wait(self, give_up_at: float) -> None:
         """A deploy waits as for a job for a task that will end. The rest may well not."""
-        internals, loops = self._internals, self._internals.loops
+        internals, census = self._internals, self._internals.loops.census
         # Of later tasks only those that these wait for, since a loop may start new ones for ever.
-        owed = internals.tasks().difference(loops.offshoots.fixtures)
+        owed = internals.tasks().difference(census.offshoots.fixtures)
         while not internals.drain.was_cut:
             owed = {task for task in owed if not task.done()}
             for task in owed.copy():
-                if (awaited := awaited_by(task)) and not loops.lasting(task):
+                if (awaited := awaited_by(task)) and not census.lasting(task):
                     owed |= awaited
-            tasks = loops.find_offshoots()
+            tasks = census.find_offshoots()
             has_processes = bool(cpython.forgotten_subprocesses() - self._early_processes)
-            if not (tasks or has_processes or loops.have_work_in_hand()):
+            if not (tasks or has_processes or census.have_work_in_hand()):
                 break
-            finite = set(filter(loops.is_on_its_way_to_an_end, tasks & owed))
+            finite = set(filter(census.is_on_its_way_to_an_end, tasks & owed))
             internals.row[TURN] = is_patient = bool(finite) and not internals.drain.is_hurried
             if is_patient:
                 give_up_at = monotonic() + internals.settings.grace / 2
             elif monotonic() >= give_up_at:
-                busy = finite.union(filter(loops.is_in_a_turn, tasks & owed))
+                busy = finite.union(filter(census.is_in_a_turn, tasks & owed))
                 self._given_up = {task: stacks.place(task) for task in busy}
                 what = "subprocesses" if has_processes else "tasks"
                 whose = "requests left running" if tasks or has_processes else "are still at work"
