@@ -5,6 +5,7 @@ import time
 
 import pytest
 from lab import until
+from websockets import ConnectionClosed
 from websockets.sync.client import unix_connect
 
 CLIENT = """
@@ -187,7 +188,8 @@ def test_a_group_of_calls_that_never_return_holds_up_no_stop(lab, is_traced, gro
     assert master.stop() == 0
 
 
-def test_a_websockets_reader_and_writer_hold_up_no_stop(lab):
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_websockets_reader_and_writer_hold_up_no_stop(lab, is_busy):
     lab.app("""
         from websockets.asyncio.server import unix_serve
         async def read(websocket, queue):
@@ -210,4 +212,10 @@ def test_a_websockets_reader_and_writer_hold_up_no_stop(lab):
     time.sleep(1)  # past the worker's first looks for its loops
     with unix_connect(str(lab.dir / "socket")) as client:
         client.send("hello")
-        assert client.recv() == "hello" and master.stop() == 0
+        assert client.recv() == "hello"
+        master.signal(signal.SIGTERM)
+        with pytest.raises(ConnectionClosed):
+            for _ in range(400):
+                time.sleep(0.1)
+                client.send("more") if is_busy else client.ping()
+        assert master.wait() == 0

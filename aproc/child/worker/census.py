@@ -76,8 +76,8 @@ class Census:
         if not seen:
             return None
         if seen.stance is Stance.IN_HAND:
-            below = [] if seen.loops else list(map(self._sight_alone, inside.awaited_by(task)))
-            only_supervises = below and all(each and each.never_returns for each in below)
+            below = () if seen.loops else inside.awaited_by(task)
+            only_supervises = below and all(map(self._never_returns, below))
             return seen._replace(stance=Stance.RESTING) if only_supervises else seen
         if seen.has_fanned_out or not (is_consumer or seen.loops):
             has_an_item = seen.has_fanned_out or self.offshoots.came_with_an_item(task, seen)
@@ -91,6 +91,12 @@ class Census:
         if seen and self.offshoots.is_a_companion(task, seen):
             return seen._replace(stance=Stance.RESTING)
         return seen
+
+    def _never_returns(self, task: Task) -> bool:
+        if self._is_kept_back(task):
+            return True
+        seen = self._sight_alone(task)
+        return bool(seen and (seen.stops or any(loop.endless for loop in seen.lasting)))
 
     def sight_others(self, than: Task | None = None) -> dict[Task, Sighting]:
         tasks = set(filterfalse(self._is_kept_back, self.own_tasks()))

@@ -41,10 +41,6 @@ class Sighting(NamedTuple):
         """Its loops that could go on until it is told to stop."""
         return [loop for _, loop in self.loops if loop.kind != "for"]
 
-    @property
-    def never_returns(self) -> bool:
-        return bool(self.stops) or any(loop.endless for _, loop in self.loops)
-
     def is_at_work(self, longest: float) -> bool:
         """Unlike its stance, this takes a wait for rest in doubt. No work sleeps for `longest`."""
         loops = [loop for _, loop in self.loops]
