@@ -1,12 +1,14 @@
 """Drains of plain workers whose items are spread over tasks, and of those that only supervise."""
 
 import signal
+import threading
 import time
 
 import pytest
 from lab import until
 from websockets import ConnectionClosed
 from websockets.sync.client import unix_connect
+from websockets.sync.server import unix_serve
 
 CLIENT = """
     import asyncio, time
@@ -219,3 +221,31 @@ def test_a_websockets_reader_and_writer_hold_up_no_stop(lab, is_busy):
                 time.sleep(0.1)
                 client.send("more") if is_busy else client.ping()
         assert master.wait() == 0
+
+
+def test_the_reader_of_a_client_that_has_reconnected_holds_up_no_stop(lab):
+    lab.app("""
+        from websockets.asyncio.client import unix_connect
+        async def read(websocket):
+            async for message in websocket:
+                note("heard")
+        async def worker(ctx):
+            while True:
+                async with unix_connect("socket") as websocket:
+                    async with asyncio.TaskGroup() as group:
+                        group.create_task(read(websocket))
+    """)
+    visits = []
+
+    def greet(websocket):
+        visits.append(websocket)
+        time.sleep(1.5)  # past the worker's first look for its loops
+        websocket.send("hello")
+        if len(visits) > 1:
+            list(websocket)
+
+    with unix_serve(greet, str(lab.dir / "socket")) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        master = lab.run("app:worker", "-n", 1, "--grace", "10m")
+        lab.noted("heard", 2)
+        assert master.stop() == 0

@@ -66,6 +66,15 @@ class Census:
                 found |= lasts and seen.stance is not Stance.SETTING_UP
         return found
 
+    def adopt_readers(self) -> None:
+        """A consumer that has reconnected has new tasks to read for it, which hold no item."""
+        for parent in list(self._consumers):
+            seen = self._sight_alone(parent)
+            if seen and seen.stance is not Stance.IN_HAND and not seen.has_fanned_out:
+                for task in inside.awaited_by(parent):
+                    if (child := self._sight_alone(task)) and sightings.reads_a_feed(child):
+                        self._consumers.add(task)
+
     def own_tasks(self) -> set[Task]:
         tasks = self._tasks()
         return tasks.difference(*map(inside.deputies, tasks))

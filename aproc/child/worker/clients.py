@@ -14,6 +14,7 @@ TRACERS = ("sentry_sdk.integrations.asyncio", "opentelemetry.instrumentation.asy
 """The modules that wrap every task in a coroutine of their own."""
 
 _ACCEPTED = {"ServerConnection", "WebSocketServerProtocol", "WebSocketResponse"}
+_DIALLED = {"ClientConnection", "WebSocketClientProtocol", "ClientWebSocketResponse"}
 
 
 def is_from(frame: FrameType, *modules: str) -> bool:
@@ -53,6 +54,11 @@ def _is_a_full_inlet(socket: Any) -> bool:
 def is_accepted(connection: object) -> bool:
     """Whether it is a server's end of a WebSocket."""
     return any(base.__name__ in _ACCEPTED for base in type(connection).__mro__)
+
+
+def is_dialled(connection: object) -> bool:
+    """Whether it is a client's end of one."""
+    return any(base.__name__ in _DIALLED for base in type(connection).__mro__)
 
 
 def is_a_scheduler_ending() -> bool:

@@ -102,6 +102,7 @@ class Loops:
             self.census.find_consumers()
         if not self._first_look:
             self._first_look = monotonic()
+            self.census.adopt_readers()
             self._releases += self._rpc.stop(self._tasks())
         with_jobs, waiting, calm = self._jobs.tasks(), [], not self._rpc.are_stopping
         self.busy = list(errands := self.census.errands())

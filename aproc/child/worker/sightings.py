@@ -222,6 +222,14 @@ def _serves_a_client(seen: Sighting, loops: list[Loop]) -> bool:
     return any(map(clients.is_accepted, sources))
 
 
+def reads_a_feed(seen: Sighting) -> bool:
+    """Whether all that it does is to loop over a WebSocket to a server."""
+    if not (seen.loops and began_empty_handed(seen)):
+        return False
+    frame, loop = seen.loops[0]
+    return any(clients.is_dialled(_resolve(frame, name)) for name in loop.sources)
+
+
 def is_connection(root: FrameType) -> bool:
     """Whether a task is the handler of a connection, which may wait for ever for its client."""
     given = root.f_code.co_varnames[: root.f_code.co_argcount]
