@@ -217,9 +217,12 @@ def test_a_websockets_reader_and_writer_hold_up_no_stop(lab, is_busy):
         assert client.recv() == "hello"
         master.signal(signal.SIGTERM)
         with pytest.raises(ConnectionClosed):
-            for _ in range(400):
+            for _ in range(300):
                 time.sleep(0.1)
-                client.send("more") if is_busy else client.ping()
+                if is_busy:
+                    client.send("more")
+                    client.recv()
+                client.ping()
         assert master.wait() == 0
 
 
