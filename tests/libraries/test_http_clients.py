@@ -33,7 +33,9 @@ APP = """
 
 
 @pytest.mark.parametrize("call", ["ask(client)", "client.post(URL)"])
-@pytest.mark.parametrize("client", ["httpx.AsyncClient(timeout=None, trust_env=False)"])
+@pytest.mark.parametrize(
+    "client", ["httpx.AsyncClient(timeout=None, trust_env=False)", "aiohttp.ClientSession()"]
+)
 def test_a_loop_closes_no_client_under_a_request(lab, client, call):
     with socket.create_server(("127.0.0.1", 0)) as server:
         lab.app(APP.format(port=server.getsockname()[1], client=client, call=call))

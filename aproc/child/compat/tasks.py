@@ -21,6 +21,7 @@ _AWAITS = {0: "await", 1: "enter", 2: "exit"}  # the argument of GET_AWAITABLE
 def chain(task: asyncio.Task[Any]) -> Iterator[tuple[FrameType, Any]]:
     """Each suspended frame of a task with its coroutine or generator, outermost first."""
     step: Any = task.get_coro()
+    step = getattr(step, "_coro", step)  # aiohttp's requests only pass for coroutines
     while step is not None:
         for prefix, link in (("cr", "await"), ("ag", "await"), ("gi", "yieldfrom")):
             if frame := getattr(step, f"{prefix}_frame", None):

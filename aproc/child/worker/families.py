@@ -19,7 +19,7 @@ Task = asyncio.Task[Any]
 
 _WRAPPERS = ("wait_for", "_run_coro")
 _ERRANDS = {"to_thread", "run_in_threadpool", "run_sync", "run_process"}
-_ERRANDS |= {"post", "patch", "request", "publish", "send", "send_message"}
+_ERRANDS |= {"post", "patch", "request", "_request", "publish", "send", "send_message"}
 
 
 def awaits_work(
