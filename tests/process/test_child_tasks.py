@@ -108,6 +108,23 @@ BUSY = """
             await save()
         await spawning(handle)
 
+    async def slow_beat():
+        while True:
+            with anyio.CancelScope(shield=True):
+                await asyncio.sleep(0.3)
+            await asyncio.sleep(0)
+
+    async def beside_anyios_heartbeat():
+        async def handle(item):
+            async def work():
+                await step()
+                group.cancel_scope.cancel()
+            async with anyio.create_task_group() as group:
+                group.start_soon(slow_beat)
+                group.start_soon(work)
+            await save()
+        await spawning(handle)
+
     async def worker(ctx):
         try:
             await WAY()
@@ -123,6 +140,7 @@ WAYS = [
     "in_a_server",
     "by_a_callback",
     "beside_a_heartbeat",
+    "beside_anyios_heartbeat",
 ]
 
 

@@ -36,7 +36,7 @@ def awaits_work(
     below = inside.awaited_by(parent)
     if not below:
         return inside.is_about_to_run(parent) and not is_kept_back(parent)
-    known, has_a_heartbeat, goes_on = {parent, *below}, False, False
+    known, has_a_heartbeat, goes_on = {parent, *below}, False, _has_cancelled_its_group(parent)
     while below:
         if is_kept_back(task := below.pop()):
             return False
@@ -55,6 +55,13 @@ def awaits_work(
         below |= children - known
         known |= children
     return goes_on or not has_a_heartbeat
+
+
+def _has_cancelled_its_group(task: Task) -> bool:
+    """One of anyio's, whose tasks may take a while to hear of it."""
+    frames = (frame for frame, _ in inside.chain(task) if is_from(frame, "anyio."))
+    scopes = (getattr(frame.f_locals.get("self"), "cancel_scope", None) for frame in frames)
+    return any(scope and scope.cancel_called for scope in scopes)
 
 
 def is_an_errand(task: Task) -> bool:
