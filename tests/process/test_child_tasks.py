@@ -270,3 +270,25 @@ def test_the_reader_of_a_client_that_has_reconnected_holds_up_no_stop(lab):
         master = lab.run("app:worker", "-n", 1, "--grace", "10m")
         lab.noted("heard", 2)
         assert master.stop() == 0
+
+
+def test_the_looks_at_a_crowd_of_tasks_leave_them_turns_of_the_loop(lab):
+    lab.app("""
+        from aproc.child.worker.loops import Loops
+        looks, real = [], Loops.look
+        def slow_look(self, hurried):  # as thousands of tasks make it
+            looks.append(began := time.thread_time())
+            while time.thread_time() < began + 0.2: pass
+            return real(self, hurried)
+        Loops.look = slow_look
+        async def worker(ctx):
+            while True:
+                item = await asyncio.sleep(0)
+                note("taken")
+                while not looks: await asyncio.sleep(0.01)
+                for _ in range(20): await asyncio.sleep(0.011)
+                note("finished", looks=len(looks))
+    """)
+    master = lab.run("app:worker", "-n", 1, "--grace", "10m")
+    lab.noted("taken")
+    assert master.stop() == 0 and lab.notes("finished")[0].looks < 10

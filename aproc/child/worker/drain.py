@@ -9,7 +9,7 @@ Deadlines are kept outside the process, by the master or else the template, whic
 import asyncio
 from collections.abc import Callable, Iterable
 from math import inf
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any
 
 from aproc._wire.board import COOPERATIVE, TURN
@@ -21,6 +21,11 @@ from aproc.timers import TimerWheel
 
 _STEP = 0.01
 _SLOW_STEP = 0.1  # for a cooperative worker, which has usually gone by then
+
+
+def pause_after_a_look(began: float, least: float = _STEP) -> float:
+    """A look at thousands of tasks takes long, and most of the time must be theirs."""
+    return max(least, 3 * (thread_time() - began))
 
 
 class Drain:
@@ -98,12 +103,13 @@ class Drain:
     def _look(self, doubts: int = 2) -> None:
         if not self._watching:
             return
+        began = thread_time()
         if self._on_stop is OnStop.INTERRUPT and not self._jobs.used:
             waiting: list[asyncio.Task[Any]] | None = []
         else:
             waiting = self._loops.look(hurried=monotonic() >= self._hurry_at)
         if waiting is None or self._jobs.busy or self._timers.finish():
-            self._loop.call_later(_STEP, self._look)
+            self._loop.call_later(pause_after_a_look(began), self._look)
             return
         if doubts:  # between two of a client's callbacks there is a turn of the loop with neither
             self._loop.call_soon(self._look, doubts - 1)
@@ -124,10 +130,11 @@ class Drain:
 
     def _look_for_idlers(self) -> None:
         if self.main and not self.main.done():
+            began = thread_time()
             for task in self._loops.look_on():
                 self.cancelled_at = self.cancelled_at or stacks.place(task)
                 task.cancel()
-            self._loop.call_later(_SLOW_STEP, self._look_for_idlers)
+            self._loop.call_later(pause_after_a_look(began, _SLOW_STEP), self._look_for_idlers)
 
     def cancel_main(self) -> None:
         if self.main and not self._cancelled:

@@ -5,13 +5,14 @@ what the lifespan started, so it waits for a moment at which that is at rest.
 """
 
 import asyncio
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any
 
 from aproc._wire.board import TURN
 from aproc.child.compat import cpython
 from aproc.child.compat.tasks import awaited_by
 from aproc.child.worker import stacks
+from aproc.child.worker.drain import pause_after_a_look
 from aproc.child.worker.internals import Internals
 
 
@@ -34,6 +35,7 @@ class Strays:
         # Of later tasks only those that these wait for, since a loop may start new ones for ever.
         owed = internals.tasks().difference(census.offshoots.fixtures)
         while not internals.drain.was_cut:
+            began = thread_time()
             owed = {task for task in owed if not task.done()}
             for task in owed.copy():
                 if (awaited := awaited_by(task)) and not census.lasting(task):
@@ -53,7 +55,7 @@ class Strays:
                 whose = "requests left running" if tasks or has_processes else "are still at work"
                 internals.ctx.log.warning("no longer waiting for the %s that %s", what, whose)
                 break
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(pause_after_a_look(began))
         internals.row[TURN] = 0
 
     def own_up(self) -> None:
