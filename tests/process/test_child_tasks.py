@@ -292,3 +292,38 @@ def test_the_looks_at_a_crowd_of_tasks_leave_them_turns_of_the_loop(lab):
     master = lab.run("app:worker", "-n", 1, "--grace", "10m")
     lab.noted("taken")
     assert master.stop() == 0 and lab.notes("finished")[0].looks < 10
+
+
+IDLE = """
+    def consume(over):
+        note("waiting")
+        over.wait()
+
+    async def after_the_first_look():
+        for _ in range(12):
+            await asyncio.sleep(0.1)
+
+    async def beat():
+        while True:
+            await asyncio.sleep(0.1)
+
+    async def parked_beside_a_thread(ctx):
+        async def side():
+            await asyncio.to_thread(consume, over)
+        over = threading.Event()
+        task = asyncio.create_task(side())
+        try:
+            while True:
+                await asyncio.sleep(0.1)
+        finally:
+            over.set()
+"""
+IDLERS = ["parked_beside_a_thread"]
+
+
+@pytest.mark.parametrize("worker", IDLERS)
+def test_what_only_a_finally_ends_holds_up_no_stop(lab, worker):
+    lab.app(IDLE)
+    master = lab.run(f"app:{worker}", "-n", 1, "--grace", "10m")
+    lab.noted("waiting")
+    assert master.stop() == 0

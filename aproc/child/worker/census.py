@@ -4,8 +4,9 @@ A sighting shows one task alone. This adds when the task came, and what the task
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import filterfalse
+from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
@@ -111,6 +112,14 @@ class Census:
         tasks = set(filterfalse(self._is_kept_back, self.own_tasks()))
         tasks -= {than, asyncio.current_task(self._loop)}
         return {task: seen for task in tasks if (seen := self.sight(task))}
+
+    def calls_at_work(self, sighted: Mapping[Task, Sighting]) -> set[FrameType]:
+        """Those that were given an item. Each is a frame, since one task may make many."""
+        return {
+            seen.entry
+            for task, seen in sighted.items()
+            if self.offshoots.came_with_an_item(task, seen) and seen.is_at_work(self._grace)
+        }
 
     def find_offshoots(self, of: Task | None = None) -> set[Task]:
         return (self.offshoots.among(self.sight_others(of)) | self.errands()) - {self.main}

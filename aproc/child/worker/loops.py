@@ -76,6 +76,7 @@ class Loops:
         self._rpc = RpcServers(patience=grace / 2)
         self._outlast: set[Task] = set()  # the watch goes on until these are done
         self._main_waits = False  # for another loop to stop
+        self._early_calls: set[FrameType] = set()  # still at work, and so since the first look
         self._over = False
 
     def _is_kept_back(self, task: Task) -> bool:
@@ -100,7 +101,7 @@ class Loops:
         """
         if not self.census.is_taken:
             self.census.find_consumers()
-        if not self._first_look:
+        if is_the_first := not self._first_look:
             self._first_look = monotonic()
             self.census.adopt_readers()
             self._releases += self._rpc.stop(self._tasks())
@@ -116,6 +117,9 @@ class Loops:
             calm &= seen.stance is Stance.RESTING or self._has_waited(task, seen)
             calm &= not (seen.loops and inside.is_about_to_run(task) and not seen.stops)
             waiting += [task] * bool(seen.loops)
+        if is_the_first or self._early_calls:
+            calls = self.census.calls_at_work(sighted)
+            self._early_calls = calls if is_the_first else calls & self._early_calls
         self._forget_past_waits(sighted)
         self.offshoots.let_go(self.busy)
         has_offshoots = bool(self.offshoots.among(sighted) or errands)
@@ -201,8 +205,9 @@ class Loops:
         # The main task holds what the others use, so it goes on until their loops have stopped.
         looping = {each.task for each in stops if not each.is_last_resort} - self._stopped - {task}
         self._main_waits = not looping.isdisjoint(self.busy)
-        only_parks = stop.loop.idles and not {task}.issuperset(self.busy)  # for a callback, say
-        return not (self._main_waits or only_parks)
+        # One that only sleeps waits for no later calls, since only its clean-up may end those.
+        has_time = monotonic() - self._first_look < self._grace / 2
+        return not (self._main_waits or (stop.loop.idles and self._early_calls and has_time))
 
     def _end(self, stop: _Stop, place: str) -> None:
         """Returns only if the task is to be held, but cannot be until its next turn."""
@@ -244,6 +249,7 @@ class Loops:
         """Let all that was held back happen. One that swallows a cancellation meets another."""
         self._over = True
         self._since.clear()
+        self._early_calls.clear()
         self._stopped.update(cancelled)
         self._outlast = self._stopped | (self._tasks() if self._callbacks.codes else set())
         for task in self._outlast:

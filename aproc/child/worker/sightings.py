@@ -186,7 +186,7 @@ def _correct(seen: Sighting, last: FrameType, longest: float) -> Sighting:
     return seen._replace(
         stance=stance,
         would_never_look=is_blind and stance is Stance.WAITING,
-        awaits_an_event=code is _EVENT,
+        awaits_an_event=code is _EVENT or code.co_name == "wait_closed",
         sleeps_for=last.f_locals["delay"] if code is _SLEEP else 0.0,
         oversleeps=bool(seen.backlog) and code is _SLEEP and is_on_its_timer,
     )
