@@ -299,10 +299,6 @@ IDLE = """
         note("waiting")
         over.wait()
 
-    async def after_the_first_look():
-        for _ in range(12):
-            await asyncio.sleep(0.1)
-
     async def beat():
         while True:
             await asyncio.sleep(0.1)
@@ -317,8 +313,18 @@ IDLE = """
                 await asyncio.sleep(0.1)
         finally:
             over.set()
+
+    async def with_a_late_thread(ctx):
+        over, queue, heartbeat = threading.Event(), asyncio.Queue(), asyncio.create_task(beat())
+        await asyncio.sleep(1.2)  # past the first look for loops
+        task = asyncio.create_task(asyncio.to_thread(consume, over))
+        try:
+            while True:
+                item = await queue.get()
+        finally:
+            over.set()
 """
-IDLERS = ["parked_beside_a_thread"]
+IDLERS = ["with_a_late_thread", "parked_beside_a_thread"]
 
 
 @pytest.mark.parametrize("worker", IDLERS)

@@ -13,7 +13,7 @@ from weakref import WeakSet
 from aproc.child.compat import tasks as inside
 from aproc.child.loading.project import Project
 from aproc.child.worker import sightings
-from aproc.child.worker.families import awaits_work, is_an_errand
+from aproc.child.worker.families import awaits_work, is_a_thread, is_an_errand
 from aproc.child.worker.offshoots import Offshoots
 from aproc.child.worker.sightings import Sighting
 from aproc.child.worker.turns import Loop, Stance
@@ -122,13 +122,23 @@ class Census:
         }
 
     def find_offshoots(self, of: Task | None = None) -> set[Task]:
-        return (self.offshoots.among(self.sight_others(of)) | self.errands()) - {self.main}
+        return (self.offshoots.among(self.sight_others(of)) | self._errands()) - {self.main}
 
-    def errands(self) -> set[Task]:
+    def _errands(self) -> set[Task]:
         """Those that came after the start, and have none of the project's code."""
         fixtures = self.offshoots.fixtures
         later = self.own_tasks().difference(fixtures) if fixtures else ()
         return {task for task in later if is_an_errand(task) and not self._sight_alone(task)}
+
+    def errands_for_items(self, sighted: Mapping[Task, Sighting]) -> set[Task]:
+        """Not a loop's wait for its item, nor a thread unless a loop starts tasks in each turn."""
+        errands = self._errands()
+        for task, seen in sighted.items() if errands else ():
+            if seen.stops and seen.stance is not Stance.IN_HAND and not seen.has_fanned_out:
+                errands -= inside.awaited_by(task)
+        if any(seen.lasting[-1].spawns for seen in sighted.values() if seen.lasting):
+            return errands
+        return set(filterfalse(is_a_thread, errands))
 
     def have_work_in_hand(self) -> bool:
         """In a server: whether a loop from its start-up, or a call since then, is in mid-turn."""

@@ -18,7 +18,8 @@ from aproc.child.worker.syntax import FOR_EVER, ON_OTHERS
 Task = asyncio.Task[Any]
 
 _WRAPPERS = ("wait_for", "_run_coro")
-_ERRANDS = {"to_thread", "run_in_threadpool", "run_sync", "run_process"}
+_THREADS = {"to_thread", "run_in_threadpool", "run_sync"}
+_ERRANDS = _THREADS | {"run_process"}
 _ERRANDS |= {"post", "patch", "request", "_request", "publish", "send", "send_message"}
 
 
@@ -68,6 +69,12 @@ def is_an_errand(task: Task) -> bool:
     """It is one call of a well-known sort that soon returns, as `create_task(post(item))` is."""
     frame = _first_call(task)
     return bool(frame and frame.f_code.co_name in _ERRANDS)
+
+
+def is_a_thread(task: Task) -> bool:
+    """It may as well be a blocking consumer, which only a `finally` ends."""
+    frame = _first_call(task)
+    return bool(frame and frame.f_code.co_name in _THREADS)
 
 
 def _will_return(task: Task, longest: float) -> bool:

@@ -106,8 +106,9 @@ class Loops:
             self.census.adopt_readers()
             self._releases += self._rpc.stop(self._tasks())
         with_jobs, waiting, calm = self._jobs.tasks(), [], not self._rpc.are_stopping
-        self.busy = list(errands := self.census.errands())
-        for task, seen in (sighted := self.census.sight_others()).items():
+        sighted = self.census.sight_others()
+        self.busy = list(errands := self.census.errands_for_items(sighted))
+        for task, seen in sighted.items():
             self._arm(task, seen, hurried)
             if seen.oversleeps and self._has_waited(task, seen):
                 inside.wake(task)
