@@ -323,8 +323,20 @@ IDLE = """
                 item = await queue.get()
         finally:
             over.set()
+
+    inbox = asyncio.Queue()
+
+    async def listen():
+        note("waiting")
+        await asyncio.gather(inbox.get(), inbox.get())
+
+    async def with_a_late_gather(ctx):
+        heartbeat = asyncio.create_task(beat())
+        await asyncio.sleep(1.2)
+        task = asyncio.create_task(listen())
+        await asyncio.Future()
 """
-IDLERS = ["with_a_late_thread", "parked_beside_a_thread"]
+IDLERS = ["with_a_late_gather", "with_a_late_thread", "parked_beside_a_thread"]
 
 
 @pytest.mark.parametrize("worker", IDLERS)

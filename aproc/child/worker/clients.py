@@ -30,6 +30,13 @@ def queue_length(source: Any) -> int | None:
     return None
 
 
+def waits_for_an_item(call: FrameType) -> bool:
+    """Whether a library's function is one that may never get what it asks for."""
+    if call.f_code.co_name == "execute_command" and is_from(call, "redis."):
+        return str(call.f_locals.get("args", [""])[0]).startswith(("BL", "BR", "BZ", "XREAD"))
+    return call.f_code.co_qualname in IN_MEMORY
+
+
 def has_unread(client: Any) -> bool:
     """Whether it holds messages that it has taken for good, so that none would be sent again."""
     match type(client).__module__:

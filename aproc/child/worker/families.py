@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from aproc.child.compat import tasks as inside
-from aproc.child.worker.clients import TRACERS, is_from
+from aproc.child.worker.clients import TRACERS, is_from, waits_for_an_item
 from aproc.child.worker.sightings import Sighting
 from aproc.child.worker.syntax import FOR_EVER, ON_OTHERS
 
@@ -79,7 +79,7 @@ def is_a_thread(task: Task) -> bool:
 
 def _will_return(task: Task, longest: float) -> bool:
     """As far as the name of a library's function shows."""
-    if not (frame := _first_call(task)):
+    if not (frame := _first_call(task)) or waits_for_an_item(frame):
         return False
     if frame.f_code.co_name == "sleep":
         return bool(frame.f_locals.get("delay", 0) <= longest)
