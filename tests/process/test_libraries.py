@@ -501,11 +501,13 @@ def test_an_import_that_starts_afresh_first_runs_its_exit_hooks(lab):
         import atexit, tempfile
         os.environ["CACHE"] = tempfile.mkdtemp(dir=".", prefix="cache")
         atexit.register(os.rmdir, os.environ["CACHE"])
+        atexit.register(lambda: lib)
         import lib
     """)
     master = lab.run("app:idle", "-n", 2)
     assert master.ask("reload").returncode == 0 and master.stop() == 0
     assert "CACHE in the environment" in master.log and not list(lab.dir.glob("cache*"))
+    assert "NameError" not in master.log
 
 
 def test_a_variable_that_differs_by_worker_reaches_the_library(lab):

@@ -110,7 +110,7 @@ def _check(plan: Plan, internals: Internals, warmth: Warmth, files: _Files) -> N
 
     def unfit(reason: str) -> NoReturn:
         internals.tell(Unfit(reason))
-        cpython.run_exit_hooks()
+        exits.undo_a_partial_import()
         if birth.fork.errand is Errand.TRY:
             cold.start_afresh(plan, birth)
         os._exit(0)

@@ -146,7 +146,7 @@ class WorkerProcess:
         self._tell(messages.Unfit(reason, stale))
         if self._drain.begun and self._kind.on_stop is not OnStop.LET_FINISH:
             raise Halted
-        cpython.run_exit_hooks()  # these undo what the import has done so far
+        exits.undo_a_partial_import()
         cold.start_afresh(self._plan, self._birth)
 
     def _call(self, entry: Entry) -> object:
