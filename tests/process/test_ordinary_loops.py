@@ -385,12 +385,18 @@ def test_a_timeout_that_expires_round_a_held_loop_is_no_failure(lab):
     assert len(lab.notes("began")) == len(lab.notes("finished")) > 0
 
 
-def test_a_websocket_that_merely_stays_open_holds_no_drain_up(lab):
-    lab.app("""
+@pytest.mark.parametrize(
+    "handler",
+    [
+        "async for message in ws:\n                await ws.send(message)",
+        "await ws.send(await ws.recv()); await ws.wait_closed()",
+    ],
+)
+def test_a_websocket_that_merely_stays_open_holds_no_drain_up(lab, handler):
+    lab.app(f"""
         from websockets.asyncio.server import unix_serve
         async def echo(ws):
-            async for message in ws:
-                await ws.send(message)
+            {handler}
         async def worker(ctx):
             async with unix_serve(echo, "ws.sock") as server:
                 note("listening")

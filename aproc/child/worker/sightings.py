@@ -176,6 +176,8 @@ def _correct(seen: Sighting, last: FrameType, longest: float) -> Sighting:
         stance = Stance.IN_HAND
     elif not loops and code is _SLEEP and last.f_locals["delay"] >= longest:
         stance = Stance.RESTING
+    elif not loops and code.co_name == "wait_closed" and clients.is_from(last, "websockets."):
+        stance = Stance.RESTING  # a handler that only keeps its client for broadcasts
     elif stance is Stance.SETTING_UP and code.co_name == "acquire":  # a semaphore or a limiter
         stance = Stance.WAITING
     elif seen.backlog == 0 and stance is Stance.WAITING and code.co_qualname in clients.IN_MEMORY:
@@ -186,7 +188,7 @@ def _correct(seen: Sighting, last: FrameType, longest: float) -> Sighting:
     return seen._replace(
         stance=stance,
         would_never_look=is_blind and stance is Stance.WAITING,
-        awaits_an_event=code is _EVENT or code.co_name == "wait_closed",
+        awaits_an_event=code is _EVENT,
         sleeps_for=last.f_locals["delay"] if code is _SLEEP else 0.0,
         oversleeps=bool(seen.backlog) and code is _SLEEP and is_on_its_timer,
     )
