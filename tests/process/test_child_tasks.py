@@ -1,14 +1,13 @@
 """Drains of plain workers whose items are spread over tasks, and of those that only supervise."""
 
 import signal
-import threading
+import sys
 import time
 
 import pytest
 from lab import until
 from websockets import ConnectionClosed
 from websockets.sync.client import unix_connect
-from websockets.sync.server import unix_serve
 
 CLIENT = """
     import asyncio, time
@@ -256,20 +255,25 @@ def test_the_reader_of_a_client_that_has_reconnected_holds_up_no_stop(lab):
                     async with asyncio.TaskGroup() as group:
                         group.create_task(read(websocket))
     """)
-    visits = []
-
-    def greet(websocket):
-        visits.append(websocket)
-        time.sleep(1.5)  # past the worker's first look for its loops
-        websocket.send("hello")
-        if len(visits) > 1:
-            list(websocket)
-
-    with unix_serve(greet, str(lab.dir / "socket")) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        master = lab.run("app:worker", "-n", 1, "--grace", "10m")
-        lab.noted("heard", 2)
-        assert master.stop() == 0
+    script = lab.app("""
+        from websockets.sync.server import unix_serve
+        visits = []
+        def greet(websocket):
+            visits.append(websocket)
+            time.sleep(1.5)  # past the worker's first look for its loops
+            websocket.send("hello")
+            if len(visits) > 1:
+                list(websocket)
+        with unix_serve(greet, "socket") as server:
+            note("listening")
+            server.serve_forever()
+    """, "feed.py")  # fmt: skip
+    feed = lab.spawn([sys.executable, script])
+    lab.noted("listening")
+    master = lab.run("app:worker", "-n", 1, "--grace", "10m")
+    lab.noted("heard", 2)
+    assert master.stop() == 0
+    feed.stop()
 
 
 def test_the_looks_at_a_crowd_of_tasks_leave_them_turns_of_the_loop(lab):
