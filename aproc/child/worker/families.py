@@ -48,8 +48,10 @@ def awaits_work(
             has_a_heartbeat = True
             goes_on |= bool(task.cancelling()) and inside.is_about_to_run(task)
             continue
-        could_be_work = has_an_item and _will_return(task, longest)
-        is_at_work = seen.is_at_work(longest) if seen else could_be_work
+        if seen:
+            is_at_work = seen.is_at_work(longest)
+        else:
+            is_at_work = has_an_item and _will_return(task, longest)
         if (seen and seen.stops) or not (is_at_work or children or inside.is_about_to_run(task)):
             return False
         goes_on |= not children
