@@ -127,8 +127,10 @@ class Child:
 
     def _ask_to_end(self, pid: int) -> None:
         """Once, or once more after an `exec`: a shell's fresh fork catches it, and forgets it."""
+        if self._told.get(pid) is False:
+            return
         found = processes.look_up(pid)
-        if pid not in self._told or (self._told[pid] and found and not found.is_a_copy):
+        if pid not in self._told or (found and not found.is_a_copy):
             self._told[pid] = bool(found and found.is_a_copy and processes.age(found) < _FRESH)
             os.kill(pid, self._stop_signal)
 
