@@ -5,7 +5,7 @@ The public names load on first use, so that each process imports only its own pa
 
 import sys
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if sys.platform == "win32":
     raise SystemExit("aproc needs fork() and Unix signals, so it does not run on Windows; use WSL.")

@@ -74,18 +74,26 @@ def redis_server(lab):
     server.stop()
 
 
-@pytest.fixture(scope="session")
-def release_0_1(tmp_path_factory):
-    """A folder with the package as 0.1.1 was released, from the repository's history."""
-    if not hasattr(os, "memfd_create"):
-        pytest.skip("0.1.1 does not start on this build of Python")
-    pytest.importorskip("uvicorn", "0.58", "0.1.1 needs a later uvicorn")
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", "5e6ef20", "aproc"], cwd=ROOT, capture_output=True)
+def _release(commit, folder):
+    """A folder with the package as it was released, from the repository's history."""
+    archive = subprocess.run(["git", "archive", commit, "aproc"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         missing("the history of the repository is not here")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def release_0_1(tmp_path_factory):
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("0.1.1 does not start on this build of Python")
+    pytest.importorskip("uvicorn", "0.58", "0.1.1 needs a later uvicorn")
+    return _release("5e6ef20", tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="session")
+def release_0_2(tmp_path_factory):
+    return _release("6f1c2d4", tmp_path_factory.mktemp("release"))
 
 
 def missing(reason):

@@ -21,7 +21,7 @@ class PoolKeywords(TypedDict, total=False):
     grace: Duration
     kill_after: Duration
     start_timeout: Duration
-    preload: bool | Literal["auto"]
+    preload: bool | str | Sequence[str]
     loop: Literal["uvloop", "asyncio"]
     env: Mapping[str, str | float]
     env_file: Path | Sequence[Path]

@@ -6,6 +6,7 @@ A Settings object is valid once built, and holds only JSON data, so it can be se
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple, Self
 
 from aproc._config import values, variables
@@ -123,11 +124,20 @@ class Settings:
         return settings
 
 
-def _preload(value: Any) -> bool | str:
-    try:
-        return "auto" if str(value).strip().lower() == "auto" else boolean(value)
-    except ValueError:
-        raise ValueError('must be "auto", true or false') from None
+def _preload(value: Any) -> bool | list[str]:
+    if isinstance(value, list | tuple) and not value:
+        return False
+    if str(value).strip().lower() in (
+        "auto",
+        "none",
+    ):  # 0.2 stored the first; `status` says the other
+        return False
+    with suppress(ValueError):
+        return boolean(value)
+    modules: list[str] = values.several(lambda name: str(name).strip())(value)
+    if not all(part.isidentifier() for module in modules for part in module.split(".")):
+        raise ValueError("must be true, false or a list of modules, like fastapi,sqlalchemy.orm")
+    return modules
 
 
 def _job_limit(value: Any) -> int | None:
@@ -225,8 +235,8 @@ class GroupSettings(Settings):
     )
     restart_window: float = setting(60.0, positive_duration, "TIME", "The window for that count.")
     max_backoff: float = setting(30.0, duration, "TIME", "The longest wait before a restart.")
-    preload: bool | str = setting(
-        "auto", _preload, "MODE", "Import once and fork: auto, true or false."
+    preload: bool | list[str] = setting(
+        False, _preload, "MODULES", "Import these once, before the fork; true for the whole app."
     )
     loop: str = setting("uvloop", choice("uvloop", "asyncio"), "LOOP", "uvloop or asyncio.")
     singleton: bool = setting(False, boolean, "", "Never run two at once, even in a reload.")
@@ -264,6 +274,10 @@ class GroupSettings(Settings):
 
     _own_env: dict[str, str]  # as it was given, without what the files add
 
+    @classmethod
+    def restore(cls, data: Mapping[str, Any]) -> Self:
+        return super().restore({**data, "preload": _preload(data.get("preload", False))})
+
     def is_like(self, other: "GroupSettings") -> bool:
         """A dotenv file is for all groups, so only the variables that a command names count."""
         keys = {*self.fields, "has_a_twin", "_own_env"} - {"env"}
@@ -275,8 +289,6 @@ class GroupSettings(Settings):
     def read_env_files(self) -> None:
         files = (os.path.join(self.chdir, path) for path in self.env_file)
         self.env = variables.from_files(files) | self._own_env
-        if self.preload == "auto" and any(variables.BY_SLOT in each for each in self.env.values()):
-            self.preload = False  # a library may read it as it is imported
 
     def _reconcile(self, given: set[str]) -> None:
         self._own_env, self.has_own_grace = self.env, "grace" in given
@@ -321,6 +333,12 @@ class GroupSettings(Settings):
         if given and (self.asgi or self.wsgi):
             return int(self.parse({"count": given}, lambda _: "WEB_CONCURRENCY")["count"])
         return system.usable_cpus()
+
+    @property
+    def targets(self) -> list[str]:
+        """Each Python object that the group names."""
+        targets = (self.run, self.backlog_probe, self.alert["call"] if self.alert else None)
+        return [target for target in targets if target]
 
     @property
     def job(self) -> str:

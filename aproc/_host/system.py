@@ -31,7 +31,7 @@ UNCLAIMED_SIGNALS: list[int] = (
 # names for these, though the kernel that it runs on has them. They are the same on every CPU.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_F_ADD_SEALS, _SEAL_SIZE, _SEAL_CONTENT = 1033, 6, 8
+_F_ADD_SEALS, _SEAL_SIZE = 1033, 6
 
 
 @cache
@@ -180,6 +180,17 @@ def thread_count() -> int:
     return len(sys._current_frames())
 
 
+def heap_size() -> int:
+    """The bytes of this process's memory that no file backs. Without /proc, its peak size."""
+    if LINUX:
+        _, resident, from_files, *_ = map(int, read_text("/proc/self/statm").split())
+        return (resident - from_files) * os.sysconf("SC_PAGESIZE")
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 def open_descriptors() -> set[int]:
     found = set()
     for fd in map(int, os.listdir("/proc/self/fd" if LINUX else "/dev/fd")):
@@ -206,11 +217,11 @@ def nameless_file() -> int:
         return os.dup(file.fileno())
 
 
-def seal(fd: int, content: bool) -> None:
-    """Fix a nameless file's size, and its content if asked, so that no child can spoil it."""
+def seal_size(fd: int) -> None:
+    """Fix a nameless file's size. If a child could shrink it, a read of its mapping would crash."""
     with suppress(OSError):  # it is not in memory
         if LINUX:
-            fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE | _SEAL_CONTENT * content)
+            fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE)
 
 
 def lock_holder(fd: int, byte: int) -> int | None:

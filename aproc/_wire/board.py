@@ -36,6 +36,9 @@ BOUNDS = [ms / 1000 for ms in (1, 2.5, 5, 10, 25, 50, 100, 250, 500)]
 BOUNDS += [1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0]
 BUCKETS = range(16, 16 + len(BOUNDS) + 1)
 
+# The worker writes these too.
+IMPORTING = BUCKETS.stop  # 1 while it imports the app, and so has no work in hand
+
 TOP, ALL = 1.0, 2.0
 
 PATIENCE = 3600.0  # seconds for which a patient drain waits for a job that has no timeout

@@ -31,21 +31,12 @@ class Milestone(IntEnum):
     ANNOUNCED = 2  # it has said that it is ready, serves, or has fetched
 
 
-class Errand(Enum):
-    """What a scout is sent to do. Each also pins the project's sources, unless that is done."""
+class Depth(Enum):
+    """How far a trial goes. At any depth, only the imports of a cron job's module are run."""
 
-    PIN = auto()  # import nothing
-    LEARN = auto()  # import the app, and report each library as it comes
-    CHECK = auto()  # import the app on this template's libraries, or say why they do not fit
-    TRY = auto()  # the same, but where they do not fit go on without them
-
-
-class Conditions(NamedTuple):
-    """What a library can see of its process as it is imported."""
-
-    env: dict[str, str | None]  # how it differs from the template's
-    path: list[str]
-    directory: str
+    COMPILE = auto()  # for a deploy: find and compile each target's module
+    IMPORT = auto()  # for `aproc check`: import the app
+    PROFILE = auto()  # for `aproc profile`: import the app, and measure that
 
 
 class LogStyle(NamedTuple):
@@ -65,7 +56,7 @@ class Caller(NamedTuple):
     argv: list[str] | None = None
 
 
-# From the master to a template. `Setup`, `Define` and `Seal` each get `Done` or `Failed`.
+# From the master to a template. `Setup` and `Define` each get `Done` or `Failed`.
 
 
 class Setup(NamedTuple):
@@ -92,18 +83,7 @@ class Define(NamedTuple):
     caller: Caller
     log: LogStyle
     sources: Fd | None = None  # the project's, pinned; or an empty file to pin them in
-    whole: bool = False  # import the app here
     tls: dict[str, str] | None = None  # the text of uvicorn's files, by its option
-
-
-class Learn(NamedTuple):
-    """Follow a scout, whose reports the master passes on, but leave out these modules."""
-
-    leave: list[str]
-
-
-class Seal(NamedTuple):
-    """Nothing more will be imported here: get ready to fork workers."""
 
 
 class Forget(NamedTuple):
@@ -128,11 +108,9 @@ class Fork(NamedTuple):
     output_read: list[Fd]  # for the template, should the master die
     guards: list[Fd]
     sockets: list[Fd]  # listeners, or a pool's line
-    errand: Errand | None = None
-    cold: bool = False  # start from a fresh interpreter, without the template's libraries
+    depth: Depth | None = None  # for a trial
     notify: str | None = None  # for a program: its NOTIFY_SOCKET
     terminal: bool = False  # it may read the master's
-    keeps_libraries: bool = False  # the template's, even if the disk has other versions now
 
     @property
     def for_worker(self) -> list[int]:
@@ -173,28 +151,15 @@ class Reclaim(NamedTuple):
     worker: int
 
 
-class Load(NamedTuple):
-    """What a 0.1 master sends in place of `Setup`, to try the app before a restart."""
-
-    settings: dict[str, Any]
-    number: int
-    preload: Any = "auto"
-
-
 # From a template to the master.
-
-
-class Loaded(NamedTuple):
-    """The answer to `Load`."""
 
 
 class Done(NamedTuple):
     """The request was carried out."""
 
-    # The modules whose import left something that every fork would share, and what that is.
-    spoilt_by: dict[str, str] | None = None
-    libraries: str = ""  # equal for two templates that hold the same ones
-    refused: dict[str, str] | None = None  # the modules that are left to workers, and why
+    # The preloaded modules whose import left something that a fork cannot use, and what that is.
+    leftovers: dict[str, str] | None = None
+    outdated: str | None = None  # why this template cannot take the generation after all
 
 
 class Failed(NamedTuple):
@@ -303,39 +268,13 @@ class Ending(NamedTuple):
     reason: str = ""
     trace: str = ""
     cancelled_at: str | None = None
+    in_import: bool = False  # it ended while it imported the app
 
 
 class Stacks(NamedTuple):
     """Where its threads and tasks are."""
 
     text: str
-
-
-class Importing(NamedTuple):
-    """From a scout: the project, or a library's function, has begun to import this library."""
-
-    module: str
-    conditions: Conditions | None  # None if they cannot be made again, so it is left to workers
-    direct: bool  # the project's own code asked for it
-    lazy: bool  # a package's `__getattr__` did, and no import statement named it
-    patches: list[str]  # all that the app has replaced so far
-
-
-class Imported(NamedTuple):
-    """From a scout: that import is over."""
-
-    modules: list[str]  # what it brought in, in the order in which they ended
-    marks: list[int]  # of the conditions under which each of those began
-    failed: list[str]  # what it tried and could not import
-    files: list[str]  # the other files that it read
-    hooks: list[str]  # the import hooks that it installed
-
-
-class Unfit(NamedTuple):
-    """The template's libraries are not as this app would have imported them."""
-
-    reason: str
-    stale: bool = False  # nor as any app would, since their files have changed
 
 
 class Backlog(NamedTuple):
@@ -345,22 +284,17 @@ class Backlog(NamedTuple):
     error: str = ""
 
 
-TO_TEMPLATE = (
-    *(Setup, Define, Forget, Learn, Importing, Imported, Seal, Fork),
-    *(Deadlines, Bequeath, Dismiss, Reclaim, Load),
-)
+class Profile(NamedTuple):
+    """From a trial: what the app's import costs. Each cost is in seconds and in bytes."""
+
+    packages: dict[str, list[float]]  # the cost of each top-level package
+    leftovers: dict[str, str]  # by module: what a fork would share or lose
+    variables: list[str]  # those that the project set or changed before it imported a library
+    preload: list[str]  # the modules that a template could import
+    preloaded: list[float]  # the cost of those
+
+
+TO_TEMPLATE = (Setup, Define, Forget, Fork, Deadlines, Bequeath, Dismiss, Reclaim)
 FROM_TEMPLATE = (Done, Failed, Forked, ForkFailed, Suspended, Exited)
 TO_WORKER = (PleaseDrain, Reprieve, Page, Bequeath)
-FROM_WORKER = (
-    Running,
-    Reached,
-    Retire,
-    Trouble,
-    Leaving,
-    Ending,
-    Stacks,
-    Importing,
-    Imported,
-    Unfit,
-    Backlog,
-)
+FROM_WORKER = (Running, Reached, Retire, Trouble, Leaving, Ending, Stacks, Backlog, Profile)

@@ -36,7 +36,7 @@ class Restart(NamedTuple):
 class Scale(NamedTuple):
     """Change a group's count."""
 
-    count: int  # type: ignore[assignment]  # 0.1 gave it the name of a tuple's method
+    count: int  # type: ignore[assignment]  # a tuple has a method of this name
     group: str | None = None
 
 

@@ -50,6 +50,8 @@ class Child:
     def drain(self, patient: bool = False, grace: float = inf, kill_after: float = inf) -> None:
         """What the master would have done. A batch is only given its time."""
         grace, now = min(grace, self.settings.grace), monotonic()
+        if self._row[board.IMPORTING] and not self.kind.batch:  # an import can hang
+            grace = 0
         if patient:
             self._patient_since = min(self._patient_since, now)
             self._look_at = self._patient_since + grace
@@ -59,7 +61,7 @@ class Child:
             self._leftovers_at = min(self._leftovers_at, now + wait)
         else:
             self._hold_to(now + grace, min(kill_after, self.settings.kill_after))
-        if self.fork.errand:  # a scout has nothing to finish, and an import can hang
+        if self.fork.depth:  # a trial has nothing to finish, and an import can hang
             self.kill_at = 0
         elif not self.kind.batch and not self._row[board.DISMISSED]:  # twice may mean "at once"
             self._row[board.DISMISSED] = board.TOP

@@ -1,7 +1,6 @@
 """What a template knows of one generation, and how a fresh fork becomes its worker."""
 
 import os
-import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -14,12 +13,9 @@ from aproc._wire import pinned
 from aproc._wire.board import Board
 from aproc._wire.kinds import KINDS, PROBE, Kind
 from aproc._wire.messages import Define, Fork
-from aproc.child.compat import cpython
-from aproc.child.loading.conditions import Surroundings
 from aproc.child.loading.project import Project
 
 if TYPE_CHECKING:
-    from aproc.child.loading.warmth import Warmth
     from aproc.child.worker.internals import Internals
 
 Entry = Callable[["Internals"], Any]
@@ -30,18 +26,7 @@ class Inheritance(NamedTuple):
     """What every worker of a template gets from it."""
 
     board: Board
-    board_fd: int
     locks: list[int]
-    warmth: "Warmth | None"  # None if it runs no Python, or has had to start afresh
-
-
-class Birth(NamedTuple):
-    """How one worker began, before any of the user's code could change it."""
-
-    fork: Fork
-    inherited: Inheritance
-    environment: dict[bytes, bytes]
-    directory: str
 
 
 def runner_of(kind: Kind) -> Any:
@@ -59,7 +44,7 @@ class Plan:
         self.entries: dict[Kind, Entry] = {}  # filled in the template, or else in each worker
         self.argv = self.caller.argv or [self.settings.run or self.settings.name]
         self.project = Project(self.settings)
-        self.birth: Birth | None = None  # set in a worker
+        self.fork: Fork | None = None  # set in a worker
         self._sources: pinned.Pinned | None = None
 
     @property
@@ -67,35 +52,16 @@ class Plan:
         """The kinds of its workers that run the user's Python code."""
         return [self.kind] * (not self.kind.program) + [PROBE] * bool(self.settings.backlog_probe)
 
-    def enter(self) -> None:
-        """Make this process look as `python` would to the app, before any of it is imported."""
-        from aproc.child.loading import importing
-        from aproc.child.worker import exits
-
-        exits.take_uncaught_errors()
-        cpython.keep_asyncios_loggers_on()
-        self.use_sources()
-        sys.argv[:] = self.argv
-        importing.set_path(self.caller.path, self.caller.main)
-
-    def open_sources(self) -> None:
-        """In the template, so that its workers share the index. They may not be pinned yet."""
+    def share_pinned_sources(self) -> None:
+        """In the template: read their index once it is final, so that the workers share it."""
         fd = self.definition.sources
-        if fd is not None and not self._sources and os.fstat(fd).st_size:
+        if fd is not None and not self._sources and pinned.is_final(fd):
             self._sources = pinned.Pinned(fd)
 
-    def use_sources(self) -> None:
-        from aproc.child.loading import sources
-
-        self.open_sources()
-        sources.use(self._sources)
-
-    def pin(self, read: list[str] | None) -> None:
-        """Pin the project's sources as they are on disk, unless that has been done."""
-        from aproc.child.loading import pinning
-
-        if self.definition.sources is not None and not self._sources:
-            pinning.pin(self.definition.sources, self.project, read)
+    def pinned_sources(self) -> pinned.Pinned | None:
+        """As they are now. None if this kind of group has none."""
+        fd = self.definition.sources
+        return self._sources or (None if fd is None else pinned.Pinned(fd))
 
     def load(self, kind: Kind) -> Entry:
         """Import what a worker of this kind runs, unless the template has."""
@@ -126,12 +92,8 @@ class Plan:
             from aproc.child.runners import program
 
             program.become(self, fork, keep=[fork.lifeline, *inherited.locks, *fork.guards])
-        from aproc.child import cold
         from aproc.child.worker import process
 
-        now = Surroundings.now()
-        self.birth = birth = Birth(fork, inherited, now.env, now.directory)
-        if fork.cold:
-            cold.start_afresh(self, birth)
+        self.fork = fork
         system.set_title(f"worker {self.label(fork)}")
-        process.main(self, birth)
+        process.main(self, fork, inherited.board.row(fork.row))

@@ -23,8 +23,8 @@ def set_up(request: Setup) -> Inheritance:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (request.descriptor_limit, hard))
     move_in(request.directory, request.pwd, request.user, request.env)
-    warmth = sys.modules.get("aproc.child.loading.warmth")  # a template of programs has none
-    return Inheritance(board, request.board, request.locks, warmth.Warmth() if warmth else None)
+    os.close(request.board)  # the mapping has a descriptor of its own
+    return Inheritance(board, request.locks)
 
 
 def move_in(directory: str, pwd: str, user: str | None, env: dict[str, str]) -> None:

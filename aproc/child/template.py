@@ -3,8 +3,6 @@
 It never runs an event loop, so a fork inherits none. It is the parent of its workers: it kills
 what each leaves in its process group, reaps it, and reports the status. If the master dies it
 takes over their output and their deadlines, and it is the last of them to go.
-
-A 0.1 master that is restarting imports `main` from here, so this module cannot move.
 """
 
 import gc
@@ -35,20 +33,14 @@ from aproc.child.relay import Relay
 from aproc.child.worker import exits, forks
 
 if TYPE_CHECKING:
-    from aproc.child.loading.follower import Follower
+    from aproc.child.loading.preloading import Preloaded
 
 _OWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _BATCH = 32
 # Imported while we are still root, and before an upgrade of aproc could bring in another version.
 _WORKERS_SIDE = (
-    *(
-        "loading.follower",
-        "loading.importing",
-        "loading.pinning",
-        "loading.whole",
-        "worker.process",
-    ),
-    *("runners.batch", "runners.probe", "runners.program", "runners.scout"),
+    *("loading.preloading", "worker.process"),
+    *("runners.batch", "runners.probe", "runners.program", "runners.trial"),
 )
 
 
@@ -69,7 +61,8 @@ class TemplateProcess:
         self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)  # for the workers
         self._inherited: Inheritance | None = None
         self._directory = ""
-        self._follower: Follower | None = None
+        self._preloaded: Preloaded | None = None
+        self._is_half_loaded = False
         self._alone = False  # the master has gone, been replaced, or let this template go
         self._keeps_daemons = False
         self._own_children: set[int] = set()  # those that an import here has started
@@ -124,20 +117,6 @@ class TemplateProcess:
                 self._answer(partial(self._define, message))
             case messages.Forget(plan):
                 self._forget(plan)
-            case messages.Learn(leave) if self._inherited and self._inherited.warmth:
-                from aproc.child.loading.follower import Follower
-
-                (learner,) = self._plans.values()
-                sys.argv[:] = learner.argv
-                self._follower = Follower(self._inherited.warmth, learner.project, leave)
-            case messages.Importing() if self._follower:
-                with self._as_plain_process():
-                    self._follower.begin(message)
-            case messages.Imported() if self._follower:
-                with self._as_plain_process():
-                    self._follower.end(message)
-            case messages.Seal():
-                self._answer(self._seal)
             case messages.Deadlines():
                 self._children.set_deadlines(message)
             case messages.Bequeath():
@@ -149,10 +128,6 @@ class TemplateProcess:
                 for child in self._children.find(worker):
                     self._finish_relaying(child)
                     self._tell(messages.Reclaimed(worker, child.fork.output_read))
-            case messages.Load():
-                from aproc.child.upgrade import try_app
-
-                self._answer(partial(try_app, message))
             case _:
                 self._tell(messages.Failed(messages.UPGRADED))
 
@@ -194,11 +169,13 @@ class TemplateProcess:
         return messages.Done()
 
     def _define(self, definition: messages.Define) -> Message:
-        assert self._inherited
         if definition.sources == -1:
             return messages.Failed("Too many open files")
         self._private.update(filter(None, [definition.sources]))
+        setup.move_back_in(self._directory)
         plan = self._plans[definition.plan] = Plan(definition)
+        if reason := self._why_outdated(plan):
+            return messages.Done(outdated=reason)
         self._retitle()
         self._keeps_daemons = plan.kind.foreground  # a command may start one on purpose
         if not plan.kind.foreground:  # or a subprocess that touched the terminal would freeze it
@@ -207,13 +184,30 @@ class TemplateProcess:
         runner = runner_of(plan.kind)
         if plan.kind.program:
             runner.check(plan)
-        if self._inherited.warmth:
-            self._inherited.warmth.stamp_own_modules()
-        if definition.whole:
-            from aproc.child.loading import whole
+        return self._load(plan) if plan.python_kinds else messages.Done()
 
-            return whole.import_app(plan)
-        return messages.Done()
+    def _why_outdated(self, plan: Plan) -> str | None:
+        if self._is_half_loaded:
+            return "its preloading failed"
+        changed = self._preloaded.changed_file(plan) if self._preloaded else None
+        return changed and f"{changed} has changed"
+
+    def _load(self, plan: Plan) -> Message:
+        """Pin the generation's sources, and for the first generation import what it preloads."""
+        from aproc.child.loading import importing, pinning, preloading
+
+        if plan.definition.sources is not None:
+            path = importing.search_path(plan.caller.path)
+            pinning.pin(plan.definition.sources, plan.project, path)
+        if self._preloaded:
+            self._preloaded.note_our_own_imports()
+            return messages.Done()
+        self._is_half_loaded = True
+        self._preloaded = preloading.Preloaded()
+        leftovers = self._preloaded.load(plan)
+        self._is_half_loaded = False
+        self._own_children = processes.children()
+        return messages.Done(leftovers)
 
     def _forget(self, plan_id: int) -> None:
         if plan := self._plans.pop(plan_id, None):
@@ -223,17 +217,6 @@ class TemplateProcess:
     def _retitle(self) -> None:
         if names := dict.fromkeys(plan.settings.name for plan in self._plans.values()):
             system.set_title(f"template {', '.join(names)}")
-
-    def _seal(self) -> Message:
-        from aproc.child.loading import heap, sources
-
-        follower, self._follower = self._follower, None
-        done = follower.seal() if follower else messages.Done()
-        sources.use(None)  # here once, since a change to a class copies many pages
-        self._own_children = processes.children() - self._children.by_pid.keys()
-        sources.forget_finders(sys.path_importer_cache)
-        heap.freeze()
-        return done
 
     def _fork_all(self, wanted: list[Fork]) -> None:
         setup.move_back_in(self._directory)
@@ -261,7 +244,7 @@ class TemplateProcess:
         try:
             for fd in fork.guards:
                 join_family(fd, TEMPLATES)
-            self._plans[fork.plan].open_sources()
+            self._plans[fork.plan].share_pinned_sources()
             return os.fork() or self._become_worker(fork)
         except OSError as error:
             return str(error.strerror)
@@ -320,17 +303,18 @@ def _ignore(*numbers: int) -> None:
 
 def main(warm: bool) -> NoReturn:
     for fd in system.open_descriptors():
-        if fd > messages.LAST_ERR_FD:
-            os.close(fd)
-        elif fd >= messages.CHANNEL_FD:
+        if messages.CHANNEL_FD <= fd <= messages.LAST_ERR_FD:
             os.set_inheritable(fd, False)
+        elif fd > messages.LAST_ERR_FD and os.get_inheritable(fd):
+            # It has come through the exec from the master's host. Any other was opened in this
+            # process, as a tracing agent's are when `sitecustomize` starts it.
+            os.close(fd)
     # Stopping is the master's business, even when a signal reaches the whole cgroup.
     _ignore(*_OWN_SIGNALS)
     if warm:  # while the master is still busy with its own imports
-        import uvloop  # noqa: F401
-
         for module in _WORKERS_SIDE:
             import_module(f"aproc.child.{module}")
+        import_module("uvloop")  # after asyncio, or ddtrace would patch it half loaded
     gc.freeze()
     gc.enable()
     TemplateProcess().run()

@@ -95,7 +95,12 @@ COMMANDS = {
         _ONCE,
         ("JOB", "module:function and its arguments, or -- and then a program and its."),
     ),
-    "check": Command("run", "Validate settings and import targets; start nothing.", _RUN, _TARGET),
+    "check": Command(
+        "check", "Validate settings and import targets; start nothing.", _RUN, _TARGET
+    ),
+    "profile": Command(
+        "profile", "Measure the app's import, and suggest what to preload.", _RUN, _TARGET
+    ),
     "status": Command("report", "Show the workers.", [*_INSTANCE, _JSON]),
     "top": Command(
         "top",

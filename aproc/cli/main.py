@@ -52,7 +52,7 @@ def read_plain(arguments: list[str]) -> CommandLine | None:
 def _dispatch(arguments: list[str]) -> int:
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     ours, program = arguments[:cut], arguments[cut + 1 :]
-    if ours[:1] in (["run"], ["check"]):  # as gunicorn and uvicorn spell it
+    if ours[:1] in (["run"], ["check"], ["profile"]):  # as gunicorn and uvicorn spell it
         ours = [re.sub(r"^(-w|--workers)(=|$)", r"--count\2", word) for word in ours]
     if not (line := read_plain(ours)):
         from aproc.cli.typer_app import read

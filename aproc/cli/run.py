@@ -1,4 +1,4 @@
-"""`aproc run` and `aproc check`.
+"""`aproc run`.
 
 The order here is for speed: the templates are started before asyncio is imported, so that they
 load while the master does.
@@ -11,12 +11,10 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 from aproc._config import sources
 from aproc._config.settings import GroupSettings, MasterSettings
-from aproc._config.values import Target
 from aproc._host import system
 from aproc._host.instance import Instance
 from aproc._host.launcher import HANDOVER, TRIAL, Launcher
@@ -25,7 +23,7 @@ from aproc._master.process.spawn import Boot, Spawned, output_pipes, spawn_templ
 from aproc._wire.signals import MASTER_SIGNALS
 from aproc.cli import daemon
 from aproc.cli.commands import Given
-from aproc.errors import AlreadyRunning, AprocError, SettingsError, StartError
+from aproc.errors import AlreadyRunning, AprocError
 
 _SYSTEMD = (
     *("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"),
@@ -35,7 +33,9 @@ _SYSTEMD = (
 
 def run_command(words: list[str], given: Given) -> int:
     if token := os.environ.pop(TRIAL, None):
-        _check(sources.load(words, given, current_directory()), imports_all=False)
+        from aproc.cli.check import check_for_restart
+
+        check_for_restart(sources.load(words, given, current_directory()))
         print(token)
         return 0
     here = current_directory()
@@ -95,7 +95,7 @@ def run_command(words: list[str], given: Given) -> int:
                 limits[0],
                 systemd,
                 listeners,
-                _read_estate(handover.get("estate")) if handover else None,
+                _read_estate(handover["estate"]) if handover else None,
                 log_file,
                 lambda: daemon.open_log(log_file) if log_file else None,
                 on_outcome,
@@ -122,10 +122,7 @@ def run_command(words: list[str], given: Given) -> int:
     return code
 
 
-def _read_estate(fd: int | None) -> Any:
-    """A 0.1 master leaves none, having stopped its workers."""
-    if fd is None:
-        return None
+def _read_estate(fd: int) -> Any:
     with open(fd, "rb") as file:
         file.seek(0)
         return json.load(file)
@@ -160,58 +157,10 @@ def _spawn_early(groups: list[GroupSettings], python: str) -> list[tuple[Boot, S
     """One for each template that will probably be needed."""
     early, seen = [], set()
     with suppress(OSError):  # the master tries again, and reports it
-        for group in sorted(groups, key=lambda group: bool(group.cron)):
+        for group in groups:
             boot = Boot.of(group, python)
-            module = Target.of(group.run or "").source
-            if (boot.key, None if group.cron else module) not in seen:
-                seen |= {(boot.key, module), (boot.key, None)}
+            key = boot.key, group.name if group.preload is True else str(group.preload)
+            if key not in seen:
+                seen.add(key)
                 early.append((boot, spawn_template(boot, output_pipes())))
     return early
-
-
-def check_command(words: list[str], given: Given) -> int:
-    loaded = sources.load(words, given, current_directory())
-    for group in loaded.groups:
-        if (group.asgi or group.wsgi) and not group.bind and "LISTEN_FDS" not in os.environ:
-            raise SettingsError(
-                f"{group.name} has nothing to serve on; give bind a port, or systemd"
-            )
-    untried = _check(loaded, imports_all=True)
-    for group in loaded.groups:
-        what = group.run or (group.command or [""])[0]
-        verdict = "is there, but its script is not checked" if what == "/bin/sh" else "is fine"
-        if group.name in untried:
-            verdict = "is not checked, since its import needs what another process holds"
-        print(f"{group.name}: {what} {verdict}")
-    return 0
-
-
-def _check(loaded: sources.Config, imports_all: bool) -> set[str]:
-    import asyncio
-
-    from aproc._master.core import changeover
-    from aproc._master.core.runtime import Options, Spec
-    from aproc._master.core.tree import Tree
-    from aproc._master.front.launch import load_extras
-    from aproc._master.guards.guard import open_guard
-
-    import_module("aproc._master.front.standalone")  # which a restart is about to need
-    load_extras(loaded.master)
-
-    async def try_out() -> set[str]:
-        tree = Tree(Options())
-        specs = [Spec.of(group) for group in loaded.groups]
-        try:
-            for spec in specs:
-                if spec.settings.lock:
-                    await open_guard(tree.runtime, spec)
-            return await tree.operate(changeover.try_out(tree.runtime, specs, imports_all))
-        finally:
-            await tree.stop()
-            await tree.runtime.output.flush()
-
-    try:
-        return asyncio.run(try_out())
-    except StartError as error:
-        error.exit_code = 2 if error.exit_code == 2 else 1  # as a start would
-        raise

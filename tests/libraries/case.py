@@ -20,13 +20,17 @@ class Case:
     - `broadcast(text)`, which makes every process call `probe.heard(text)`.
     """
 
-    uses: str  # the modules that it needs, all of which a worker should find already imported
+    uses: str  # the modules that it needs
     source: str
     expect: object = None
-    left: str = ""  # those of `uses` that docs/preloading.md leaves to each worker
+    left: str = ""  # those of `uses` that cannot be preloaded
     server: str = ""  # "redis", "postgres", or a stand-in, whose port is in $PORT
     files: dict[str, str] = field(default_factory=dict)
     heavy: bool = False  # from heavy.txt
+
+    @property
+    def preload(self):
+        return [name for name in self.uses.split() if name not in self.left.split()]
 
     def defines(self, function):
         return f"def {function}(" in self.source

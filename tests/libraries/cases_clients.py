@@ -3,6 +3,14 @@
 from case import Case
 
 CASES = {
+    "pycryptodome": Case(
+        "Crypto.Random",
+        """
+        import pickle
+        from Crypto.Random import get_random_bytes
+        def own(): return {"bytes": pickle.loads(pickle.dumps(get_random_bytes))(8).hex()}
+        """,
+    ),
     "sqlite3": Case(
         "",
         """

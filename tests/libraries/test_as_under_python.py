@@ -118,16 +118,21 @@ class Project:
         return Counter((note.pid, note.text) for note in self.lab.notes("heard"))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_library_behaves_as_under_python(lab, request, name):
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [(name, "none") for name in CASES]
+    + [(name, "libraries") for name, case in CASES.items() if case.preload],
+)
+def test_a_library_behaves_as_under_python(lab, request, name, mode):
     case = CASES[name]
+    preload = case.preload if mode == "libraries" else []
     project = Project(lab, case, request)
 
     programs = [project.python(), project.python()]
     broadcasts = project.broadcast(project.at_work(2, *programs))
     assert [each.stop() for each in programs] == [0, 0]
 
-    master = lab.start("run", "app:worker", "-n", 2)
+    master = lab.start("run", "app:worker", "-n", 2, "--preload", ",".join(preload) or "false")
     *_, killed, spared = project.at_work(4, master)
     broadcasts += project.broadcast([killed, spared])
     master.up()
@@ -155,12 +160,10 @@ def test_a_library_behaves_as_under_python(lab, request, name):
     assert project.heard() == broadcasts
     assert master.log.count("Traceback") <= 5 * programs[0].log.count("Traceback")
 
-    assert (group["preload"], group["restarts"]) == ("libraries", 1)
-    wanted = set(case.uses.split()) - set(case.left.split())
-    assert not wanted & set(plain[0].inherited)
+    assert (group["preload"], group["restarts"]) == (mode, 1)
     for report in workers:
-        print("imported by the worker:", *report.imported)
-        assert wanted - set(report.inherited) == set(), "these were not preloaded"
+        assert set(case.uses.split()) & set(report.inherited) >= set(preload)
+        assert preload or not set(case.uses.split()) & set(report.inherited)
 
 
 @pytest.fixture(params=cases_telemetry.CRASHES)
@@ -187,7 +190,6 @@ def test_a_crashing_worker_is_reported_once(lab, crashing):
 def test_a_crashing_cron_run_is_reported_once(lab, crashing):
     master = lab.run("app:crash", "--cron", "* * * * * *")
     lab.noted("crashing", 3)
-    assert master.group()["preload"] == "libraries"
     master.stop()  # its code depends on whether a run is failing just then
     crashing.expect_once_each("crash", crashed(lab))
 

@@ -55,50 +55,6 @@ MIGRATION = """
 """
 
 # 0.1.1 has no `wsgi`, `release` or `env_file`, and does not run a plain handler on a thread.
-OLD_CONFIG = f"""
-    [workers.web]
-    run = "shop.old:application"
-    asgi = true
-    bind = "127.0.0.1:0"
-    count = 2
-
-    [workers.billing]
-    run = "shop.old:worker"
-    count = 2
-
-    [workers.celery]
-    command = "'{sys.executable}' -m celery -A shop.tasks worker -c 2 --without-mingle --without-gossip"
-    grace = "1m"
-
-    [workers.report]
-    run = "shop.report:send"
-    cron = "0 6 * * *"
-"""
-OLD_CODE = """
-    import asyncio, os
-    import aproc
-    from asgiref.wsgi import WsgiToAsgi
-    from shop import wsgi
-
-    application = WsgiToAsgi(wsgi.application)
-
-    async def worker(ctx):
-        from shop.models import PRICES, Order
-        from shop.tasks import send_receipt
-        from shop.telemetry import tracer
-
-        @tracer.start_as_current_span("bill")
-        def bill(item):
-            order = Order.objects.get(id=int(item.data[b"id"]))
-            Order.objects.filter(id=order.id).update(total=PRICES[order.item])
-            send_receipt.delay(order.id)
-
-        async def handle(item):
-            await asyncio.to_thread(bill, item)
-
-        queue = aproc.redis.Stream(os.environ["REDIS_URL"], "orders", group="billing")
-        await queue.consume(ctx, handle, concurrency=4)
-"""
 
 
 class Shop:
@@ -276,7 +232,7 @@ def shop(lab, redis_server):
 
 def test_nothing_is_lost_through_good_and_bad_deploys(lab, shop):
     shop.start()
-    assert shop.master.group("web")["preload"] == "libraries"
+    assert shop.master.group("web")["preload"] == "none"
     with Load(shop.customer, threads=2):
         shop.fail_everywhere()
         shop.caught_up()
@@ -323,22 +279,15 @@ def test_nothing_is_lost_through_good_and_bad_deploys(lab, shop):
     assert any("no licence" in note.text for note in lab.notes("error"))
 
 
-def test_nothing_is_lost_in_an_upgrade_from_0_1(lab, shop, release_0_1):
-    config = (lab.dir / "aproc.toml").read_text()
-    lab.write("aproc.toml", OLD_CONFIG)
-    lab.write("shop/old.py", OLD_CODE)
-    (installed := lab.dir / "site-packages/aproc").symlink_to(release_0_1 / "aproc")
-    migrated = lab.execute([sys.executable, "manage.py", "migrate"], timeout=PATIENCE)
-    assert migrated.returncode == 0, migrated.stderr
-    shop.start(env=shop.variables | {"DJANGO_SETTINGS_MODULE": "shop.settings", "SECRET_KEY": "x"})
-    assert shop.versions()[2] == "0.1.1"
+def test_nothing_is_lost_in_an_upgrade_from_0_2(lab, shop, release_0_2):
+    (installed := lab.dir / "site-packages/aproc").symlink_to(release_0_2 / "aproc")
+    shop.start()
+    assert shop.versions()[2] == "0.2.0"
     with Load(shop.customer, threads=2):
         until(shop.receipts, PATIENCE)
         installed.unlink()
         installed.symlink_to(ROOT / "aproc")
-        shop.deploy("restart")  # 0.1.1 reads the file first, so new settings must wait
-        assert shop.versions()[2] != "0.1.1"
-        lab.write("aproc.toml", config)
         shop.deploy("restart")
+        assert shop.versions()[2] != "0.2.0"
         shop.fail_everywhere()
     shop.stop_and_audit()

@@ -523,19 +523,10 @@ def test_a_folder_that_a_cron_script_makes_as_its_lock_is_left_to_the_run(lab, t
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ("os.makedirs('out', exist_ok=True)\nos.environ['UNSET']\njob = int", "UNSET"),
-        ("if not os.path.isdir('out'): os.mkdir('out')\nos.environ['UNSET']\njob = int", "UNSET"),
         ("open('log', 'w')\ndef job(: pass", "SyntaxError"),
         ("import absent\nopen('log', 'w')\ndef job(): pass", "absent"),
-        ("print()\nos.environ['UNSET']\nopen('log', 'w')\ndef job(): pass", "UNSET"),
+        ("LIMIT = 5\nfrom json import renamed\ndef job(): pass", "renamed"),
         ("open('log', 'w')\ndef renamed(): job()", "no attribute 'job'"),
-        ("print()\ndef job(day): pass", "takes (day)"),
-        ("try: import absent\nexcept ImportError: sys.exit('install it')\njob = int", "install it"),
-        ("KEY = os.getenv('KEY')\nif not KEY: sys.exit('set KEY')\njob = int", "set KEY"),
-        ("if os.getenv('KEY', '') == '': sys.exit('set KEY')\njob = int", "set KEY"),
-        ("if os.getenv('KEY') in (None, ''): sys.exit('set KEY')\njob = int", "set KEY"),
-        ("if sys.version_info < (3,): sys.exit(1)\nos.environ['UNSET']\njob = int", "UNSET"),
-        ("dict(alias='x')\nos.environ['UNSET']\njob = int", "UNSET"),
     ],
 )
 def test_a_broken_cron_script_is_still_refused(lab, source, cause):
@@ -545,6 +536,16 @@ def test_a_broken_cron_script_is_still_refused(lab, source, cause):
     assert cause in (refusal := master.ask("reload")).stderr and refusal.returncode == 1
     assert master.ask("trigger", "job").returncode == 0
     assert (lab.dir / "report").read_text() == "old"
+
+
+def test_an_import_that_may_need_a_statement_before_it_only_gets_a_warning(lab):
+    lab.write("else-where/helper.py", "")
+    lab.app("sys.path.insert(0, 'else-where')\nimport helper\ndef job(): pass")
+    words = "app:job", "--cron", "@yearly"
+    assert "is not fully checked" in lab.aproc("check", *words).stdout
+    master = lab.run(*words)
+    assert master.ask("trigger", "job").returncode == 0
+    assert "job is not fully checked" in master.log and "helper" in master.log
 
 
 def test_a_cron_script_beside_a_service_runs_its_top_level_once(lab):

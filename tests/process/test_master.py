@@ -136,7 +136,7 @@ def test_a_limit_of_cpu_time_is_named_as_the_cause(lab):
     assert result.returncode == 1 and "RLIMIT_CPU" in result.stderr
 
 
-@pytest.mark.parametrize("preload", ["auto", "true", "false"])
+@pytest.mark.parametrize("preload", ["app", "true", "false"])
 def test_an_import_that_closes_every_descriptor_gets_a_clear_error(lab, preload):
     lab.app("os.closerange(3, 1000)")
     result = lab.aproc("run", "app:idle", "-n", 1, "--preload", preload)
@@ -184,7 +184,7 @@ def test_a_library_that_is_too_old_is_named_at_the_start(lab, library, words):
     assert result.returncode == 2 and f"{library} 0.9.1 is too old" in result.stderr
 
 
-def test_a_master_of_0_1_restarts_into_this_release_under_load(lab, release_0_1):
+def test_a_master_of_0_2_restarts_into_this_release_under_load(lab, release_0_2):
     lab.app("""
         async def web(scope, receive, send):
             assert scope["type"] == "http"
@@ -201,11 +201,11 @@ def test_a_master_of_0_1_restarts_into_this_release_under_load(lab, release_0_1)
     """)  # fmt: skip
     installed = lab.dir / "site/aproc"
     installed.parent.mkdir()
-    installed.symlink_to(release_0_1 / "aproc")
+    installed.symlink_to(release_0_2 / "aproc")
     master = lab.spawn([*APROC, "run"], env={"PYTHONPATH": str(installed.parent)}).up()
     port = master.port("web")
     with Load(lambda: get(port)) as load:
-        until(lambda: load.replies[200, "0.1.1"])
+        until(lambda: load.replies[200, "0.2.0"])
         installed.unlink()
         installed.symlink_to(ROOT / "aproc")
         assert "aproc restart" in master.ask("reload").stderr

@@ -215,7 +215,7 @@ def test_workers_outlive_their_template_but_not_both_parents(lab):
 
 def test_while_no_template_can_be_made_the_survivors_go_on(lab):
     lab.app("assert not flag('down')")
-    master = lab.run("app:idle", "-n", 2, "--max-backoff", 0.2)
+    master = lab.run("app:idle", "-n", 2, "--max-backoff", 0.2, "--preload", "true")
     survivor, victim = master.pids()
     down = lab.flag("down")
     kill(master.templates()[0])
@@ -227,9 +227,10 @@ def test_while_no_template_can_be_made_the_survivors_go_on(lab):
     assert survivor in master.pids()
 
 
-def test_a_hanging_import_dies_with_its_master(lab):
+@pytest.mark.parametrize("preload", ["false", "true"])
+def test_a_hanging_import_dies_with_its_master(lab, preload):
     lab.app("note('importing'); hold_gil()")
-    master = lab.start("run", "app:idle")
+    master = lab.start("run", "app:idle", "--preload", preload, "--kill-after", 1)
     lab.noted("importing")
     master.signal(signal.SIGKILL)
     until(lambda: not lab.processes(), 10)

@@ -32,7 +32,7 @@ def test_restart_policy_against_each_way_to_end(lab, policy, ending, runs, code)
     assert ("max_restarts" in result.stderr) == (runs == 3)
 
 
-@pytest.mark.parametrize("mode", [(), ("--daemon",), ("--preload", "false")], ids=str)
+@pytest.mark.parametrize("mode", [(), ("--daemon",), ("--preload", "true")], ids=str)
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

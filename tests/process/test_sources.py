@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 import venv
+import zipfile
 
 import pytest
 from lab import ROOT, kill, talk, until
@@ -47,7 +48,7 @@ def deploy(lab, version):
     lab.write("spaced/inner/deep.py", f"V = {version!r}")
 
 
-@pytest.mark.parametrize("preload", ["auto", "true", "false"])
+@pytest.mark.parametrize("preload", ["json", "true", "false"])
 def test_code_that_a_reload_refused_never_runs_by_any_road(lab, preload):
     def answers():
         return {str(each) for _ in range(3) for each in json.loads(talk(lab.dir / "s.sock"))}
@@ -95,7 +96,7 @@ CHILDREN = """
 """
 
 
-@pytest.mark.parametrize("preload", ["auto", "true", "false"])
+@pytest.mark.parametrize("preload", ["json", "true", "false"])
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_child_of_multiprocessing_runs_its_workers_sources(lab, method, preload):
     lab.app(CHILDREN + f"\n    def job(): start({method!r})")
@@ -299,7 +300,7 @@ def test_an_import_hook_of_the_apps_is_asked_about_its_modules(lab):
     assert [each.value for each in lab.noted("found", 2)] == [[True, 1]] * 2
 
 
-@pytest.mark.parametrize("preload", ["auto", "false"])
+@pytest.mark.parametrize("preload", ["json", "false"])
 def test_a_file_that_the_app_reads_and_runs_by_itself_is_pinned_too(lab, preload):
     lab.write("settings.py", "V = 'old'")
     lab.app("""
@@ -318,7 +319,7 @@ def test_a_file_that_the_app_reads_and_runs_by_itself_is_pinned_too(lab, preload
     assert [each.value for each in lab.noted("found", 2)] == [["old", "old", "V = 'old'"]] * 2
 
 
-@pytest.mark.parametrize("preload", ["auto", "false"])
+@pytest.mark.parametrize("preload", ["json", "false"])
 def test_a_folder_of_plugins_is_listed_as_it_was_pinned(lab, preload):
     for name in ("kept.py", "dropped.py", "pack/__init__.py"):
         lab.write(f"plugins/{name}", "")
@@ -359,7 +360,7 @@ def test_a_folder_of_plugins_is_listed_as_it_was_pinned(lab, preload):
     assert second.value == [["dropped.py", "kept.py", "notes.txt", "pack"]] * 6 and second.later
 
 
-@pytest.mark.parametrize("preload", ["auto", "false"])
+@pytest.mark.parametrize("preload", ["json", "false"])
 def test_an_import_may_clear_and_list_the_modules_that_it_generates(lab, preload):
     lab.write("made/__init__.py", "")
     lab.app("""
@@ -376,3 +377,113 @@ def test_an_import_may_clear_and_list_the_modules_that_it_generates(lab, preload
     master = lab.run("app:worker", "-n", 1, "--ready", "explicit", "--preload", preload)
     kill(master.pids()[0])
     assert [each.own for each in lab.noted("found", 2)] == [True, True]
+
+
+def respawned_after_a_refused_deploy(lab, source, deploy):
+    """What `value()` gives in the first worker, and in one that follows a refused deploy."""
+    app = f"{source}\nasync def worker(ctx):\n    ctx.ready(); await wait_for_flag('go'); note('found', value=value()); await idle(ctx)"
+    lab.app(app)
+    master = lab.run("app:worker", "-n", 1, "--ready", "explicit")
+    deploy()
+    lab.app("refused")
+    assert master.ask("reload").returncode == 1
+    lab.flag("go")
+    kill(lab.noted("found")[0].pid)
+    return [each.value for each in lab.noted("found", 2)]
+
+
+LATE = "def value():\n    import late\n    return late.V"
+
+
+def test_a_link_to_itself_does_not_keep_a_folder_from_being_pinned(lab):
+    lab.write("late.py", "V = 1")
+    for name in ("circle", "circle.py"):
+        (lab.dir / name).symlink_to(name)
+    assert respawned_after_a_refused_deploy(lab, LATE, lambda: lab.write("late.py", "")) == [1, 1]
+
+
+def test_packages_that_link_to_one_another_are_pinned(lab):
+    for name in "abcdef":
+        lab.write(f"{name}/__init__.py", "V = 1")
+        for other in set("abcdef") - {name}:
+            (lab.dir / name / other).symlink_to(f"../{other}")
+    source, deploy = LATE.replace("late", "a"), lambda: lab.write("a/__init__.py", "")
+    assert respawned_after_a_refused_deploy(lab, source, deploy) == [1, 1]
+
+
+def test_a_zip_on_the_path_is_pinned(lab):
+    def pack(text):
+        with zipfile.ZipFile(lab.dir / "code.zip", "w") as archive:
+            archive.writestr("src/late.py", text)
+
+    pack("V = 1")
+    lab.env["PYTHONPATH"] = str(lab.dir / "code.zip/src")
+    assert respawned_after_a_refused_deploy(lab, LATE, lambda: pack("V = 'refused'")) == [1, 1]
+
+
+def test_an_editable_install_is_pinned_though_it_is_first_imported_late(lab):
+    """As setuptools makes one: a hook finds its modules, and its folder is not on the path."""
+    late = lab.write("else where/late.py", "V = 1")
+    origin = {"url": late.parent.as_uri(), "dir_info": {"editable": True}}
+    lab.write("site-packages/late-1.dist-info/direct_url.json", json.dumps(origin))
+    lab.library("sitecustomize.py", f"""
+        from importlib.util import spec_from_file_location
+        class Finder:
+            def find_spec(name, *_):
+                return spec_from_file_location(name, {str(late)!r}) if name == "late" else None
+        sys.meta_path.append(Finder)
+    """)  # fmt: skip
+    assert respawned_after_a_refused_deploy(lab, LATE, lambda: late.write_text("")) == [1, 1]
+
+
+def test_a_file_from_elsewhere_that_the_app_imports_by_its_path_is_pinned(lab):
+    config = lab.write("etc.d/config.py", "V = 1")
+    source = (
+        "import importlib.util as util; spec = util.spec_from_file_location('c', 'etc.d/config.py')\n"
+        "spec.loader.exec_module(config := util.module_from_spec(spec)); value = lambda: config.V"
+    )
+    assert respawned_after_a_refused_deploy(lab, source, lambda: config.write_text("")) == [1, 1]
+
+
+def test_the_finder_of_a_pinned_folder_is_a_file_finder(lab):
+    lab.write("late.py", "")
+    source = (
+        "import importlib.machinery, pkgutil; finder = pkgutil.get_importer(os.getcwd())\n"
+        "found = sys.version_info >= (3, 12) or bool(finder.find_module('late'))\n"
+        "value = lambda: found and isinstance(finder, importlib.machinery.FileFinder)"
+    )
+    assert respawned_after_a_refused_deploy(lab, source, int) == [True, True]
+
+
+def test_a_module_that_the_import_generates_is_the_new_one_after_a_deploy(lab):
+    def deploy(version):
+        lab.write("schema", version)
+        lab.app("""
+            with open(f"draft{os.getpid()}", "w") as draft:
+                draft.write(f"V = {open('schema').read()}")
+            os.replace(draft.name, "stub.py")
+            import stub
+            async def worker(ctx): note("found", value=stub.V); await idle(ctx)
+        """)
+
+    deploy("1")
+    master = lab.run("app:worker", "-n", 3, "--ready", "explicit")
+    deploy("22")
+    assert master.ask("reload").returncode == 0
+    kill(master.pids()[0])
+    assert [each.value for each in lab.noted("found", 7)] == [1] * 3 + [22] * 4
+
+
+def test_an_edit_during_the_first_import_is_not_pinned(lab):
+    source = """
+        note("importing")
+        while not flag("go"): time.sleep(0.01)
+        async def worker(ctx): note("found", value={}); await idle(ctx)
+    """
+    lab.app(source.format(1))
+    master = lab.start("run", "app:worker", "-n", 1, "--ready", "explicit")
+    lab.noted("importing")
+    lab.app(source.format(22))
+    lab.flag("go")
+    kill(master.up().pids()[0])
+    assert [each.value for each in lab.noted("found", 2)] == [1, 1]

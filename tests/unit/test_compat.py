@@ -3,11 +3,11 @@
 import ast
 import asyncio
 import contextlib
-import secrets
 import socket
 import subprocess
 import sys
 import textwrap
+import zipfile
 from types import SimpleNamespace
 
 import anyio
@@ -77,16 +77,6 @@ def test_threads_are_joined_and_exit_hooks_run_on_request():
     """) == ["thread", "hook"]
 
 
-def test_thread_pools_can_be_waited_for():
-    script = """if True:
-        import concurrent.futures, time
-        from aproc.child.compat import cpython
-        call = concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 0.2)
-        print(cpython.finish_pools(30), call.done())
-    """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True True\n"
-
-
 def test_finalizers_made_so_far_can_be_disowned():
     assert printed_by("""
         import weakref
@@ -142,28 +132,28 @@ async def test_an_engine_serves_a_lifespan_a_request_and_a_websocket(ws):
     assert heard == ["lifespan", "http", "websocket"]
 
 
-def test_imports_can_be_watched_as_they_are_asked_for_and_as_they_run():
+def test_imports_can_be_watched_as_they_run():
     assert printed_by("""
-        import importlib, json
+        import json
         def load(spec, load):
-            print("run:" + spec.name)
+            print(spec.name)
             return load(spec)
-        with cpython.before_each_import(lambda name: name[0] == "_" or print(name)), cpython.around_each_load(load):
-            from json import decoder
-            importlib.import_module(".scanner", "json")
-            import colorsys
+        with cpython.around_each_load(load):
+            import colorsys, json
         import netrc
-    """) == [*("json", "json.decoder", "json.scanner", "colorsys", "run:colorsys")]
+    """) == ["colorsys"]
 
 
-def test_the_environment_and_system_randomness_can_be_watched(monkeypatch):
-    before, drawn = cpython.environment(), []
-    monkeypatch.setenv("LAB_NEW", "1")
-    assert cpython.environment() == before | {b"LAB_NEW": b"1"}
-    with cpython.before_system_random(lambda: drawn.append(1)):
-        secrets.token_hex()
-    secrets.token_hex()
-    assert drawn == [1]
+def test_a_zip_archive_can_be_opened_from_elsewhere(tmp_path):
+    for name in ("named", "given"):
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            archive.writestr("packed.py", f"print({name!r})")
+    assert printed_by(f"""
+        import sys
+        cpython.open_archives_with(lambda _: open({str(tmp_path / "given")!r}, "rb"))
+        sys.path.append({str(tmp_path / "named")!r})
+        import packed
+    """) == ["given"]
 
 
 def test_the_interpreter_can_be_made_to_let_go_of_the_names_it_looked_up():

@@ -437,7 +437,10 @@ STAMP = st.lists(st.integers(0, 2**64), max_size=4).map(tuple)
 @given(st.dictionaries(PATH, st.tuples(STAMP, st.binary())), st.dictionaries(PATH, st.lists(PATH)))
 def test_pinned_sources_are_read_as_they_were_written(files, folders):
     with tempfile.TemporaryFile() as file:
-        pinned.write(file.fileno(), [(path, *each) for path, each in files.items()], folders, [])
+        entries = [(path, *each) for path, each in files.items()]
+        pinned.write(file.fileno(), {}, entries[::2], {}, final=False)
+        kept = pinned.Pinned(file.fileno()).files
+        pinned.write(file.fileno(), kept, entries[1::2], folders, final=True)
         found = pinned.Pinned(file.fileno())
         assert {path: (each[2], found.source(path)) for path, each in found.files.items()} == files
         assert found.folders == folders

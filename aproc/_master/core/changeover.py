@@ -1,9 +1,9 @@
 """Bringing some groups of a tree to new specs: all of them, or none."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aproc._config.settings import GroupSettings
 from aproc._master.core.batch import Batch, Cron
@@ -14,8 +14,9 @@ from aproc._master.core.rules import is_stop_first
 from aproc._master.core.runtime import Runtime, Spec, log
 from aproc._master.core.service import Service
 from aproc._master.core.tasks import together
+from aproc._master.process.trial import run_trial
 from aproc._text import plural
-from aproc._wire.kinds import Ready
+from aproc._wire.messages import Depth
 from aproc.errors import AprocError
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Changeover:
         try:
             for generation in generations:
                 generation.listen()
-            await _load(generations)
+            await together(map(_load, generations))
             await together(explained(each, self._bring_up) for each in generations)
         except BaseException:
             await self._abandon()
@@ -127,17 +128,32 @@ class Changeover:
                 await old.start()
 
 
-async def try_out(runtime: Runtime, specs: list[Spec], imports_all: bool) -> set[str]:
-    """Load every group and start nothing. Raises what a start would; names those untried."""
-    generations = [Generation(runtime, spec, 1, imports_all) for spec in specs]
+async def try_out(
+    runtime: Runtime, specs: list[Spec], examine: Callable[[Generation], Coroutine[Any, Any, None]]
+) -> None:
+    """Load every group, `examine` it, and start nothing. Raises what a start would."""
+    generations = [Generation(runtime, spec, 1) for spec in specs]
     try:
         for generation in generations:
             _sort_of(generation.spec)(generation, Totals())
-        await _load(generations)
+        await together(generation.load() for generation in generations)
+        for generation in generations:  # in turn, since two imports may want the same port or lock
+            await examine(generation)
     finally:
         for generation in generations:
             generation.retire()
-    return {generation.settings.name for generation in generations if generation.is_untried}
+
+
+async def try_ahead(generation: Generation) -> None:
+    """Most code is proved by new workers that start beside the old ones. This tries the rest."""
+    settings = generation.settings
+    is_unproved = (
+        settings.cron or is_stop_first(settings) or not settings.count or settings.backlog_probe
+    )
+    if is_unproved and settings.targets and generation.preload != "app":
+        doubt, _ = await run_trial(generation, Depth.COMPILE)
+        if doubt:
+            log.warning("%s is not fully checked: %s", settings.name, doubt)
 
 
 def former_selves(new: GroupSettings, outgoing: Iterable[BaseGroup]) -> list[BaseGroup]:
@@ -146,13 +162,10 @@ def former_selves(new: GroupSettings, outgoing: Iterable[BaseGroup]) -> list[Bas
     return [old for old in live if is_stop_first(new) and is_stop_first(old.settings)]
 
 
-def need(spec: Spec) -> tuple[bool, bool]:
-    """Those that need the most load first, since the others may share their templates."""
-    return spec.kind.batch, spec.kind.ready is not Ready.BY_WORD
-
-
-async def _load(generations: Iterable[Generation]) -> None:
-    await together(each.load() for each in sorted(generations, key=lambda each: need(each.spec)))
+async def _load(generation: Generation) -> None:
+    await generation.load()
+    if not generation.spec.kind.foreground:
+        await try_ahead(generation)
 
 
 def _sort_of(spec: Spec) -> type[BaseGroup]:

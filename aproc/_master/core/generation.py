@@ -9,7 +9,6 @@ import random
 from collections.abc import Callable
 from itertools import count
 
-from aproc._config.values import Target
 from aproc._host import system
 from aproc._master.core import housing, rules
 from aproc._master.core.runtime import Runtime, Spec, log
@@ -25,9 +24,7 @@ from aproc.reports import Preload
 class Generation:
     """What one start or reload made of a group. Call `retire` when no more workers are wanted."""
 
-    def __init__(
-        self, runtime: Runtime, spec: Spec, number: int, must_import: bool = False
-    ) -> None:
+    def __init__(self, runtime: Runtime, spec: Spec, number: int) -> None:
         self.runtime = runtime
         self.spec = spec
         self.settings = spec.settings
@@ -38,20 +35,20 @@ class Generation:
         self.template: Template | None = None
         self.on_revival: Callable[[], None] = lambda: None
         self.directory = os.path.realpath(spec.settings.chdir)  # a deploy may repoint the link
-        self.module = Target.of(spec.settings.run or spec.settings.backlog_probe or "").source
         self.preload = _preload_of(spec)
-        self.cold = False  # its workers do without the template's libraries
-        self.must_import = must_import  # as it loads, even with nothing to preload
-        self.is_untried = False  # its import needs what another process holds
-        self.keeps_libraries = False  # a worker has failed on the versions that are on disk now
         self.sources: int | None = None  # the file of its pinned sources
-        self.loaded = asyncio.Event()  # `load` is over, whatever came of it
-        # Only generations with equal keys can share a template.
-        place = self.directory, pinned.stamp(self.directory)[:1]
-        self.key = self.boot.key, spec.settings.user, spec.settings.chdir, place, self.preload
-        self._is_pinned = False
+        self.key = self._template_key()
         self._tls: dict[str, str] = {}
         self._reviving: asyncio.Task[None] | None = None
+
+    def _template_key(self) -> object:
+        """Only generations with equal keys can share a template."""
+        settings, caller = self.settings, self.spec.caller
+        if self.preload == "app":  # every deploy imports the app anew
+            return self.id
+        place = settings.chdir, self.directory, pinned.stamp(self.directory)[:1]
+        imports = (settings.preload, caller.path) if self.preload == "libraries" else None
+        return self.boot.key, settings.user, place, imports
 
     def listen(self) -> None:
         settings = self.settings
@@ -61,16 +58,9 @@ class Generation:
 
     async def load(self) -> None:
         """Get a template ready. Raises StartError."""
-        self.loaded.clear()
-        self.runtime.loading.append(self)
-        try:
-            self._open_sources()
-            self._read_tls()
-            self.template = await housing.house(self)
-            self.seal_sources()
-        finally:
-            self.runtime.loading.remove(self)
-            self.loaded.set()
+        self._open_sources()
+        self._read_tls()
+        self.template = await housing.house(self)
 
     def _read_tls(self) -> None:
         """A key that only root may read is read here, before the workers give root up."""
@@ -92,17 +82,6 @@ class Generation:
             self.sources = os.dup(inherited.fd) if inherited else system.nameless_file()
         except OSError as error:
             raise start_error(self.settings.name, str(error.strerror)) from None
-        self._is_pinned = bool(inherited)
-
-    def clear_sources(self) -> None:
-        """A scout that was killed may have written a part of them."""
-        if self.sources is not None and not self._is_pinned:
-            os.ftruncate(self.sources, 0)
-
-    def seal_sources(self) -> None:
-        if self.sources is not None:
-            system.seal(self.sources, content=True)
-            self._is_pinned = True
 
     def definition(self) -> messages.Define:
         options, output = self.runtime.options, self.runtime.output
@@ -115,7 +94,6 @@ class Generation:
             self.spec.caller,
             messages.LogStyle(options.log_format, options.log_level, labelled),
             self.sources,
-            whole=self.preload == "app",
             tls=self._tls,
         )
 
@@ -161,6 +139,6 @@ class Generation:
 
 def _preload_of(spec: Spec) -> Preload:
     settings = spec.settings
-    if not settings.preload or not (settings.run or settings.backlog_probe):
+    if not settings.preload or not settings.targets:
         return "none"
-    return "libraries" if settings.preload == "auto" else "app"
+    return "app" if settings.preload is True else "libraries"

@@ -269,7 +269,7 @@ class BaseGroup(ABC):
             name=self.name,
             generation=self.generation.number,
             ready=self.ready,
-            preload="none" if self.generation.cold else self.generation.preload,
+            preload=self.generation.preload,
             addresses=[listener.name for listener in self.generation.listeners],
             **fields | self._details(),
         )

@@ -26,7 +26,6 @@ from aproc.errors import AprocError
 from aproc.timers import Timer, TimerWheel
 
 if TYPE_CHECKING:
-    from aproc._master.core.generation import Generation
     from aproc._master.process.template import Template
     from aproc._master.process.worker import Worker
 
@@ -89,8 +88,6 @@ class Runtime:
         # Work on one group shares this lock; a reload takes it alone.
         self.lock = RWLock()
         self.templates: set[Template] = set()
-        self.loading: list[Generation] = []  # in the order in which they began
-        self.unforkable: dict[object, set[str]] = {}  # modules that have spoilt a template, by key
         self.workers: set[Worker] = set()
         self.tasks: set[asyncio.Task[Any]] = set()  # those that a stop cancels
         self.stopping = False

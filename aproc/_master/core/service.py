@@ -16,8 +16,9 @@ from aproc._master.core.probe import Probe
 from aproc._master.core.runtime import log
 from aproc._master.core.slot import Slot
 from aproc._master.guards.keeper import Keeper
+from aproc._master.process.template import start_error
 from aproc._master.process.worker import Post, Worker
-from aproc._text import plural, seconds
+from aproc._text import plural, redact, seconds
 from aproc._wire.messages import BACKLOG, Milestone
 from aproc.errors import AprocError, SettingsError, StartError
 
@@ -52,6 +53,8 @@ class Service(BaseGroup):
         await rollout.await_probation(self.slots, self.generation)
 
     def _never_ready(self, slot: Slot) -> StartError:
+        if (ending := slot.failed_import) and ending.reason:
+            return start_error(self.name, redact(ending.reason), ending.trace, ending.code)
         if not (last := slot.last_exit):
             return StartError(f"{self.name} was stopped before it was ready")
         return StartError(f"{self.name} did not become ready: its worker {last.reason}", last.trace)

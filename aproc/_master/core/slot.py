@@ -16,6 +16,7 @@ from aproc._master.core.life import Change
 from aproc._master.core.verdicts import Exit
 from aproc._master.process.worker import Worker
 from aproc._text import seconds
+from aproc._wire.messages import Ending
 from aproc.reports import WorkerStatus
 from aproc.timers import Timer
 
@@ -39,6 +40,7 @@ class Slot:
         self.decided = asyncio.Event()  # served, or has failed enough to say that it will not be
         self.restarts = 0
         self.last_exit: Exit | None = None
+        self.failed_import: Ending | None = None  # of the last worker, if it got no further
         self._group = group
         self._failures = 0
         self._pause: Timer | None = None
@@ -129,6 +131,7 @@ class Slot:
         assert worker.exit
         settings, life, failed = worker.settings, worker.life, worker.exit.failed
         self.worker, self.last_exit = None, worker.exit
+        self.failed_import = life.ending if life.ending and life.ending.in_import else None
         planned = bool(life.retiring) and not failed
         self.served |= not failed
         if not planned and not rules.restarts(settings.restart, failed):
@@ -144,7 +147,7 @@ class Slot:
         if blameless or monotonic() - life.born >= rules.HEALTHY_AFTER:
             self._failures = 0
         self._failures += 1
-        if self.served or self.restarts >= rules.START_TRIES:
+        if self.served or self.failed_import or self.restarts >= rules.START_TRIES:
             self.decided.set()
         pause = rules.backoff(self._failures, settings.max_backoff, random.random())
         self._start_after(pause)

@@ -12,7 +12,7 @@ from time import monotonic
 
 from aproc._config.settings import GroupSettings
 from aproc._master.core import rules
-from aproc._master.core.changeover import former_selves, need
+from aproc._master.core.changeover import former_selves
 from aproc._master.core.elders import ElderLink, Elders
 from aproc._master.core.group import BaseGroup, Legacy, Wanted
 from aproc._master.core.rollout import see_off, start_first_groups
@@ -163,7 +163,7 @@ async def succeed(tree: Tree, specs: list[Spec]) -> list[AprocError]:
                 group.stop(Wanted.STOPPED, "restart", patient=True)
                 await group.close()
                 group.generation.retire()
-        await together(map(replace, sorted(specs, key=need)))
+        await together(map(replace, specs))
         for name in filter(tree.groups.__contains__, settled):  # back into the order of the file
             tree.groups[name] = tree.groups.pop(name)
         for group in () if failures else outgoing:  # the one that failed may have been renamed

@@ -48,7 +48,7 @@ def judge(
     """
     if code is None and ending and not verdict:
         code = ending.code
-    _, reason, trace, place = ending or Ending(0)
+    _, reason, trace, place = (ending or Ending(0))[:4]
     if verdict:
         first = f"failed: {redact(reason)}; it then " if reason else ""
         last = f"; it was at {place}" if place else ""

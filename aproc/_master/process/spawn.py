@@ -7,19 +7,24 @@ imports while they do theirs.
 import fcntl
 import os
 import signal
+import site
 import socket
+import sys
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import aproc
 from aproc._config.settings import GroupSettings
-from aproc._host.launcher import interpreter_flags
+from aproc._host.launcher import interpreter_flags, own_interpreter
 from aproc._wire import messages, signals
 
-# The path is for a host that found aproc by editing its own sys.path. The spaces make room for
-# the longest process title. Our imports make no garbage, so `main` collects only after them.
+# `libraries` is for a launcher that adds its own folder of packages, as a zipapp's does. `home` is
+# for a host that found aproc by editing its own sys.path. The spaces make room for the longest
+# process title. Our imports make no garbage, so `main` collects only after them.
 _BOOT = (
-    "import gc, sys; gc.disable(); sys.path.append({home!r});"
+    "import gc, sys; gc.disable();"
+    " [sys.path.insert(*each) for each in {libraries!r} if each[1] not in sys.path];"
+    " sys.path.append({home!r});"
     " from aproc.child.template import main; sys.path.pop(); main({warm})" + " " * 40
 )
 
@@ -33,7 +38,7 @@ class Boot(NamedTuple):
 
     @classmethod
     def of(cls, settings: GroupSettings, python: str) -> "Boot":
-        warm = bool(settings.run or settings.backlog_probe)
+        warm = bool(settings.targets)
         # The lock's URL may hold a password, which is not for another user.
         kept = {k: v for k, v in os.environ.items() if not (settings.user and k == "APROC_LOCK")}
         return cls(python, kept | settings.env, warm)
@@ -61,6 +66,16 @@ def open_to_all(pipe: int) -> None:
     """Or a worker of another user could not open its own /dev/stdout. Nobody else can reach it."""
     with suppress(OSError):
         os.fchmod(pipe, 0o622)
+
+
+def _libraries() -> list[tuple[int, str]]:
+    """The folders of packages that this process has added to `sys.path`, each with its place."""
+    usual = {*site.getsitepackages(), *os.environ.get("PYTHONPATH", "").split(os.pathsep)}
+    return [
+        (place, entry)
+        for place, entry in enumerate(map(str, sys.path[1:]))
+        if os.path.basename(entry) == "site-packages" and entry not in usual
+    ]
 
 
 def spawn_template(boot: Boot, pipes: int) -> Spawned:
@@ -96,7 +111,8 @@ def spawn_template(boot: Boot, pipes: int) -> Spawned:
             theirs.callback(os.close, high)
             actions.append((os.POSIX_SPAWN_DUP2, high, place))
         home = os.path.dirname(os.path.dirname(aproc.__file__))
-        script = _BOOT.format(home=home, warm=boot.warm)
+        libraries = _libraries() if boot.python == own_interpreter() else []
+        script = _BOOT.format(libraries=libraries, home=home, warm=boot.warm)
         hangup = [signal.SIGHUP] if pipes else []  # a batch under nohup keeps ignoring it
         pid = os.posix_spawn(
             boot.python,

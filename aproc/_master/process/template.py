@@ -34,9 +34,7 @@ class Template:
         """Raises OSError if the system is out of processes or descriptors."""
         self._runtime = runtime = first.runtime
         self.key = first.key
-        self.libraries = ""
-        self.sealed_at = 0  # a serial; until then it is not ready for other generations
-        self.stale = False  # the files of a module that it holds have changed
+        self.is_outdated = False  # a file that it imported has changed
         self.gone = asyncio.Event()
         self.users: set[Generation] = set()
         self.workers: dict[int, Worker] = {}
@@ -49,7 +47,7 @@ class Template:
         memory = system.nameless_file()
         try:
             os.ftruncate(memory, board.SIZE)
-            system.seal(memory, content=False)
+            system.seal_size(memory)
             self.board = board.Board(memory)
             self.pid, sock, self._lifeline, output = runtime.spawn(first.boot)
             self.link = Link(sock, messages.FROM_TEMPLATE, self._hear, self._on_hangup)
@@ -71,10 +69,7 @@ class Template:
     @property
     def is_open(self) -> bool:
         """Whether another generation may try it."""
-        return bool(self.sealed_at and self.users and not self.stale and not self.link.closed)
-
-    def open_to_others(self, libraries: str = "") -> None:
-        self.libraries, self.sealed_at = libraries, next(self._runtime.serials)
+        return bool(self.users) and not (self.is_outdated or self._failure or self.link.closed)
 
     def _request(self, message: Message) -> "asyncio.Future[Done | Failed]":
         self.link.send(message)

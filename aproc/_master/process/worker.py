@@ -36,7 +36,6 @@ from aproc._wire.messages import Milestone
 
 if TYPE_CHECKING:
     from aproc._master.core.generation import Generation
-    from aproc._master.process.template import Template
 
 
 class Post(NamedTuple):
@@ -47,8 +46,7 @@ class Post(NamedTuple):
     group_count: int = 1
     bar: Milestone = Milestone.NONE  # how far its predecessor had got
     guards: Sequence[int] = ()
-    errand: messages.Errand | None = None  # for a scout, as is the next
-    template: "Template | None" = None  # one that is not yet its generation's
+    depth: messages.Depth | None = None  # for a trial
 
 
 class Worker:
@@ -57,7 +55,7 @@ class Worker:
     def __init__(
         self, generation: "Generation", post: Post, owner: Callable[["Worker", Change], None]
     ) -> None:
-        template = post.template or generation.template
+        template = generation.template
         assert template
         self.generation = generation
         self.template = template
@@ -79,7 +77,6 @@ class Worker:
         self._runtime = runtime = generation.runtime
         self.id = next(runtime.serials)
         self._post = post
-        self._tries_an_upgrade = False
         self._owner = owner
         self._stacks = StackReader()
         self._muted = Muted(runtime.output) if post.kind.helper and post.kind.batch else None
@@ -144,9 +141,7 @@ class Worker:
                 output_read=[read for read, _ in output],
                 guards=list(post.guards),
                 sockets=[each.socket(self.index).fileno() for each in listeners] + line,
-                errand=post.errand,
-                cold=generation.cold and not post.errand,
-                keeps_libraries=generation.keeps_libraries,
+                depth=post.depth,
                 terminal=runtime.options.debug,
                 notify=self._notify.name if self._notify else None,
             )
@@ -184,7 +179,7 @@ class Worker:
         )
 
     def show_output(self) -> None:
-        """The output of a scout or a check would be noise, so it is shown only if that fails."""
+        """The output of a trial or a check would be noise, so it is shown only if that fails."""
         if self._muted:
             self._muted.pass_on()
 
@@ -303,10 +298,6 @@ class Worker:
                 self._stacks.hear(text)
             case messages.Trouble(reason):
                 self.trouble = reason and reason[:500]
-            case messages.Unfit(reason, stale) if not self._post.errand:
-                self._tries_an_upgrade = stale
-                if self._runtime.unseen(reason):
-                    log.info("%s imports its libraries by itself, since %s", self, reason)
             case _ if isinstance(message, Event):
                 self.feed(message)
             case _:
@@ -320,10 +311,6 @@ class Worker:
         for pipe in self.pipes:
             pipe.close()
         self._runtime.workers.discard(self)
-        is_unproven = self.life.of_age_at == inf if self.kind.batch else not self.life.was_ready
-        self.generation.keeps_libraries |= (
-            self._tries_an_upgrade and self.exit.failed and is_unproven
-        )
         try:
             self._owner(self, Change.EXITED)  # before the tidying, so that its heir starts sooner
         finally:

@@ -1,12 +1,12 @@
 """What aproc needs of CPython that has no public name."""
 
 import atexit
-import builtins
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial, update_wrapper
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -24,16 +24,6 @@ def join_threads() -> None:
 def beget_no_daemons() -> None:
     """A thread is a daemon if its starter is. This one stays a daemon, and no longer says so."""
     sys.modules["threading"].current_thread()._daemonic = False
-
-
-def finish_pools(timeout: float) -> bool:
-    """Wait for the calls in thread pools, as the interpreter does at its end. False if too long."""
-    pools = sys.modules.get("concurrent.futures.thread")
-    if not pools or not pools._threads_queues:
-        return True
-    (waiter := pools.threading.Thread(target=pools._python_exit, daemon=True)).start()
-    waiter.join(timeout)
-    return not waiter.is_alive()
 
 
 def forgotten_subprocesses() -> set[int]:
@@ -72,11 +62,6 @@ def namespace(module: object) -> dict[str, Any]:
         return {}
 
 
-def environment() -> dict[bytes, bytes]:
-    """A copy of `os.environ` that takes a microsecond to make and to compare."""
-    return dict(os.environ._data)  # type: ignore[attr-defined]
-
-
 @contextmanager
 def replaced(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Put `wrap(original)` in an attribute's place for the length of a block."""
@@ -113,61 +98,6 @@ def around_each_load(
     return replaced(bootstrap, "_load_unlocked", lambda load: partial(wrapper, load=load))
 
 
-@contextmanager
-def before_each_import(notice: Callable[[str], None]) -> Iterator[None]:
-    """Call `notice(name)` for each module that is asked for, even one that is already there."""
-
-    def statement(
-        original: Any,
-        name: str,
-        globals: Any = None,
-        locals: Any = None,
-        fromlist: Any = (),
-        level: int = 0,
-    ) -> Any:
-        whole = name
-        if level:
-            package = (globals or {}).get("__package__") or ""
-            whole = f"{package.rsplit('.', level - 1)[0]}.{name}".rstrip(".")
-        notice(whole)
-        for part in fromlist or ():
-            notice(f"{whole}.{part}")
-        try:
-            return original(name, globals, locals, fromlist, level)
-        except ImportError as error:
-            _drop_a_frame(error)
-            raise
-
-    def call(original: Any, name: str, package: str | None = None, level: int = 0) -> Any:
-        notice(f"{package.rsplit('.', level - 1)[0]}.{name}" if level and package else name)
-        try:
-            return original(name, package, level)
-        except ImportError as error:
-            _drop_a_frame(error)
-            raise
-
-    with (
-        replaced(builtins, "__import__", lambda original: partial(statement, original)),
-        replaced(sys.modules["_frozen_importlib"], "_gcd_import", lambda f: partial(call, f)),
-    ):
-        yield
-
-
-def _drop_a_frame(error: ImportError) -> None:
-    """The caller's. Some code tells a missing module from a broken one by counting the frames."""
-    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-
-
-def before_system_random(notice: Callable[[], None]) -> AbstractContextManager[None]:
-    """`secrets` and `SystemRandom` draw through a name of their own for `os.urandom`."""
-
-    def draw(original: Callable[[int], bytes], size: int) -> bytes:
-        notice()
-        return original(size)
-
-    return diverted(sys.modules["random"], "_urandom", draw)
-
-
 def supply_lines(lines_of: Callable[[str], list[str] | None]) -> None:
     """Have tracebacks and `inspect` ask `lines_of(path)` before they read a file."""
     import linecache
@@ -185,6 +115,15 @@ def open_sources_with(opener: Callable[..., Any]) -> None:
     """For `tokenize.open`, which joblib uses, and for numba. Each looks the name up as a global."""
     for module, name in (("tokenize", "_builtin_open"), ("numba.core.caching", "open")):
         namespace(sys.modules.get(module))[name] = opener
+
+
+def open_archives_with(opener: Callable[[str], Any]) -> None:
+    """Have `zipimport` open each archive through `opener`, and forget what it knows of them."""
+    import zipimport
+
+    names = vars(zipimport)
+    names["_io"] = SimpleNamespace(open_code=opener)
+    names["_zip_directory_cache"].clear()
 
 
 @contextmanager
@@ -215,8 +154,3 @@ def keep_asyncios_loggers_on() -> None:
 
     for logger in map(logging.getLogger, ("asyncio", "concurrent.futures")):
         logger.__class__ = type("Logger", (type(logger),), {"__setattr__": set_attribute})
-
-
-def live_handlers() -> list[Any]:
-    """What `logging` closes at the exit, and when it is configured anew."""
-    return sys.modules["logging"]._handlerList  # type: ignore[no-any-return]

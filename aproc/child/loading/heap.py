@@ -3,13 +3,14 @@
 import gc
 import resource
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from aproc._host import system
 from aproc.child.compat import cpython
 
+_DURING_AN_IMPORT = 200_000  # new objects between two collections
 _RUN = 8192  # bytes
 _LARGE = 256 << 10  # KiB
 _MOST = 2 << 20  # bytes of one size; another allocator may never give such a run
@@ -19,14 +20,24 @@ _fillers: list[list[object]] = []
 
 @contextmanager
 def few_collections() -> Iterator[None]:
-    """Collections during an import find little, and cost a tenth of its time."""
-    usual, lazy = gc.get_threshold(), (1_000_000, 10, 10)
-    gc.set_threshold(*lazy)
-    try:
+    """Collections during an import find little, and cost a tenth of its time.
+
+    Some apps work their own threshold out from the present one, so the app never sees ours: its
+    first look at the threshold, or change of it, puts the usual one back.
+    """
+    usual, set_threshold = gc.get_threshold(), gc.set_threshold
+
+    def put_back_first(original: Callable[..., Any], *args: int) -> Any:
+        undo.close()
+        return original(*args)
+
+    with ExitStack() as undo:
+        if usual[0]:  # or else the collector has been turned off
+            set_threshold(max(usual[0], _DURING_AN_IMPORT), *usual[1:])
+            undo.callback(set_threshold, *usual)
+            for name in ("get_threshold", "set_threshold"):
+                undo.enter_context(cpython.diverted(gc, name, put_back_first))
         yield
-    finally:
-        if gc.get_threshold()[0] == lazy[0]:  # or else the app has set its own
-            gc.set_threshold(*usual)
 
 
 def keep_all() -> None:

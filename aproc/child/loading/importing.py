@@ -15,14 +15,19 @@ from aproc.child.loading.project import names_a_file
 from aproc.errors import AprocError
 
 
-def set_path(host_path: list[str] | None, main: dict[str, str] | None) -> None:
-    """Make the current directory importable, and a host's modules and script."""
+def search_path(host_path: list[str] | None) -> list[str]:
+    """A worker's `sys.path`: a host's if there is one, the current directory, and our own."""
     # The real directory: a lazy import must not follow a link that a deploy has since repointed.
     try:
         here = os.getcwd()
     except FileNotFoundError:
         raise AprocError("its directory has been removed; put that back, or reload") from None
-    sys.path[:] = [*host_path, here] if host_path else [here, *sys.path]
+    return list(dict.fromkeys([*(host_path or ()), here, *sys.path]))
+
+
+def set_path(host_path: list[str] | None, main: dict[str, str] | None) -> None:
+    """Make the current directory importable, and a host's modules and script."""
+    sys.path[:] = search_path(host_path)
     if main:
         # The alias too, which multiprocessing has taken if the template imported that.
         sys.modules["__main__"] = sys.modules[MAIN_ALIAS] = _HostScript(main)
@@ -66,7 +71,7 @@ class _HostScript(types.ModuleType):
 def resolve(target: str) -> Any:
     """The object that `module:attribute` or `path.py:attribute` names, or a factory makes."""
     source, attribute, call = parts = Target.of(target)
-    found: Any = _import_file(source) if names_a_file(source) else _import_module(source)
+    found: Any = _import_file(source) if names_a_file(source) else import_module(source)
     for part in attribute.split("."):
         try:
             found = getattr(found, part)
@@ -94,15 +99,19 @@ def finish_a_site() -> None:
             importlib.import_module(urls)
 
 
-def _import_module(name: str) -> types.ModuleType:
+def import_module(name: str) -> types.ModuleType:
     if not all(name.split(".")):
         raise AprocError(f"{name!r} is not a module's name")
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if error.name and f"{name}.".startswith(f"{error.name}."):
-            raise AprocError(f"no module named {name!r} in {os.getcwd()} or installed") from None
+            raise no_such_module(name) from None
         raise
+
+
+def no_such_module(name: str) -> AprocError:
+    return AprocError(f"no module named {name!r} in {os.getcwd()} or installed")
 
 
 def locate(path: str) -> tuple[str, str, list[str]]:

@@ -1,8 +1,9 @@
-"""The threads and descriptors that an import leaves behind, which a fork would lose or share."""
+"""What an import leaves behind that a fork would lose or share: threads, descriptors, a handler."""
 
 import fcntl
 import gc
 import os
+import signal
 import stat
 import threading
 import time
@@ -18,6 +19,7 @@ class Leftovers:
         self._fds = dict.fromkeys(system.open_descriptors(), "")
         self._threads = dict.fromkeys(system.threads(), "")
         self._glance = self._take_glance()
+        self._handler, self._handler_set_by = signal.getsignal(signal.SIGTERM), ""
 
     @staticmethod
     def _take_glance() -> tuple[int, int]:
@@ -27,6 +29,8 @@ class Leftovers:
 
     def look(self, module: str, closely: bool = False) -> None:
         """`module` is what has been running since the last look, or "" for aproc itself."""
+        if (handler := signal.getsignal(signal.SIGTERM)) != self._handler:
+            self._handler, self._handler_set_by = handler, module
         if (glance := self._take_glance()) != self._glance or closely:
             self._glance = glance
             self._fds = {fd: self._fds.get(fd, module) for fd in system.open_descriptors()}
@@ -50,7 +54,11 @@ class Leftovers:
             if module
         }
         fds = {m: state for fd, m in self._fds.items() if m and (state := _shared_state(fd))}
-        return threads | fds | {m: f"{threads[m]} and {fds[m]}" for m in threads.keys() & fds}
+        # A worker has its own handler for this signal, so the template's would never be called.
+        handlers = {self._handler_set_by: "a handler for SIGTERM"} if self._handler_set_by else {}
+        kinds = threads, fds, handlers
+        modules = threads | fds | handlers
+        return {m: " and ".join(kind[m] for kind in kinds if m in kind) for m in modules}
 
     def _try_a_fork(self) -> None:
         """Some libraries, numpy for one, stop their threads for a fork. Only the others matter."""

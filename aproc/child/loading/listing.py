@@ -1,7 +1,7 @@
 """Folders of code that an app lists as it is imported, to find its plugins or its migrations.
 
-A listing lacks the code that has come since the pin, and has the code that has gone. The scout
-notes which folders are listed. A worker's `os` is touched only if one of them has changed so.
+A listing lacks the code that has come since the pin, and has the code that has gone. A worker's
+`os` is touched only while it imports, and only if a pinned folder has changed in that way.
 """
 
 import os
@@ -53,8 +53,10 @@ class _Entries(chain[Any]):
 
 
 def _is_new_code(sources: pinned.Pinned, folder: str, entry: os.DirEntry[str]) -> bool:
-    if not entry.is_dir():
-        return entry.name.endswith(".py") and entry.path not in sources.files
+    if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
+        return (
+            entry.name.endswith(".py") and entry.path not in sources.files and os.path.isfile(entry)
+        )
     if entry.name in sources.folders[folder]:
         return False
     below = islice(os.walk(entry), _SEARCHED)
@@ -73,17 +75,17 @@ class _View:
         self.new: dict[str, pinned.Stamp] = {}
         self.lost: set[str] = set()
         self._sources = sources
-        listed, there = tuple(sources.folders.keys() & sources.read), set()
-        for folder in listed:
+        there = set()
+        for folder in sources.folders:
             with suppress(OSError), os.scandir(folder) as entries:
                 for entry in entries:
                     there.add(entry.path)
                     if _is_new_code(sources, folder, entry):
                         self.new[entry.path] = pinned.stamp(entry.path)
-        for path in sources.files if listed else ():
-            while path not in there and path.startswith(listed) and path != os.sep:
-                if (folder := os.path.dirname(path)) in listed:
-                    self.lost.add(path)
+        there.add(os.sep)
+        for path in sources.files:
+            while path not in there and (folder := os.path.dirname(path)) in sources.folders:
+                self.lost.add(path)
                 path = folder
         self.changed = set(map(os.path.dirname, [*self.new, *self.lost]))
 
@@ -126,6 +128,11 @@ class _View:
             if _whole(path) not in self.lost:
                 raise
         self.lost.discard(_whole(path))
+
+
+def differs(sources: pinned.Pinned) -> bool:
+    """Whether a pinned folder has gained or lost code."""
+    return bool(_View(sources).changed)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ They run the worker's pinned sources, and what they share is cleared away even i
 """
 
 import os
-import sys
 from functools import cache
 from typing import Any
 
@@ -29,7 +28,6 @@ def _take_up(descriptor: Any) -> _Pin:
 
     os.set_inheritable(fd := descriptor.detach(), False)
     sources.use(pinned.Pinned(fd))
-    sources.forget_finders(sys.path_importer_cache)
     return _Pin()
 
 

@@ -4,10 +4,14 @@ The project is whatever is outside the standard library and the installed packag
 top-level package of each target, wherever that is, with any that were installed along with it.
 """
 
+import json
 import os
+import re
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
+from urllib.parse import unquote
 
 import aproc
 from aproc._config.settings import GroupSettings
@@ -27,10 +31,6 @@ def is_library(path: str) -> bool:
     return is_installed(path) or (path + os.sep).startswith((_STANDARD, _OURS))
 
 
-def is_ours(path: str) -> bool:
-    return path.startswith(_OURS)
-
-
 def is_third_party(module: str) -> bool:
     top = module.partition(".")[0]
     return (
@@ -43,25 +43,41 @@ def names_a_file(source: str) -> bool:
     return source.endswith(".py") or os.sep in source
 
 
+def _metadata(folder: str, file: str) -> Iterator[str]:
+    """The text of this file in each distribution that is installed in a folder."""
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            if name.endswith(".dist-info"):
+                with suppress(OSError), open(f"{folder}/{name}/{file}", errors="replace") as text:
+                    yield text.read()
+
+
 def _installed_with(package: str) -> set[str]:
     """The top-level names of the wheel that brought it, such as a Django project's apps."""
     found: set[str] = set()
     for folder in filter(is_installed, sys.path):
-        is_here = any(os.path.exists(f"{folder}/{package}{ending}") for ending in ("", ".py"))
-        for name in os.listdir(folder) if is_here else ():
-            with suppress(OSError), open(f"{folder}/{name}/RECORD", errors="replace") as record:
-                tops = {line.partition(",")[0].partition("/")[0] for line in record}
-                if not tops.isdisjoint((package, f"{package}.py")):
-                    found.update(top.removesuffix(".py") for top in tops)
-    return {name for name in found - {"__pycache__"} if name.isidentifier()}
+        if any(os.path.exists(f"{folder}/{package}{ending}") for ending in ("", ".py")):
+            for record in (f"\n{text}" for text in _metadata(folder, "RECORD")):
+                if f"\n{package}/" in record or f"\n{package}.py," in record:
+                    found.update(re.findall(r"\n(\w+)(?:/|\.py,)", record))
+    return found - {"__pycache__"}
+
+
+def editable_folders(path: list[str]) -> Iterator[str]:
+    """The source trees of `pip install -e`, which may be found by a hook and not on the path."""
+    for folder in filter(is_installed, path):
+        for text in _metadata(folder, "direct_url.json"):  # as PEP 610 defines it
+            with suppress(ValueError, LookupError, TypeError):
+                origin = json.loads(text)
+                if origin["dir_info"]["editable"]:
+                    yield os.path.normpath(unquote(origin["url"].removeprefix("file://")))
 
 
 class Project:
     """The project of one group."""
 
     def __init__(self, settings: GroupSettings) -> None:
-        targets = (settings.run, settings.backlog_probe, settings.alert and settings.alert["call"])
-        self.targets = [Target.of(target).source for target in targets if target]
+        self.targets = [Target.of(target).source for target in settings.targets]
         tops = (source.partition(".")[0] for source in self.targets if not names_a_file(source))
         self.packages = set(filter(is_third_party, tops))
         self.packages.update(*map(_installed_with, self.packages))

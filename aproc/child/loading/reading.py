@@ -1,7 +1,7 @@
 """Source files that are read by other means than an import.
 
-An app may run one by itself, as Flask's `from_pyfile` does. The scout notes which there are, and a
-worker's `open` is touched only while it imports, and only if one of them has changed since.
+An app may run one by itself, as Flask's `from_pyfile` does. A worker's `open` is touched only
+while it imports, and only if a pinned source has changed on the disk.
 
 And numba and joblib key their caches on a function's source, which must be that of the code that
 runs.
@@ -41,7 +41,7 @@ def _open(
 @contextmanager
 def as_pinned() -> Iterator[None]:
     sources = pinned.in_use
-    differing = filter(sources.differs_on_disk, sources.read) if sources else ()
+    differing = filter(sources.differs_on_disk, sources.files) if sources else ()
     with ExitStack() as undo:
         if changed := {path: pinned.stamp(path) for path in differing}:
             for owner in (builtins, io):
@@ -52,6 +52,14 @@ def as_pinned() -> Iterator[None]:
 
 def _open_code(path: str) -> io.BufferedReader:
     return open(path, "rb")
+
+
+def open_archive(path: str) -> Any:
+    """A zip archive on `sys.path` is pinned whole."""
+    whole, sources = os.path.abspath(path), pinned.in_use
+    if sources and sources.differs_on_disk(whole):
+        return io.BytesIO(sources.source(whole))
+    return io.open_code(path)
 
 
 _for_caches = partial(_open, _passed_over, open)

@@ -5,9 +5,10 @@ files. Only what a source file holds, and which modules a folder has, come from 
 """
 
 import os
+import pkgutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from importlib import machinery
 from importlib.util import decode_source, spec_from_file_location
@@ -25,34 +26,48 @@ _disk_data, _disk_stats = _Loader.get_data, _Loader.path_stats
 _COPY = 2_000_000_000  # nanoseconds; a copy of a tree reaches a source and its bytecode within this
 _TEMPLATE = b"from mako import runtime"  # Mako's cache, which it rewrites when a template changes
 
+_loaded: dict[str, pinned.Stamp] | None = None
+
 
 def use(sources: pinned.Pinned | None) -> None:
     """From now on import through these sources, or with None from the disk."""
     _hook_in()
     if spawning.FIRST in sys.modules:
         offspring.provide_for()
-    if sources and not pinned.in_use:
-        pinned.in_use = sources
-        sys.path_hooks.insert(0, _Finder)
-        forget_finders(sys.path)
+    pinned.in_use = sources
+    # A finder that was made for a folder of the project would go on reading the wrong sources.
+    for entry, finder in list(sys.path_importer_cache.items()):
+        is_pinned = isinstance(finder, _Finder) or (sources and entry in sources.folders)
+        if is_pinned or not is_library(entry):
+            del sys.path_importer_cache[entry]
+    for entry in sys.path if sources else ():
+        pkgutil.get_importer(entry)  # only a finder that exists hears of `invalidate_caches`
+    if sources and not all(path.endswith(".py") for path in sources.files):
+        cpython.open_archives_with(reading.open_archive)
 
 
 def loading() -> AbstractContextManager[None]:
-    """The app's own import. The modules that it writes are pinned, since the scout wrote them."""
+    """The app's own import. The modules that it writes were pinned by the first such import."""
     return cpython.replaced(_Finder, "is_loading", lambda _: True)
 
 
-def forget_finders(entries: Iterable[str]) -> None:
-    """A finder that was made for a folder of the project would go on reading the disk."""
-    for entry in list(entries):
-        if not is_library(entry):
-            sys.path_importer_cache.pop(entry, None)
+@contextmanager
+def noting_loads() -> Iterator[dict[str, pinned.Stamp]]:
+    """The sources outside the libraries that the block imports, each as the disk has it then."""
+    global _loaded
+    _loaded = {}
+    try:
+        yield _loaded
+    finally:
+        _loaded = None
 
 
 @cache
 def _hook_in() -> None:
     _Loader.get_data, _Loader.path_stats = _get_data, _path_stats  # type: ignore[method-assign]
     cpython.supply_lines(_lines)
+    sys.path_hooks.insert(0, _Finder)
+    pkgutil.iter_importer_modules.register(_Finder, _Finder.iter_modules)  # type: ignore[attr-defined]
 
 
 def exists(path: str) -> bool:
@@ -71,6 +86,8 @@ def _lines(path: str) -> list[str] | None:
 
 
 def _path_stats(self: Any, path: str) -> Mapping[str, Any]:
+    if _loaded is not None and not is_library(path):
+        _loaded[os.path.abspath(path)] = pinned.stamp(path)
     if pinned.in_use and pinned.in_use.differs_on_disk(os.path.abspath(path)):
         raise OSError("so no bytecode is read for it, and none is written")
     return _disk_stats(self, path)
@@ -108,20 +125,22 @@ def _disk_finder(path: str) -> Any:
     return machinery.FileFinder(path)  # the folder has gone
 
 
-class _Finder:
-    """Finds the modules that one pinned folder had."""
+class _Finder(machinery.FileFinder):
+    """Finds the modules that one pinned folder had.
+
+    It is a `FileFinder` because other code, such as `pkg_resources`, goes by a finder's class.
+    """
 
     is_loading = False
     _any_expects_more = False  # a folder's finder may be made only after the program has said so
 
     def __init__(self, path: str) -> None:
-        assert pinned.in_use
-        self._sources = pinned.in_use
         self._folder = os.path.abspath(path)
-        if self._folder not in self._sources.folders:
+        if not pinned.in_use or self._folder not in pinned.in_use.folders:
             raise ImportError("not a pinned folder")
+        super().__init__(path)
+        self._sources = pinned.in_use
         self._disk = _disk_finder(path)
-        self.path = getattr(self._disk, "path", path)
         self._expects_more = False
 
     def invalidate_caches(self) -> None:
@@ -157,8 +176,6 @@ class _Finder:
 
     def iter_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
         """For pkgutil."""
-        import pkgutil
-
         names = {name for name, _ in pkgutil.iter_importer_modules(self._disk)}  # type: ignore[attr-defined]
         names.update(self._sources.folders[self._folder])
         files = self._sources.files

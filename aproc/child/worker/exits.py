@@ -67,12 +67,6 @@ def announce_uncaught(error: BaseException) -> None:
         sys.__excepthook__(*sys.exc_info())
 
 
-def undo_a_partial_import() -> None:
-    """Its exit hooks may well need what it had not yet defined, so their errors are no news."""
-    sys.unraisablehook = lambda _: None
-    cpython.run_exit_hooks()
-
-
 def run_hooks(is_own: Callable[[str], bool] = lambda _: False) -> None:
     """`is_own(module)` says whose objects have their `__del__`, besides writers and tempfile's."""
     cpython.run_exit_hooks()

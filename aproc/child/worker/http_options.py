@@ -39,7 +39,7 @@ def configure(plan: Plan, **defaults: Any) -> Config:
     with nullcontext() if "log_config" in options else cpython.logging_limited_to(*_LOGGERS):
         config: Config = _as_setting(lambda: Config("", **defaults | options))
     if plan.definition.log.format == "json" and "log_config" not in options:
-        formatter = make_formatter(plan, plan.birth and plan.birth.fork)
+        formatter = make_formatter(plan, plan.fork)
         for name in ("uvicorn", "uvicorn.access"):
             for handler in logging.getLogger(name).handlers:
                 handler.setFormatter(formatter)

@@ -19,10 +19,9 @@ from aproc._config.settings import GroupSettings
 from aproc._wire import board, channel, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.kinds import KINDS, OnStop
-from aproc.child import cold
 from aproc.child.compat import cpython
-from aproc.child.loading import entering, personal
-from aproc.child.plan import Birth, Entry, Plan
+from aproc.child.loading import entering, preloading
+from aproc.child.plan import Entry, Plan
 from aproc.child.worker import exits, forks, gauges, stacks
 from aproc.child.worker.halting import Halted, insist
 from aproc.child.worker.internals import Identity, Internals
@@ -43,10 +42,9 @@ def _loop_maker(settings: GroupSettings) -> Callable[[], asyncio.AbstractEventLo
 class WorkerProcess:
     """Runs one runner's entry, and turns the master's signals and messages into a drain."""
 
-    def __init__(self, plan: Plan, birth: Birth) -> None:
-        fork, row = birth.fork, birth.inherited.board.row(birth.fork.row)
+    def __init__(self, plan: Plan, fork: messages.Fork, row: board.Row) -> None:
         self._plan = plan
-        self._birth = birth
+        self._fork = fork
         self._settings = plan.settings
         self._kind = KINDS[fork.kind]
         self._sock = socket.socket(fileno=fork.channel)
@@ -102,8 +100,8 @@ class WorkerProcess:
         if self._drain.begun and self._drain.main and not code:
             with suppress(BaseException):  # other loops may still be in a turn
                 self._internals.driver.run(self._drain.quiet())
-        reason = reason or self._drain.doubt
-        self._tell(messages.Ending(code, reason, trace, self._drain.cancelled_at))
+        reason, in_import = reason or self._drain.doubt, bool(self._row[board.IMPORTING])
+        self._tell(messages.Ending(code, reason, trace, self._drain.cancelled_at, in_import))
         if reason and self._is_unheard:
             with suppress(OSError, ValueError):
                 print(trace.rstrip() or reason, file=sys.stderr)
@@ -114,26 +112,24 @@ class WorkerProcess:
 
     def _load(self) -> Entry:
         plan = self._plan
-        self._loopless = imports = not plan.entries and not self._birth.fork.errand
+        preloading.reseed()
+        self._loopless = imports = not plan.entries and not self._fork.depth
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if imports:
+            self._row[board.IMPORTING] = 1
             entry = self._import()
+            self._row[board.IMPORTING] = 0
             self._apps_handler = self._handler_of_the_app()
             self._handle_signals()  # again, since the app may have set its own
         else:
             entry = plan.load(self._kind)
-            personal.reseed([])
         if not self._settings.bind:
             self._tell(messages.Running())
         return entry
 
     def _import(self) -> Entry:
-        warmth, keeps = self._birth.inherited.warmth, self._birth.fork.keeps_libraries
-        if warmth and not keeps and (path := warmth.upgraded_file()):
-            # What the old version imports late would come from the new one.
-            self._start_afresh(f"{path} has changed", stale=True)
         try:
-            with entering.importing(self._plan, self._birth, self._start_afresh):
+            with entering.import_of(self._plan, self._fork.channel):
                 return self._plan.load(self._kind)
         except Exception:
             if self._halted_by and self._kind.on_stop is not OnStop.LET_FINISH:
@@ -141,13 +137,6 @@ class WorkerProcess:
             raise
         finally:
             self._loopless = False
-
-    def _start_afresh(self, reason: str, stale: bool = False) -> None:
-        self._tell(messages.Unfit(reason, stale))
-        if self._drain.begun and self._kind.on_stop is not OnStop.LET_FINISH:
-            raise Halted
-        exits.undo_a_partial_import()
-        cold.start_afresh(self._plan, self._birth)
 
     def _call(self, entry: Entry) -> object:
         drain, loop = self._drain, self._loop
@@ -311,6 +300,6 @@ def _is_our_doing(error: Any) -> bool:
     return isinstance(error, asyncio.CancelledError | Halted | KeyboardInterrupt)
 
 
-def main(plan: Plan, birth: Birth) -> NoReturn:
+def main(plan: Plan, fork: messages.Fork, row: board.Row) -> NoReturn:
     cpython.disown_finalizers()
-    os._exit(WorkerProcess(plan, birth).run())
+    os._exit(WorkerProcess(plan, fork, row).run())
