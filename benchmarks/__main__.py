@@ -14,6 +14,7 @@ import aproc
 from benchmarks.common import APPS, DOCS
 
 SUITES = (
+    "starts",
     "deploys",
     "lifecycle",
     "drains",

@@ -8,12 +8,14 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
 
 APPS = Path(__file__).parent / "apps"
-DOCS = Path(__file__).parent.parent / "docs"
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs"
 PYTHON = sys.executable
 
 
@@ -41,7 +43,7 @@ def scratch():
 class Tree:
     """A master and its descendants. Each worker sends a datagram when it is running."""
 
-    def __init__(self, command, directory, stdout=subprocess.DEVNULL, **variables):
+    def __init__(self, command, directory, stdout=subprocess.DEVNULL, cwd=None, **variables):
         self.env = environment(directory, **variables)
         self._inbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._inbox.bind(str(directory / "inbox"))
@@ -50,7 +52,7 @@ class Tree:
         self.began = time.monotonic()
         self.master = subprocess.Popen(
             list(map(str, command)),
-            cwd=directory,
+            cwd=cwd or directory,
             env=self.env,
             stdin=subprocess.DEVNULL,
             stdout=stdout,
@@ -93,6 +95,18 @@ class Tree:
                     return
                 before = now
             time.sleep(1.5)
+
+    def quiet_since(self):
+        """Wait for a second in which it uses under a quarter of a core. Returns its start."""
+        samples = []
+        while True:
+            with suppress(psutil.Error, OSError):  # a helper has just ended
+                samples.append((time.monotonic(), self.cpu()))
+            steps = list(pairwise(samples))
+            busy = [end for (start, a), (end, b) in steps if abs(b - a) > (end - start) / 4]
+            if steps and samples[-1][0] - (since := max(busy, default=samples[0][0])) > 1:
+                return since
+            time.sleep(0.02)
 
     def stop(self):
         """Seconds from SIGTERM to the master's exit."""

@@ -32,7 +32,7 @@ def command(name, port, threads):
 def serving(name, app, threads=1):
     port = free_port()
     with scratch() as folder, Tree(command(name, port, threads), folder, BENCH_APP=app) as tree:
-        tree.hear(WORKERS + (name == "aproc"))  # its scout imports the app too
+        tree.hear(WORKERS)
         time.sleep(0.5)
         yield port
 
