@@ -43,7 +43,7 @@ def lowest(session):
         each for extra in ("asgi", "metrics", "redis", "watch") for each in extras[extra]
     ]
     session.install("-e", ".[test]")
-    session.install(*(re.sub(">=", "==", bound, count=1) for bound in bounds))
+    session.install(*(re.sub(">=", "==", bound.partition(",")[0], count=1) for bound in bounds))
     session.run("pytest", "-n", "6", *session.posargs)
 
 

@@ -20,6 +20,7 @@ SUITES = (
     "drains",
     "jobs",
     "queues",
+    "spreading",
     "web",
     "wsgi",
     "once",

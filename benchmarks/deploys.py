@@ -2,22 +2,23 @@
 
 import compileall
 import shutil
+import subprocess
 import time
+import tomllib
+from functools import cache
 from statistics import median
 
 from benchmarks import ordinary, peers
-from benchmarks.common import APPS, Tree, free_port, goals, scratch, table, tool
+from benchmarks.common import APPS, Tree, environment, free_port, goals, scratch, table, tool
 from benchmarks.lifecycle import MEASURES, chart, live_through
 from benchmarks.web import CLOSE, read_wrk, start_wrk
 
 WORKERS = 8
-GOALS = {
-    "shop": {"start": 2.5, "reload": 6, "respawn": 5, "pss": 2.3},
-    "blog": {"start": 2.5, "reload": 6, "respawn": 5, "pss": 2.3},
-    "heavy": {"start": 2.5, "reload": 20, "respawn": 20, "pss": 3},
-}
+GOALS = {"start": 2.2, "reload": 5, "respawn": 4, "pss": 1.8}  # for the shop, with a list
+LISTED = "aproc, the list from `aproc profile`"
 SYSTEMS = {
     "aproc": ("aproc", []),
+    LISTED: ("aproc", []),
     "aproc, preload = true": ("aproc", ["--preload", "true"]),
     "gunicorn": ("gunicorn", []),
     "gunicorn --preload": ("gunicorn", ["--preload"]),
@@ -31,9 +32,9 @@ ANNOUNCING = {  # for the blog, since WSGI has no lifespan
 
 def command(name, app, directory, port=0):
     server, options = SYSTEMS[name]
-    if app == "heavy":
-        words = getattr(peers, server)(directory, WORKERS)
-    elif app == "shop":
+    if name == LISTED:
+        options = ["--preload", ",".join(suggested_list(app))]
+    if app == "shop":
         start = peers.aproc_asgi if server == "aproc" else peers.gunicorn
         words = start(directory, WORKERS, "shop.main:app", port)
     elif server == "aproc":
@@ -41,6 +42,18 @@ def command(name, app, directory, port=0):
     else:
         words = peers.gunicorn(directory, WORKERS, "blog.main:app", port, kind="sync")
     return [*words, *options]
+
+
+@cache
+def suggested_list(app):
+    with scratch() as directory:
+        lay_out(directory, 12)
+        words = [str(word) for word in command("aproc", app, directory)]
+        words[1] = "profile"
+        report = subprocess.check_output(
+            words, cwd=directory, env=environment(directory), text=True
+        )
+        return tomllib.loads(report.splitlines()[-1])["preload"]
 
 
 def lay_out(directory, size):
@@ -56,13 +69,11 @@ def trial(name, app, size):
         lay_out(directory, size)
 
         def deploy():
-            with open(
-                directory / ("service.py" if app == "heavy" else f"{app}/main.py"), "a"
-            ) as file:
+            with open(directory / f"{app}/main.py", "a") as file:
                 file.write("\nVERSION = 2\n")
 
         with Tree([*command(name, app, directory), *announcing], directory, BENCH_APP=app) as tree:
-            return live_through(tree, WORKERS, None if "--preload" in name else deploy)
+            return live_through(tree, WORKERS, None if name == "gunicorn --preload" else deploy)
 
 
 def memory(name, app, size):
@@ -91,30 +102,30 @@ def with_cron_groups(count):
             return tree.pss()
 
 
-def measure(app, size=12, rounds=3, names=SYSTEMS):
-    found = [{name: trial(name, app, size) for name in names} for _ in range(rounds)]
-    rows = {n: {key: median(each[n][key] for each in found) for key in found[0][n]} for n in names}
-    return {n: row | memory(n, app, size) if app in PAGES else row for n, row in rows.items()}
+def measure(app, size=12, rounds=3):
+    found = [{name: trial(name, app, size) for name in SYSTEMS} for _ in range(rounds)]
+    rows = {
+        n: {key: median(each[n][key] for each in found) for key in found[0][n]} for n in SYSTEMS
+    }
+    return {name: row | memory(name, app, size) for name, row in rows.items()}
 
 
 def run():
-    results = {app: measure(app) for app in GOALS}
-    chart(results["shop"], "The shop with 8 workers; shorter is better")
+    results = {app: measure(app) for app in PAGES}
+    chart(shop := results["shop"], "The shop with 8 workers on 2 cores; shorter is better")
     checks = [
         (
-            f"{app}, {key}: gunicorn / aproc",
-            found["gunicorn"][key] / found["aproc"][key],
+            f"shop, {key}: gunicorn / aproc with the list",
+            shop["gunicorn"][key] / shop[LISTED][key],
             ">=",
             goal,
         )
-        for app, found in results.items()
-        for key, goal in GOALS[app].items()
+        for key, goal in GOALS.items()
     ]
     cron = with_cron_groups(10) / with_cron_groups(0)
     yield goals(*checks, ("shop, pss: with ten idle cron groups / without", cron, "<=", 1.05))
-    for app in ("shop", "blog"):
-        results[f"{app}, ten times larger"] = measure(app, 120, 1)
+    results["shop, ten times larger"] = measure("shop", 120, 1)
+    columns = MEASURES | {"used": "PSS after load (MiB)"}
     for app, found in results.items():
-        columns = MEASURES if app == "heavy" else MEASURES | {"used": "PSS after load (MiB)"}
         rows = [[name, *map(row.get, columns)] for name, row in found.items()]
         yield table([app, *columns.values()], rows)

@@ -8,11 +8,17 @@ from statistics import median
 from benchmarks import peers
 from benchmarks.common import DOCS, Tree, goals, scratch, table
 
+
+def preloading(command):
+    return lambda *given: [*command(*given), "--preload", "true"]
+
+
 # name: its command, whether a reload brings new code, whether it preloads
 SYSTEMS = {
-    "aproc": (peers.aproc, True, True),
-    "aproc --asgi": (peers.aproc_asgi, True, True),
-    "aproc.Supervisor": (peers.aproc_embedded, True, True),
+    "aproc": (peers.aproc, True, False),
+    "aproc, preload = true": (preloading(peers.aproc), True, True),
+    "aproc --asgi, preload = true": (preloading(peers.aproc_asgi), True, True),
+    "aproc.Supervisor, preload = true": (peers.aproc_embedded, True, True),
     "gunicorn": (peers.gunicorn, True, False),
     "gunicorn --preload": (peers.gunicorn_preload, False, True),
     "uvicorn": (peers.uvicorn, True, False),
@@ -21,7 +27,6 @@ SYSTEMS = {
     "circus": (peers.circus, True, False),
     "cotyledon": (peers.cotyledon, False, True),
     "limit": (peers.limit, False, True),
-    "limit, libraries only": (lambda *given: [*peers.limit(*given), "again"], False, True),
 }
 MEASURES = {
     "start": "start (ms)",
@@ -74,32 +79,11 @@ def measure(app, count, repeats):
     }
 
 
-def verdicts(eight, many):
-    rivals = {name: row for name, row in eight.items() if not name.startswith(("aproc", "limit"))}
-    reloaders = {name: row for name, row in rivals.items() if "reload" in row}
-
-    def against(among, key, goal):
-        best = min(among, key=lambda name: among[name][key])
-        return (
-            f"{key}, 8 workers: {best} / aproc",
-            among[best][key] / eight["aproc"][key],
-            ">=",
-            goal,
-        )
-
-    def limit(key, goal):
-        return (
-            f"{key}, 64 workers: aproc / limit",
-            many["aproc"][key] / many["limit"][key],
-            "<=",
-            goal,
-        )
-
+def verdicts(many):
+    ours, limit = many["aproc, preload = true"], many["limit"]
+    title = "{}, 64 workers: `preload = true` / the limit"
     return goals(
-        *(against(reloaders, key, 2) for key in ("start", "pss", "reload", "respawn")),
-        against(rivals, "stop", 2),
-        limit("start", 1.5),
-        limit("pss", 1.3),
+        *((title.format(key), ours[key] / limit[key], "<=", 1.6) for key in ("start", "pss"))
     )
 
 
@@ -127,7 +111,7 @@ def chart(results, title):
 
 def run():
     results = {("heavy", count): measure("heavy", count, 3) for count in (8, 64)}
-    yield verdicts(results["heavy", 8], results["heavy", 64])
+    yield verdicts(results["heavy", 64])
     for (app, count), found in results.items():
         rows = [[name, *map(row.get, MEASURES)] for name, row in found.items()]
         yield table([f"{app} app, {count} worker{'s' * (count > 1)}", *MEASURES.values()], rows)

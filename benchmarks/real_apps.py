@@ -161,7 +161,7 @@ def command(app, server, workers, port):
     name, *options = server.split()
     if name == "aproc":
         kind = (
-            ["--asgi", "--uvicorn", "access_log=false"]
+            ["--asgi", "--access-log", "false"]
             if app.is_asgi
             else ["--wsgi", "--threads", app.threads]
         )

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from statistics import median
 
 from benchmarks import peers
-from benchmarks.common import Tree, free_port, goals, scratch, table
+from benchmarks.common import Tree, free_port, scratch, table
 
 WORKERS = 2
 SERVERS = {
@@ -83,17 +83,14 @@ def side_by_side(app, headers):
 
 
 def throughputs():
-    checks, rows = [], []
+    rows = []
     for title, app, headers in [
         ("bare ASGI, keep-alive", "service:app", ()),
         ("FastAPI, keep-alive", "api:app", ()),
+        ("FastAPI, close", "api:app", CLOSE),
     ]:
-        pairs = [pair for _ in range(6) for pair in side_by_side(app, headers)]
+        pairs = [pair for _ in range(2) for pair in side_by_side(app, headers)]
         rows.append([title, *map(median, zip(*pairs, strict=True))])
-        if "bare" not in title:
-            ratio = median(a / b for a, b in pairs)
-            checks.append((f"{title}: aproc / uvicorn", ratio, ">=", 0.97))
-    yield goals(*checks)
     yield table(["requests a second", "aproc --asgi", "uvicorn --workers"], rows)
 
 

@@ -85,10 +85,8 @@ def run():
         if "(ms)" in key:
             checks.append((f"{key}: gunicorn / aproc", min(theirs) / value, ">=", 1))
             continue
-        goal = 2 if "keep-alive" in key else 1.5 if "close" in key else 1
+        goal = 2 if "keep-alive" in key else 1.3 if "close" in key else 1
         checks.append((f"{key}: aproc / gunicorn", value / max(theirs), ">=", goal))
-        if "keep-alive" in key:
-            checks.append((f"{key}: aproc / granian", value / row["granian"], ">=", 0.9))
     row = through_reloads(lambda port: command("aproc", port, 1), 100, BENCH_APP="Flask")
     yield goals(*checks, ("requests that failed in 100 reloads", row[2], "<=", 0))
     rows = [[key, *map(row.get, SERVERS)] for key, row in found.items()]

@@ -38,6 +38,7 @@ class GroupKeywords(PoolKeywords, total=False):
     asgi: bool
     wsgi: bool
     threads: int
+    access_log: bool | str
     uvicorn: Mapping[str, Any]
     bind: int | str | Sequence[int | str]
     reuse_port: bool

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple, Self
 
-from aproc._config import values, variables
+from aproc._config import access_format, values, variables
 from aproc._config.values import (
     boolean,
     choice,
@@ -36,6 +36,7 @@ FOREIGN = {
     "pid": "pidfile",
     **dict.fromkeys(("host", "port", "uds"), "bind"),
     "directory": "chdir",
+    **dict.fromkeys(("accesslog", "access_logfile", "access_logformat"), "access_log"),
 }
 
 Given = dict[str, Any]  # the options on a command line, not yet parsed
@@ -93,9 +94,15 @@ class Settings:
         """Check settings against each other, and fill in the defaults that depend on others."""
 
     @classmethod
+    def _completed(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """With anything filled in that one setting lets the user leave out of another."""
+        return given
+
+    @classmethod
     def parse(cls, given: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
         """Parse each value. `spell` names a key as the user wrote it, for the error."""
         parsed: dict[str, Any] = {}
+        given = cls._completed(given)
         for key, value in given.items():
             key = (
                 "count" if key == "workers" and "count" in cls.fields.keys() - given.keys() else key
@@ -185,8 +192,11 @@ class GroupSettings(Settings):
     asgi: bool = setting(False, boolean, "", "The target is an ASGI app; serve it with uvicorn.")
     wsgi: bool = setting(False, boolean, "", "The target is a WSGI app, such as Django or Flask.")
     threads: int = setting(1, values.count, "N", "Requests that a WSGI worker runs at a time.")
+    access_log: bool | str | None = setting(
+        None, access_format.parse, "FORMAT", "Log each request: true, false, or a format."
+    )
     uvicorn: dict[str, Any] = setting(
-        {}, values.keywords, "KEY=VALUE...", "An option for uvicorn, such as access_log=false."
+        {}, values.keywords, "KEY=VALUE...", "An option for uvicorn, such as root_path=/api."
     )
     bind: list[str] = setting(
         [],
@@ -278,6 +288,14 @@ class GroupSettings(Settings):
     def restore(cls, data: Mapping[str, Any]) -> Self:
         return super().restore({**data, "preload": _preload(data.get("preload", False))})
 
+    @classmethod
+    def _completed(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        target = given.get("run")
+        with suppress(ValueError):
+            if isinstance(target, str) and ":" not in target and boolean(given.get("wsgi")):
+                return {**given, "run": f"{target.strip()}:application"}  # as under gunicorn
+        return given
+
     def is_like(self, other: "GroupSettings") -> bool:
         """A dotenv file is for all groups, so only the variables that a command names count."""
         keys = {*self.fields, "has_a_twin", "_own_env"} - {"env"}
@@ -352,6 +370,7 @@ class GroupSettings(Settings):
 
 _NEEDS = {
     "uvicorn": ["asgi", "wsgi"],
+    "access_log": ["asgi", "wsgi"],
     "threads": ["wsgi"],
     "timezone": ["cron"],
     "stop_signal": ["command"],

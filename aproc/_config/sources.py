@@ -92,6 +92,7 @@ def _load(words: list[str], given: Given, here: str) -> Config:
         "run": next(iter(words), None),
         "command": given.get("command"),
         "name": given.get("group"),
+        "wsgi": common.get("wsgi"),  # which says what a target with no colon means
     }
     if "lock" not in given and not fits("lock", common):  # APROC_LOCK may be meant for another
         common.pop("lock", None)

@@ -235,6 +235,16 @@ def lock_holder(fd: int, byte: int) -> int | None:
     return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
 
 
+def unsent_bytes(fd: int) -> int:
+    """What the kernel holds for a socket that its peer has not yet taken. 0 if that is unknown."""
+    import termios
+
+    with suppress(OSError, ValueError):
+        if LINUX:
+            return int(struct.unpack("i", fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)))[0])
+    return 0
+
+
 def peer(sock: socket.socket) -> tuple[int, int] | None:
     """The PID and user id at the other end of a Unix socket."""
     if not LINUX:

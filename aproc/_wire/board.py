@@ -1,7 +1,8 @@
 """Shared memory in which each worker keeps its counters, so that a job costs no message.
 
-One board per template, one row per process. The worker writes and the master reads. Cells are
-stored through a typed memoryview, which writes each in one piece; `struct.pack_into` does not.
+One board per template, one row per process. The worker writes, and the master and the
+worker's peers read. Cells are stored through a typed memoryview, which writes each in one piece;
+`struct.pack_into` does not.
 """
 
 import mmap
@@ -38,6 +39,8 @@ BUCKETS = range(16, 16 + len(BOUNDS) + 1)
 
 # The worker writes these too.
 IMPORTING = BUCKETS.stop  # 1 while it imports the app, and so has no work in hand
+PEERS = IMPORTING + 1  # the id of its generation, while it accepts connections; otherwise 0
+LOAD = IMPORTING + 2  # its connections, as http/spreading.py counts them
 
 TOP, ALL = 1.0, 2.0
 
@@ -45,7 +48,8 @@ PATIENCE = 3600.0  # seconds for which a patient drain waits for a job that has 
 
 WIDTH = 40  # whole cache lines, so that neighbours share none
 ROWS = 8192
-SIZE = ROWS * WIDTH * 8
+_ROWS_IN_USE = ROWS * WIDTH  # one more cell, after the last row
+SIZE = (_ROWS_IN_USE + 1) * 8
 
 
 class Board:
@@ -56,6 +60,17 @@ class Board:
 
     def row(self, number: int) -> Row:
         return self._cells[number * WIDTH : (number + 1) * WIDTH]
+
+    def clear(self, number: int) -> None:
+        """In the master, before it gives a worker this row."""
+        self.row(number)[:] = private_row()
+        self._cells[_ROWS_IN_USE] = max(read(self._cells, _ROWS_IN_USE), number + 1)
+
+    def loads(self, generation: int) -> dict[int, float]:
+        """By row, the load of each worker that accepts connections for a generation."""
+        cells = self._cells
+        ids = cells[PEERS : int(cells[_ROWS_IN_USE]) * WIDTH : WIDTH].tolist()
+        return {row: cells[row * WIDTH + LOAD] for row, id in enumerate(ids) if id == generation}
 
 
 def private_row() -> Row:

@@ -96,4 +96,4 @@ class Plan:
 
         self.fork = fork
         system.set_title(f"worker {self.label(fork)}")
-        process.main(self, fork, inherited.board.row(fork.row))
+        process.main(self, fork, inherited.board)

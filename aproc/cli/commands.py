@@ -45,7 +45,7 @@ def _settings(kind: type[Settings], panel: str, keys: Iterable[str]) -> list[Opt
 
 _PANELS = {
     "Workers": "count command preload loop env env_file chdir user",
-    "Serving": "bind reuse_port asgi wsgi threads uvicorn",
+    "Serving": "bind reuse_port asgi wsgi threads access_log uvicorn",
     "Starting and reloading": "ready ready_check start_timeout surge on_reload",
     "Draining": "stop_signal grace kill_after",
     "Restarting": "restart max_restarts restart_window max_backoff",

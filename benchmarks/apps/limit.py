@@ -4,21 +4,17 @@ import gc
 import os
 import signal
 import sys
-from importlib import import_module
 
 import service
 import uvloop
 
 children = set()
-if imports_again := "again" in sys.argv:  # its libraries stay
-    del sys.modules["service"]
 
 
 def fork():
     if not (pid := os.fork()):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        app = import_module("service") if imports_again else service
-        uvloop.run(getattr(app, sys.argv[2])())
+        uvloop.run(getattr(service, sys.argv[2])())
     children.add(pid)
 
 

@@ -29,6 +29,7 @@ CASES = {
             logger.warning(text)
         """,
         files={".env": "LOGURU_LEVEL=WARNING"},
+        left="loguru",
     ),
     "loguru-after-a-redirect": Case(
         "loguru",
@@ -103,6 +104,7 @@ CASES = {
             logging.getLogger("httpx").warning(text)  # disabled, so this must not make it two
             logging.getLogger("urllib3.connectionpool").warning(text)
         """,
+        left="requests sqlalchemy",
     ),
     "a-level-before-the-import": Case(
         "sqlalchemy",

@@ -139,6 +139,7 @@ def send(text): requests.get(f"{os.environ['URL']}/{text}")  # only its span has
             return [sample.value for sample in metric.samples]
         """,
         expect=[1.0],
+        left="prometheus_client",
     ),
     "statsd": Case(
         "statsd",

@@ -8,6 +8,7 @@ import gzip
 import json
 import re
 import socketserver
+import ssl
 import struct
 import sys
 import uuid
@@ -35,10 +36,13 @@ class Http(BaseHTTPRequestHandler):
     def take(self, body):
         record(body)
 
+    def reply(self):
+        return b"{}" if re.search("json|msgpack", self.headers.get("Content-Type", "")) else b""
+
     def answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.take(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
-        reply = b"{}" if "json" in self.headers.get("Content-Type", "") else b""
+        reply = self.reply()
         self.send_response_only(200)
         self.send_header("Peer", self.peer)
         self.send_header("Content-Length", len(reply))
@@ -65,6 +69,20 @@ class Otlp(Http):
 
         for resource in service.ExportTraceServiceRequest.FromString(body).resource_spans:
             note("spans", names=[span.name for each in resource.scope_spans for span in each.spans])
+
+
+class NewRelic(Http):
+    """Accepts each agent that connects, over TLS with the certificate in the current directory."""
+
+    def setup(self):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain("cert.pem", "key.pem")
+        self.request = context.wrap_socket(self.request, server_side=True)
+        super().setup()
+
+    def reply(self):
+        value = {"redirect_host": "localhost", "agent_run_id": self.peer}
+        return json.dumps({"return_value": value if "connect" in self.path else None}).encode()
 
 
 class Udp(socketserver.BaseRequestHandler):
@@ -150,6 +168,7 @@ SERVERS = {
     "http": lambda: serve(socketserver.ThreadingTCPServer, Http),
     "sentry": lambda: serve(socketserver.ThreadingTCPServer, Sentry),
     "otlp": lambda: serve(socketserver.ThreadingTCPServer, Otlp),
+    "newrelic": lambda: serve(socketserver.ThreadingTCPServer, NewRelic),
     "udp": lambda: serve(socketserver.UDPServer, Udp),
     "mongo": lambda: serve(socketserver.ThreadingTCPServer, Mongo),
     "amqp": lambda: serve(socketserver.ThreadingTCPServer, Amqp),

@@ -64,7 +64,8 @@ async def test_the_context_has_only_its_documented_names():
 def test_the_oldest_versions_that_are_checked_are_those_that_are_declared():
     extras = str(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"])
     for library, version in _extras.OLDEST.items():
-        assert re.search(rf"'{library}(\[\w+\])?>={version}'", extras)
+        below = f",<{_extras.BELOW[library]}" if library in _extras.BELOW else ""
+        assert re.search(rf"'{library}(\[\w+\])?>={version}{below}'", extras)
 
 
 def test_async_is_seen_through_any_wrapper():

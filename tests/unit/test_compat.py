@@ -15,22 +15,27 @@ import pytest
 import uvloop
 from lab import ROOT
 
-import aproc
 from aproc.child.compat import cpython, tasks
 from aproc.child.compat.uvicorn import (
     Config,
     Engine,
-    hang_up,
-    hang_up_after,
+    end_by_closing,
     has_a_whole_request,
-    has_left,
-    is_answered,
+    mark_disconnected,
     stays_open,
-    unsent_bytes,
 )
 from aproc.child.worker.driver import Driver
 
 DOCUMENTED = ("os._exit", "sys._current_frames", "sys._getframe", "sys._xoptions")
+
+
+def protocol_factory(engine, app):
+    class Mixin:
+        def __init__(self, own, *args):
+            super().__init__(*args)
+
+    make = engine.protocol_maker(Mixin, lambda protocol, *args: app(*args), is_wsgi=False)
+    return lambda: make(None)
 
 
 def printed_by(script):
@@ -114,7 +119,7 @@ async def test_an_engine_serves_a_lifespan_a_request_and_a_websocket(ws):
     assert await engine.start_up()
     await engine.tick()
     async with await asyncio.get_running_loop().create_server(
-        engine.protocol_factory(aproc.TimerWheel().call_later), "127.0.0.1"
+        protocol_factory(engine, app), "127.0.0.1"
     ) as server:
         host, port = server.sockets[0].getsockname()
         reader, writer = await asyncio.open_connection(host, port)
@@ -249,25 +254,32 @@ def test_a_task_that_wakes_just_as_another_is_let_go_takes_its_step(new_loop):
         assert driver.run(main()) == "woke"
 
 
-async def test_a_requests_connection_can_be_watched_and_dropped():
-    seen = asyncio.Queue()
-
+async def test_a_request_can_be_told_that_its_client_has_left():
     async def app(scope, receive, send):
-        assert receive.__self__.response_complete is is_answered(receive) is False
-        hang_up_after(receive)
-        seen.put_nowait((has_left(receive), receive.__self__.keep_alive, unsent_bytes(receive)))
-        hang_up(receive)
-        await asyncio.sleep(0.01)
-        seen.put_nowait(has_left(receive))
+        await receive()
+        mark_disconnected(send)
+        heard.append((await receive())["type"])
 
-    config = Config(app, lifespan="off", log_config=None)
-    config.load()
-    factory = Engine(config, app).protocol_factory(aproc.TimerWheel().call_later)
-    ours, theirs = socket.socketpair()
-    with ours:
-        await asyncio.get_running_loop().connect_accepted_socket(factory, theirs)
-        ours.sendall(b"GET / HTTP/1.1\r\nHost: h\r\n\r\n")
-        assert [await seen.get(), await seen.get()] == [(False, False, 0), True]
+    heard = []
+    protocol, _ = connected(app)
+    protocol.data_received(b"GET / HTTP/1.1\r\nHost: h\r\n\r\n")
+    await asyncio.gather(*protocol.tasks)
+    assert heard == ["http.disconnect"]
+
+
+async def test_a_response_can_be_sent_with_no_framing():
+    async def app(scope, receive, send):
+        for event in (
+            {"type": "http.response.start", "status": 200},
+            {"type": "http.response.body", "body": b"~"},
+        ):
+            end_by_closing(send, len(event.get("body", b"")))
+            await send(event)
+
+    protocol, writes = connected(app)
+    protocol.data_received(b"GET / HTTP/1.1\r\nHost: h\r\n\r\n")
+    await asyncio.gather(*protocol.tasks)
+    assert b"".join(writes) == b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n~"
 
 
 @pytest.mark.parametrize(
@@ -289,33 +301,14 @@ async def test_a_connections_last_request_is_known(text, is_last):
     await asyncio.gather(*protocol.tasks)
 
 
-@pytest.mark.parametrize(
-    ("method", "pause", "lengths"),
-    [("GET", False, [1]), ("GET", True, [0, 1]), ("HEAD", False, [0])],
-)
-async def test_a_head_goes_with_a_prompt_body_and_waits_for_no_other(method, pause, lengths):
-    async def app(scope, receive, send):
-        headers = [(b"content-length", b"1")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        assert unsent_bytes(receive) == len(writes) == 0  # which another thread may ask
-        if pause:
-            await asyncio.sleep(0)
-        await send({"type": "http.response.body", "body": b"~"})
-        seen.extend(data.count(b"~") for data in writes)
-
-    seen = []
-    protocol, writes = connected(app)
-    protocol.data_received(f"{method} / HTTP/1.1\r\nHost: h\r\n\r\n".encode())
-    await asyncio.gather(*protocol.tasks)
-    assert seen == lengths
-
-
 def connected(app):
     """A protocol of uvicorn's, and what it writes."""
     config = Config(app, lifespan="off", log_config=None)
     config.load()
-    protocol, writes = Engine(config, app).protocol_factory(aproc.TimerWheel().call_later)(), []
-    idle = dict.fromkeys(("is_closing", "close", "get_extra_info"), lambda *_: None)
+    protocol, writes = protocol_factory(Engine(config, app), app)(), []
+    idle = dict.fromkeys(
+        ("is_closing", "close", "get_extra_info", "resume_reading"), lambda *_: None
+    )
     idle["get_write_buffer_size"] = int
     protocol.connection_made(SimpleNamespace(write=writes.append, **idle))
     return protocol, writes

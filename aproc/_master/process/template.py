@@ -108,12 +108,13 @@ class Template:
         if row >= board.ROWS:
             raise OSError(0, f"{board.ROWS} workers of this template are still running")
         self.workers[worker.id], self._rows[worker.id] = worker, row
-        self.board.row(row)[:] = board.private_row()
+        self.board.clear(row)
         return row
 
     def discharge(self, worker: "Worker") -> None:
         if self.workers.pop(worker.id, None):
-            self._free_rows.append(self._rows.pop(worker.id))
+            self._free_rows.append(row := self._rows.pop(worker.id))
+            self.board.row(row)[board.PEERS] = 0  # or the others would leave connections to it
             self._end_if_unused()
 
     def release(self, generation: "Generation") -> None:

@@ -3,28 +3,31 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import SimpleNamespace
+from types import MethodType
 from typing import Any
 
 from aproc._extras import check_version, missing_extra
-from aproc.child.compat.upgrades import declining
-from aproc.child.worker.transports import joining
 
 try:
+    import httptools  # noqa: F401
     import uvicorn
+    from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware as ProxyHeadersMiddleware
 except ImportError:
     raise missing_extra("serving HTTP", "asgi") from None
 
 check_version("uvicorn", uvicorn.__version__)
 
+from aproc.child.compat import parsing  # noqa: E402  # only once the version is known to fit
+
 Config = uvicorn.Config
+LARGEST_HEAD = parsing.LARGEST_HEAD
 
 
 class Engine:
     """One worker's share of a uvicorn server: a lifespan, and the connections that it is given."""
 
     def __init__(self, config: Config, app: Callable[..., Any]) -> None:
-        """`app` stands in for the loaded one, which it is expected to call."""
+        """`app` stands in for the loaded one, for the lifespan and for WebSockets."""
         config.loaded_app = app
         self._config = config
         self._server = uvicorn.Server(config)
@@ -38,21 +41,23 @@ class Engine:
         # Whether a connection may begin as a `Brief`, which cannot change to another protocol.
         self.allows_brief = self._is_http_1 and not (config.ssl or config.ws_protocol_class)
 
-    def protocol_factory(
-        self, call_later: Callable[..., Any], is_wsgi: bool = False
-    ) -> Callable[[], asyncio.Protocol]:
-        """uvicorn arms and cancels a timer for each request, so it is given a quicker way to."""
-        loop = asyncio.get_running_loop()
-        names = (name for name in vars(asyncio.AbstractEventLoop) if not name.startswith("_"))
-        # Copied, since a `__getattr__` would slow down every look-up.
-        methods = {name: getattr(loop, name) for name in names if hasattr(loop, name)}
-        quicker = SimpleNamespace(**methods | {"call_later": call_later})
-        make: Any = self._config.http_protocol_class
-        make = declining(make) if make.__name__ == "HttpToolsProtocol" else make
-        make = joining(make, loop) if self._is_http_1 else make
+    def protocol_maker(
+        self, mixin: type, handle: Callable[..., Any], is_wsgi: bool
+    ) -> Callable[[Any], asyncio.Protocol]:
+        """Makes protocols of a class that has `mixin` in front of uvicorn's.
+
+        The result takes the mixin's own argument. Requests go to `handle(protocol, scope, ...)`.
+        """
+        base: type = self._config.http_protocol_class
+        if base is parsing.HttpToolsProtocol:  # type: ignore[attr-defined]
+            base = parsing.GuardedProtocol
+        # uvicorn calls `self.app`, and sets that to the loaded app, which is ignored here.
+        names: dict[str, Any] = {"app": property(partial(MethodType, handle), lambda *_: None)}
         if is_wsgi and self._is_http_1 and not self._config.ssl:
-            make.eof_received = _answer_before_closing
-        return partial(make, self._config, self._state, self._lifespan.state, quicker)
+            names["eof_received"] = _answer_before_closing
+        protocol = type("HttpProtocol", (mixin, base), names)
+        shared = self._config, self._state, self._lifespan.state, asyncio.get_running_loop()
+        return lambda own: protocol(own, *shared)
 
     async def start_up(self) -> bool:
         """Run the start of the lifespan. False if it failed."""
@@ -101,32 +106,17 @@ def stays_open(protocol: Any) -> bool:
     return bool(protocol.cycle.keep_alive)
 
 
-def has_left(receive: Any) -> bool:
-    """Whether the client of a request has gone. To ask `receive` would take a part of the body."""
-    return bool(getattr(getattr(receive, "__self__", None), "disconnected", False))
+def mark_disconnected(send: Any) -> None:
+    """Of several pipelined requests, uvicorn tells only the last that the client has left."""
+    if (cycle := getattr(send, "__self__", None)) and hasattr(cycle, "message_event"):
+        cycle.disconnected = True
+        cycle.message_event.set()
 
 
-def is_answered(receive: Any) -> bool:
-    return bool(getattr(getattr(receive, "__self__", None), "response_complete", False))
+def end_by_closing(send: Any, size: int) -> None:
+    """Have the next part of a response, of this size, sent as it is, whatever its head has said.
 
-
-def hang_up_after(receive: Any) -> None:
-    """Have the connection of a request closed when its response ends."""
-    if cycle := getattr(receive, "__self__", None):
-        cycle.keep_alive = False
-
-
-def send_unchunked(receive: Any, size: int) -> None:
-    """For each part of a response to HTTP/1.0, which has no chunks, though uvicorn sends them."""
-    if cycle := getattr(receive, "__self__", None):
-        cycle.chunked_encoding, cycle.expected_content_length = False, size
-
-
-def hang_up(receive: Any) -> None:
-    if cycle := getattr(receive, "__self__", None):
-        cycle.transport.abort()
-
-
-def unsent_bytes(receive: Any) -> int:
-    cycle = getattr(receive, "__self__", None)
-    return int(cycle.transport.get_write_buffer_size()) if cycle else 0
+    Only the end of the connection then shows where the response ends.
+    """
+    if cycle := getattr(send, "__self__", None):
+        cycle.chunked_encoding, cycle.expected_content_length, cycle.keep_alive = False, size, False

@@ -14,6 +14,7 @@ from aproc._wire.channel import Message
 from aproc._wire.kinds import OnStop
 from aproc._wire.messages import Milestone
 from aproc.child.compat.tasks import when_any_wakes
+from aproc.child.http.spreading import Spread
 from aproc.child.loading.project import Project
 from aproc.child.worker.consuming import FailureLog
 from aproc.child.worker.context import Context
@@ -50,12 +51,14 @@ class Internals:
         descriptors: list[int],
         make_log: Callable[[], logging.Logger],
         tell: Callable[[Message], None],
+        spread: Spread | None = None,
     ) -> None:
         self.settings = settings
         self.identity = identity
         self.loop = loop
         self.row = row
         self.descriptors = descriptors
+        self.spread = spread or Spread(row, None, 0)
         self.make_log = make_log
         self.tell = tell
         self.on_message: Callable[[Message], object] = lambda _: None  # for what is the runner's

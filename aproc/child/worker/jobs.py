@@ -86,6 +86,10 @@ class Job:
     def task(self) -> asyncio.Task[Any]:
         return self._task  # type: ignore[no-any-return]
 
+    @property
+    def began(self) -> float:
+        return self._began
+
     def enter(self) -> Any:
         if self._task is not None:
             raise RuntimeError("a job can be entered only once; call ctx.job() for each")

@@ -20,6 +20,7 @@ from aproc._wire import board, channel, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.kinds import KINDS, OnStop
 from aproc.child.compat import cpython
+from aproc.child.http.spreading import Spread
 from aproc.child.loading import entering, preloading
 from aproc.child.plan import Entry, Plan
 from aproc.child.worker import exits, forks, gauges, stacks
@@ -42,7 +43,8 @@ def _loop_maker(settings: GroupSettings) -> Callable[[], asyncio.AbstractEventLo
 class WorkerProcess:
     """Runs one runner's entry, and turns the master's signals and messages into a drain."""
 
-    def __init__(self, plan: Plan, fork: messages.Fork, row: board.Row) -> None:
+    def __init__(self, plan: Plan, fork: messages.Fork, shared: board.Board) -> None:
+        row = shared.row(fork.row)
         self._plan = plan
         self._fork = fork
         self._settings = plan.settings
@@ -63,6 +65,7 @@ class WorkerProcess:
             loop=self._loop,
             row=row,
             descriptors=fork.sockets,
+            spread=Spread(row, None if plan.settings.reuse_port else shared, fork.plan),
             make_log=partial(make_logger, plan, fork),
             tell=self._tell,
         )
@@ -300,6 +303,6 @@ def _is_our_doing(error: Any) -> bool:
     return isinstance(error, asyncio.CancelledError | Halted | KeyboardInterrupt)
 
 
-def main(plan: Plan, fork: messages.Fork, row: board.Row) -> NoReturn:
+def main(plan: Plan, fork: messages.Fork, shared: board.Board) -> NoReturn:
     cpython.disown_finalizers()
-    os._exit(WorkerProcess(plan, fork, row).run())
+    os._exit(WorkerProcess(plan, fork, shared).run())

@@ -7,10 +7,10 @@ logged, another takes its place for now, and the worker asks to be replaced.
 import asyncio
 import contextvars
 import threading
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from queue import SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,43 +36,6 @@ class Chore:
         raise NotImplementedError
 
 
-class Tray:
-    """A queue that wakes one thread at a time, and prefers the one that last had work.
-
-    Threads that take turns, as with a SimpleQueue, wake on busy cores and leave others idle.
-    """
-
-    def __init__(self) -> None:
-        self._chores: deque[Chore | None] = deque()
-        self._sleepers: list[threading.Lock] = []  # the last is woken first
-        self._is_waking = False  # one is on its way, and will wake another if there is more
-        self._lock = threading.Lock()
-
-    def put(self, chore: Chore | None) -> None:
-        with self._lock:
-            self._chores.append(chore)
-            self._wake_one()
-
-    def get(self) -> Chore | None:
-        bell = None
-        while True:
-            with self._lock:
-                self._is_waking &= not bell
-                if self._chores:
-                    chore = self._chores.popleft()
-                    self._wake_one()
-                    return chore
-                place = -1 if bell else len(self._sleepers)
-                self._sleepers.insert(place, bell := threading.Lock())
-                bell.acquire()
-            bell.acquire()
-
-    def _wake_one(self) -> None:
-        if not self._is_waking and self._chores and self._sleepers:
-            self._is_waking = True
-            self._sleepers.pop().release()
-
-
 class Threads:
     """Runs at most `count` calls at a time, in the order in which they came."""
 
@@ -82,7 +45,7 @@ class Threads:
         self.running: dict[int, Chore] = {}  # by thread
         self.open = 0  # calls that have been submitted, and not yet reported as over
         self.on_vacancy: Callable[[], None] | None = None
-        self._queue = Tray()
+        self._queue: SimpleQueue[Chore | None] = SimpleQueue()
         self._started = 0
         # A lone thread stands for the main one, so it has the context that the import set up.
         self._context = contextvars.copy_context()
@@ -169,6 +132,14 @@ class _Awaited(Chore):
     def _deliver(self, outcome: tuple[Any, BaseException | None]) -> None:
         if not self.outcome.done():
             self.outcome.set_result(outcome)
+
+
+def threads_are_real() -> bool:
+    """False once a library such as gevent has made them coroutines within one thread."""
+    ids: list[int] = []
+    (thread := threading.Thread(target=lambda: ids.append(threading.get_native_id()))).start()
+    thread.join()
+    return ids != [threading.get_native_id()]
 
 
 def report_loss(internals: "Internals", thread: int, why: str) -> None:

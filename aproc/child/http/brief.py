@@ -1,6 +1,6 @@
-"""Two shortcuts between uvicorn and a socket, where system calls are most of a request's cost.
+"""A shortcut between uvicorn and a socket, for a connection that carries one small request.
 
-Neither keeps a byte back for longer than a few turns of the loop.
+Setting up the loop's own transport is a third of the cost of such a request.
 """
 
 import asyncio
@@ -9,68 +9,11 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-_PACKET = 1 << 14  # past this many bytes, a copy costs more than a second write
-
-
-class Joiner:
-    """A transport that sends the head of a response in one packet with the start of its body."""
-
-    def __init__(self, inner: Any, soon: Callable[..., object]) -> None:
-        self.inner = inner
-        self._soon = soon
-        self._head = b""
-
-    def write(self, data: bytes) -> None:
-        if not self._head:
-            if type(data) is bytes and data[:9] == b"HTTP/1.1 ":
-                self._head = data
-                self._soon(self._let_go)
-                return
-        elif len(data) < _PACKET:
-            data, self._head = self._head + data, b""
-        else:
-            self._let_go()
-        self.inner.write(data)
-
-    def _let_go(self) -> None:
-        if head := self._head:
-            self._head = b""
-            if not self.inner.is_closing():
-                self.inner.write(head)
-
-    def close(self) -> None:
-        self._let_go()
-        self.inner.close()
-
-    def is_closing(self) -> Any:
-        """uvicorn asks at the end of each response, and one to HEAD has had no body."""
-        self._let_go()
-        return self.inner.is_closing()
-
-    def get_extra_info(self, name: str, default: Any = None) -> Any:
-        return self.inner.get_extra_info(name, default)
-
-    def get_write_buffer_size(self) -> Any:
-        """Other threads ask, so this must not write."""
-        return self.inner.get_write_buffer_size()
-
-    def __getattr__(self, name: str) -> Any:
-        self._let_go()
-        return getattr(self.inner, name)
-
-
-def joining(protocol: Any, loop: asyncio.AbstractEventLoop) -> Any:
-    """The same class of protocol, writing through a `Joiner`."""
-    soon, connection_made = loop.call_soon, protocol.connection_made
-
-    class Joining(protocol):  # type: ignore[misc]
-        """Ignores a second `connection_made`, which comes when a `Brief` grows."""
-
-        def connection_made(self, transport: Any) -> None:
-            if not self.transport:
-                connection_made(self, Joiner(transport, soon))
-
-    return Joining
+_PACKET = 1 << 14
+_METHODS = (
+    *("write", "close", "abort", "is_closing", "pause_reading", "resume_reading"),
+    *("get_write_buffer_size", "get_extra_info", "get_protocol"),
+)
 
 
 class Brief:
@@ -109,9 +52,10 @@ class Brief:
             transport, _ = await self._loop.connect_accepted_socket(lambda: protocol, sock)
         except OSError:
             return self._end()
-        protocol.transport.inner = transport
+        vars(self).update({name: getattr(transport, name) for name in _METHODS})
         if not transport.is_closing():
             transport.write(b"".join(self._unsent))
+            self._unsent.clear()
             if self._is_closing:
                 transport.close()
             elif self._is_paused:
@@ -144,9 +88,17 @@ class Brief:
 
     def _end(self) -> None:
         self._is_closing = True
+        if not self._protocol.is_sending:  # or else the protocol has a use for the socket
+            self._sock.close()
+        self._loop.call_soon(self._report_the_end)
+
+    def _report_the_end(self) -> None:
+        protocol, self._protocol = self._protocol, None  # it holds us
+        protocol.connection_lost(None)
         self._sock.close()
-        self._loop.call_soon(self._protocol.connection_lost, None)
-        self._protocol = None  # which holds us
+
+    def get_protocol(self) -> Any:
+        return self._protocol
 
     def is_closing(self) -> bool:
         return self._is_closing
@@ -161,6 +113,8 @@ class Brief:
         return sum(map(len, self._unsent))
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
+        if name == "socket" and self._is_closing:
+            return self._sock
         if name not in ("peername", "sockname"):
             return default
         address = self._peer if name == "peername" else self._sock.getsockname()

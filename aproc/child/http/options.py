@@ -10,7 +10,9 @@ from typing import Any
 from aproc._config.values import nearest
 from aproc._host import system
 from aproc.child.compat import cpython
-from aproc.child.compat.uvicorn import Config
+from aproc.child.compat.uvicorn import LARGEST_HEAD, Config
+from aproc.child.http import limits
+from aproc.child.http.access_log import AccessLog
 from aproc.child.plan import Plan
 from aproc.child.worker.logger import make_formatter
 from aproc.errors import SettingsError
@@ -35,6 +37,12 @@ def configure(plan: Plan, **defaults: Any) -> Config:
             raise SettingsError(f"uvicorn's {key} has no effect here; use aproc's {_OURS[key]}")
         if key not in known:
             raise SettingsError(f"uvicorn has no option {key!r}{nearest(key, known)}")
+    # uvicorn would choose among the parsers that happen to be installed.
+    defaults |= {"http": "httptools", "timeout_keep_alive": limits.KEEP_ALIVE}
+    defaults["h11_max_incomplete_event_size"] = LARGEST_HEAD
+    options = {key: value for key, value in options.items() if (key, value) != ("http", "auto")}
+    if plan.settings.access_log is not None:  # which takes the place of uvicorn's
+        options["access_log"] = False
     # Under uvicorn no library has been imported yet, so this would close no handler of theirs.
     with nullcontext() if "log_config" in options else cpython.logging_limited_to(*_LOGGERS):
         config: Config = _as_setting(lambda: Config("", **defaults | options))
@@ -44,6 +52,13 @@ def configure(plan: Plan, **defaults: Any) -> Config:
             for handler in logging.getLogger(name).handlers:
                 handler.setFormatter(formatter)
     return config
+
+
+def access_log(plan: Plan) -> AccessLog | None:
+    if not (setting := plan.settings.access_log):
+        return None
+    is_json = plan.definition.log.format == "json"
+    return AccessLog(setting, make_formatter(plan, plan.fork) if is_json else None)
 
 
 def install(plan: Plan, config: Config, app: Callable[..., Any]) -> None:

@@ -22,10 +22,13 @@ _ALWAYS = (
 )
 
 
-def _wrap_file(file: Any, block_size: int = 8192) -> FileWrapper:
-    """Each block is a hop between threads. But a large read from a pipe would wait to be filled."""
-    is_stored = getattr(file, "seekable", bool)()
-    return FileWrapper(file, max(block_size, _BLOCK * is_stored))
+class _FileWrapper(FileWrapper):
+    """`wsgi.file_wrapper`, which apps expect to be a class."""
+
+    def __init__(self, filelike: Any, blksize: int = 8192) -> None:
+        # Each block is a hop between threads. But a large read from a pipe would wait to be filled.
+        is_stored = getattr(filelike, "seekable", bool)()
+        super().__init__(filelike, max(blksize, _BLOCK) if is_stored else blksize)
 
 
 def constants(settings: GroupSettings) -> dict[str, Any]:
@@ -37,7 +40,7 @@ def constants(settings: GroupSettings) -> dict[str, Any]:
         "wsgi.multiprocess": True,
         "wsgi.run_once": False,
         "wsgi.input_terminated": True,
-        "wsgi.file_wrapper": _wrap_file,
+        "wsgi.file_wrapper": _FileWrapper,
         "SERVER_SOFTWARE": "aproc",
         "SCRIPT_NAME": os.fsencode(os.environ.get("SCRIPT_NAME", "").rstrip("/")).decode("latin-1"),
     }
@@ -52,7 +55,7 @@ def _key(header: bytes) -> str | None:
 
 
 def environ_of(scope: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
-    """All but `wsgi.input`."""
+    """All but `wsgi.input`, and what `add_origin` adds."""
     environ = base.copy()
     for name, raw in scope["headers"]:
         if key := _key(name):
@@ -67,18 +70,23 @@ def environ_of(scope: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
     if (script := environ["SCRIPT_NAME"]) and f"{path}/".startswith(f"{script}/"):
         path = path[len(script) :]
     host, port = scope["server"] or ("", None)
-    client = scope["client"] or ("", 0)
     environ["PATH_INFO"] = path
     environ["QUERY_STRING"] = query
     environ["RAW_URI"] = f"{raw.decode('latin-1')}?{query}" if query else raw.decode("latin-1")
     environ["REQUEST_METHOD"] = scope["method"]
     environ["SERVER_PROTOCOL"] = f"HTTP/{scope['http_version']}"
     environ["SERVER_NAME"] = host if port else "localhost"
+    return environ
+
+
+def add_origin(environ: dict[str, Any], scope: dict[str, Any]) -> None:
+    """What a proxy's headers may have changed."""
+    port = (scope["server"] or ("", None))[1]
+    client = scope["client"] or ("", 0)
     environ["SERVER_PORT"] = str(port) if port else "443" if scope["scheme"] == "https" else "80"
     environ["REMOTE_ADDR"] = client[0]
     environ["REMOTE_PORT"] = str(client[1])
     environ["wsgi.url_scheme"] = scope["scheme"]
-    return environ
 
 
 async def take_body(

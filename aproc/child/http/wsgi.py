@@ -18,24 +18,23 @@ from typing import Any
 from aproc._config.settings import GroupSettings
 from aproc._text import seconds
 from aproc._wire.board import BLOCKED_AT
-from aproc.child.compat.uvicorn import hang_up, has_left, send_unchunked, unsent_bytes
-from aproc.child.worker import environ as environs
+from aproc.child.compat.uvicorn import Config, ProxyHeadersMiddleware, end_by_closing
+from aproc.child.http import environ as environs
+from aproc.child.http.requests import LOCAL_PROXY, Event, Request
+from aproc.child.http.wsgi_heads import Heads
 from aproc.child.worker.jobs import Overrun
 from aproc.child.worker.threads import Chore, Threads
 
-_PATIENCE = 30.0  # for a client that holds a thread, and neither sends nor takes anything
 _PATROL = 0.25
 _OVER, _WANTS_BODY = object(), object()
-
-Event = dict[str, Any]
 
 
 class _Gone(ConnectionResetError):
     """Raised in the app, when it reads from or writes to a client that has left."""
 
 
-class _Request(Chore):
-    """One request. `run` and what it calls are the thread's; the loop takes from `outbox`."""
+class _Call(Chore):
+    """One call of the app. `run` is the thread's, and the loop takes from `outbox`."""
 
     # Defaults, which most requests never change.
     error: BaseException | None = None
@@ -50,8 +49,8 @@ class _Request(Chore):
     _has_begun = _is_complete = _is_read = False
     _room = inf  # what is left of a declared length
 
-    def __init__(self, app: Any, environ: dict[str, Any], bell: "_Bell", receive: Any) -> None:
-        self.receive = receive
+    def __init__(self, app: Any, environ: dict[str, Any], bell: "_Bell", heads: Heads) -> None:
+        self._heads = heads
         self.outbox: deque[Any] = deque()
         self._app = app
         self.environ = environ
@@ -65,10 +64,8 @@ class _Request(Chore):
                 if type(body) is list and len(body) == 1 and not self._has_begun:
                     self._write(body[0], is_all=True)
                 else:
-                    for data in body:
+                    for data in body:  # to its end, since a middleware may commit after it
                         self._write(data)
-                        if self._is_complete:
-                            break
                 if not self._is_complete:
                     self._write(b"", is_all=True)
             finally:
@@ -91,30 +88,24 @@ class _Request(Chore):
             raise exc_info[1].with_traceback(exc_info[2])
         if self._head and not exc_info:
             raise RuntimeError("start_response was called twice, with no exc_info")
-        encoded, self._room = [], inf
-        for name, value in headers:
-            if len(name) != 4 or name.lower() != "date":  # the server sends its own
-                encoded.append((name.encode("latin-1"), value.encode("latin-1")))
-            if len(name) == 14 and name.lower() == "content-length":
-                self._room = int(value)
-        self._head = {"type": "http.response.start", "status": int(status[:3]), "headers": encoded}
+        self._head, self._room = self._heads.of(status, headers)
         return self._write
 
     def _write(self, data: bytes, is_all: bool = False) -> None:
         if not isinstance(data, bytes):
             raise TypeError(f"a WSGI app must give bytes, not {type(data).__name__}")
-        if self.has_left:
+        if self.has_left and not self._is_complete:
             raise _Gone("the client has left")
         if self._is_complete or not (data or is_all):
             return
         if not self._has_begun:
             if not (head := self._head):
                 raise RuntimeError("the app never called start_response")
-            if self._room == inf and self._has_a_body(head["status"]):
+            if self._room == inf and self.environ["REQUEST_METHOD"] != "HEAD":
                 if is_all:
                     head["headers"].append((b"content-length", b"%d" % len(data)))
                 else:
-                    self.is_unframed = not self._may_chunk(head)
+                    self.is_unframed = not self._may_chunk()
             self._has_begun = True
             self.outbox.append(head)
         while self.queued - self.sent > environs.SMALL:
@@ -122,21 +113,19 @@ class _Request(Chore):
         if len(data) >= self._room:
             data, is_all = data[: int(self._room)], True
         self._room -= len(data)
+        if is_all and 0 < self._room < inf and self.environ["REQUEST_METHOD"] != "HEAD":
+            self.is_unframed = True  # it is short, as when a proxy is to fill it in by X-Sendfile
         self.queued += len(data)
         self._is_complete = is_all
         if not is_all:
             self.active_at = monotonic()
         self.post({"type": "http.response.body", "body": data, "more_body": not is_all})
 
-    def _has_a_body(self, status: int) -> bool:
-        return status not in (204, 304) and self.environ["REQUEST_METHOD"] != "HEAD"
-
-    def _may_chunk(self, head: Event) -> bool:
+    def _may_chunk(self) -> bool:
         """nginx says HTTP/1.0, and "close", which is a word of 1.1. Chunks show it a cut stream."""
         return (
             self.environ["SERVER_PROTOCOL"] != "HTTP/1.0"
             or self.environ.get("HTTP_CONNECTION") == "close"
-            or any(name.lower() == b"transfer-encoding" for name, _ in head["headers"])
         )
 
     def next_part(self) -> bytes:
@@ -152,10 +141,7 @@ class _Request(Chore):
         self.turn = turn = self.turn or threading.Event()
         self.active_at = inf
         while not is_over() and not self.has_left:
-            unsent = unsent_bytes(self.receive)
-            if not turn.wait(_PATIENCE) and unsent == unsent_bytes(self.receive):
-                self.has_left = True
-                self._bell.loop.call_soon_threadsafe(hang_up, self.receive)
+            turn.wait()  # a client that stalls is dropped, as limits.py sees to
             turn.clear()
         self.active_at = monotonic()
         if self.has_left:
@@ -171,10 +157,10 @@ class _Bell:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self._requests: deque[_Request] = deque()
+        self._requests: deque[_Call] = deque()
         self._is_ringing = False
 
-    def ring(self, request: _Request) -> None:
+    def ring(self, request: _Call) -> None:
         self._requests.append(request)
         if not self._is_ringing:
             self._is_ringing = True
@@ -193,11 +179,15 @@ class Bridge:
     _threads: Threads
     _bell: _Bell
 
-    def __init__(self, app: Any, settings: GroupSettings) -> None:
+    def __init__(self, app: Any, settings: GroupSettings, config: Config) -> None:
         self._app = app
+        self._heads = Heads(has_server=config.server_header)
+        self._apply_proxy_headers: Any = None
+        if config.proxy_headers:
+            self._apply_proxy_headers = ProxyHeadersMiddleware(_nothing, config.forwarded_allow_ips)
         self._settings = settings
         self._constants = environs.constants(settings)
-        self._tasks: dict[_Request, asyncio.Task[Any] | None] = {}
+        self._tasks: dict[_Call, asyncio.Task[Any] | None] = {}
 
     def start(self, threads: Threads) -> None:
         """In the worker."""
@@ -207,7 +197,11 @@ class Bridge:
     async def handle(self, scope: Event, receive: Any, send: Any) -> None:
         threads, environ = self._threads, environs.environ_of(scope, self._constants)
         loop = threads.internals.loop
-        exchange = _Request(self._app, environ, self._bell, receive)
+        if "HTTP_X_FORWARDED_PROTO" in environ or "HTTP_X_FORWARDED_FOR" in environ:
+            await self._believe_the_proxy(scope)
+        environs.add_origin(environ, scope)
+        request: Request = send.__self__
+        exchange = _Call(self._app, environ, self._bell, self._heads)
         if "CONTENT_LENGTH" not in environ and "HTTP_TRANSFER_ENCODING" not in environ:
             environ["wsgi.input"] = io.BytesIO()
         elif not await environs.take_body(environ, receive, send, exchange.next_part):
@@ -225,11 +219,11 @@ class Bridge:
                     await _pass_on_body(exchange, receive)
                 elif not exchange.has_left:
                     if exchange.is_unframed:
-                        send_unchunked(receive, len(item.get("body", b"")))
+                        end_by_closing(request.uvicorns_send, len(item.get("body", b"")))
                     await send(item)
                     if item.get("more_body"):
                         exchange.sent += len(item["body"])
-                        if has_left(receive):
+                        if request.connection.is_lost:
                             exchange.has_left = True
                 if exchange.turn:
                     exchange.turn.set()
@@ -246,6 +240,17 @@ class Bridge:
         if (error := exchange.error) is not None:
             exchange.error = None
             raise error
+
+    async def _believe_the_proxy(self, scope: Event) -> None:
+        """As under gunicorn, that is only about the scheme, unless more has been asked for.
+
+        Many proxies pass on the `X-Forwarded-For` that they get, so a client could choose it.
+        """
+        peer = None if scope["client"] is LOCAL_PROXY else scope["client"]
+        if self._apply_proxy_headers:
+            await self._apply_proxy_headers(scope, None, None)
+        if not self._settings.uvicorn.get("proxy_headers"):
+            scope["client"] = peer
 
     def _patrol(self) -> None:
         """Give up on the threads that are out of time, and look again in a moment."""
@@ -269,7 +274,11 @@ class Bridge:
                 task.cancel()
 
 
-async def _pass_on_body(exchange: _Request, receive: Any) -> None:
+async def _nothing(*_: object) -> None:
+    """The app behind a middleware that is called only for what it does to the scope."""
+
+
+async def _pass_on_body(exchange: _Call, receive: Any) -> None:
     event = await receive()
     exchange.has_left |= event["type"] != "http.request"
     # In one step, for the thread may look at any moment.

@@ -1,0 +1,1 @@
+"""Serving in a worker: accepting connections, their limits, and ASGI and WSGI on uvicorn."""
