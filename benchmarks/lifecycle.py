@@ -110,7 +110,9 @@ def chart(results, title):
 
 
 def run():
-    results = {("heavy", count): measure("heavy", count, 3) for count in (8, 64)}
+    results = {
+        ("heavy", count): measure("heavy", count, rounds) for count, rounds in ((8, 1), (64, 3))
+    }
     yield verdicts(results["heavy", 64])
     for (app, count), found in results.items():
         rows = [[name, *map(row.get, MEASURES)] for name, row in found.items()]

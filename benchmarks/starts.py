@@ -6,11 +6,12 @@ from benchmarks.common import goals, table
 from benchmarks.real_apps import APPS, peer_of, prepare, serving
 from benchmarks.web import CLOSE, read_wrk, start_wrk
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 def start(app, server):
-    with serving(app, server, 2) as (tree, _, seconds):
+    with serving(app, server, 2) as (tree, port, seconds):
+        read_wrk(start_wrk(port, 1, CLOSE, app.page))  # or a worker may not have loaded its views
         return seconds, tree.pss()
 
 

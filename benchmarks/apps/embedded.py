@@ -12,7 +12,7 @@ async def main():
     for number in (signal.SIGHUP, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
     async with aproc.Supervisor() as supervisor:
-        group = await supervisor.start("service:worker", count=int(sys.argv[1]))
+        group = await supervisor.start("service:worker", count=int(sys.argv[1]), preload=True)
         while await received.get() == signal.SIGHUP:
             await group.reload()
 
