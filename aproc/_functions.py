@@ -54,12 +54,8 @@ def web_interface(app: Callable[..., Any]) -> str | None:
     return "wsgi" if takes(app, 2) and not is_async(app) else None
 
 
-def with_helpers(code: CodeType, module: Mapping[str, Any]) -> list[CodeType]:
-    """This code, and that of the functions in its module's namespace that it names."""
-    named = (module.get(name) for name in code.co_names)
-    return [code, *(each.__code__ for each in named if type(each) is FunctionType)]
-
-
 def names_used(code: CodeType, module: Mapping[str, Any]) -> set[str]:
     """By this code, and by the functions of its module that it names."""
-    return {name for each in with_helpers(code, module) for name in each.co_names}
+    named = (module.get(name) for name in code.co_names)
+    helpers = (each.__code__ for each in named if type(each) is FunctionType)
+    return {name for each in (code, *helpers) for name in each.co_names}

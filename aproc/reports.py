@@ -42,6 +42,14 @@ class WorkerStatus:
     timed_out: int = 0
     lag: float = 0.0
     """Seconds by which its loop was, or is, late."""
+    draining_for: float = 0.0
+    """Seconds since its drain began."""
+    waiting_at: str | None = None
+    """The file, line and function that its drain is waiting for."""
+    takes_work: bool = False
+    """It is draining, but a loop of it has had to begin another turn."""
+    overstays: bool = False
+    """It has done so even after `grace`, so old code is still taking new work."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ from aproc.child.loading.project import Project
 from aproc.child.worker.context import Context
 from aproc.child.worker.internals import Identity, Internals
 
-__all__ = ["run_worker"]
+__all__ = ["cancelled_at", "run_worker"]
 
 _BUGS = (AssertionError, AttributeError, NameError, TypeError)
 _family: ContextVar[WeakSet[asyncio.Task[Any]]] = ContextVar("family")
@@ -127,6 +127,14 @@ async def run_worker(
                 listener.close()
 
 
+def cancelled_at(ctx: Context) -> list[str]:
+    """After the block of `run_worker`: where its drain cancelled a task at an `await`.
+
+    Each place reads `file:line in function`. A task that ended between two turns has none.
+    """
+    return ctx._internals.loops.record.places.copy()
+
+
 def _start_tracked(
     internals: Internals, work: Coroutine[Any, Any, object], descendants: WeakSet[asyncio.Task[Any]]
 ) -> asyncio.Task[Any]:
@@ -175,6 +183,7 @@ async def _drain(internals: Internals, task: asyncio.Task[Any]) -> None:
         raise TimeoutError(f"the worker did not drain within grace{where}") from None
     finally:
         internals.timers.close()
+        internals.loops.end()
     if drain.doubt:
         raise TimeoutError(drain.doubt)
     if not task.cancelled():

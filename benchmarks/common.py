@@ -79,7 +79,11 @@ class Tree:
         return found
 
     def pss(self):
-        return sum(process.memory_full_info().pss for process in self.processes()) / 2**20
+        total = 0
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):  # a helper that has just ended
+                total += process.memory_full_info().pss
+        return total / 2**20
 
     def cpu(self):
         """Seconds on a CPU so far, from the scheduler's own count."""

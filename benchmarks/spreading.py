@@ -83,7 +83,7 @@ def worst_trial(name, workers):
 
 
 def seconds_to_even_out(name, event):
-    """From the event until half a second in which two workers do an even share."""
+    """From the event to the end of the first half second in which two workers do an even share."""
     with serving(name, 1 if event == "scale" else 2) as (tree, port):
         moments = []
 
@@ -99,7 +99,7 @@ def seconds_to_even_out(name, event):
         begin = moments[0] + tenths / 10
         window = [each for each in answers if begin <= each[1] < begin + 0.5]
         if window and busiest(window, 2) <= 1.25:
-            return tenths / 10
+            return tenths / 10 + 0.5
     return float("inf")
 
 

@@ -261,6 +261,14 @@ class Leaving(NamedTuple):
     signal: int = 0  # the one that made it
 
 
+class Waiting(NamedTuple):
+    """What its drain is waiting for. It says so twice a second."""
+
+    place: str | None = None
+    takes_work: bool = False  # a loop of it has lately begun another turn
+    overstays: bool = False  # that was after `grace`
+
+
 class Ending(NamedTuple):
     """The user's function is over; threads and exit hooks may follow."""
 
@@ -284,6 +292,12 @@ class Backlog(NamedTuple):
     error: str = ""
 
 
+class Survey(NamedTuple):
+    """From a trial: a sentence about each loop of a worker that never looks at `ctx`."""
+
+    lines: list[str]
+
+
 class Profile(NamedTuple):
     """From a trial: what the app's import costs. Each cost is in seconds and in bytes."""
 
@@ -297,4 +311,7 @@ class Profile(NamedTuple):
 TO_TEMPLATE = (Setup, Define, Forget, Fork, Deadlines, Bequeath, Dismiss, Reclaim)
 FROM_TEMPLATE = (Done, Failed, Forked, ForkFailed, Suspended, Exited)
 TO_WORKER = (PleaseDrain, Reprieve, Page, Bequeath)
-FROM_WORKER = (Running, Reached, Retire, Trouble, Leaving, Ending, Stacks, Backlog, Profile)
+FROM_WORKER = (
+    *(Running, Reached, Retire, Trouble, Leaving, Waiting, Ending),
+    *(Stacks, Backlog, Survey, Profile),
+)

@@ -42,6 +42,7 @@ class Plan:
         self.kind = KINDS[definition.kind]
         self.caller = definition.caller
         self.entries: dict[Kind, Entry] = {}  # filled in the template, or else in each worker
+        self.function: Any = None  # the target, once a runner has found it
         self.argv = self.caller.argv or [self.settings.run or self.settings.name]
         self.project = Project(self.settings)
         self.fork: Fork | None = None  # set in a worker

@@ -16,7 +16,8 @@ from aproc._master.core.tree import Tree
 from aproc._master.front.launch import load_extras
 from aproc._master.guards.guard import open_guard
 from aproc._master.process.trial import run_trial
-from aproc._wire.messages import Depth
+from aproc._text import one_line
+from aproc._wire.messages import Depth, Survey
 from aproc.cli.commands import Given
 from aproc.errors import SettingsError, StartError
 
@@ -31,15 +32,20 @@ def check_command(words: list[str], given: Given) -> int:
                 f"{group.name} has nothing to serve on; give bind a port, or systemd"
             )
     doubts: dict[str, str | None] = {}
+    loops: dict[str, list[str]] = {}
 
     async def import_app(generation: Generation) -> None:
-        if generation.settings.targets and generation.preload != "app":  # or its template has
-            doubts[generation.settings.name], _ = await run_trial(generation, Depth.IMPORT)
+        if generation.settings.targets:
+            name = generation.settings.name
+            doubts[name], reports = await run_trial(generation, Depth.IMPORT)
+            loops[name] = [line for each in reports if type(each) is Survey for line in each.lines]
 
     load_extras(loaded.master)
     examine_each(loaded.groups, import_app)
     for group in loaded.groups:
         print(f"{group.name}: {_verdict(group, doubts.get(group.name))}")
+        for line in loops.get(group.name, ()):
+            print(f"  in a drain, {one_line(line)}")
     return 0
 
 

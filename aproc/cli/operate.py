@@ -3,9 +3,7 @@
 import signal
 import sys
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from aproc._config import values
 from aproc._host import processes
@@ -14,28 +12,8 @@ from aproc._text import cut_off
 from aproc._wire import requests
 from aproc.cli.client import NoSocket, ask, find
 from aproc.cli.commands import Given
+from aproc.cli.progress import progress, report_old_workers
 from aproc.errors import AprocError, NotRunning, SettingsError
-
-
-@contextmanager
-def _progress(instance: Running, doing: str) -> Iterator[Callable[[], None]]:
-    def show() -> None:
-        with suppress(AprocError):
-            workers = [
-                w for group in ask(instance, requests.Status())["groups"] for w in group["workers"]
-            ]
-            parts = [f"{n} {state}" for state, n in Counter(w["state"] for w in workers).items()]
-            if jobs := sum(worker["running"] for worker in workers):
-                parts.append(f"{jobs} jobs open")
-            print(f"\r\x1b[K{doing}: {', '.join(parts)}", end="", file=sys.stderr, flush=True)
-
-    if not sys.stderr.isatty():
-        yield lambda: None
-        return
-    try:
-        yield show
-    finally:
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 def _await_end(instance: Running) -> None:
@@ -50,12 +28,14 @@ def _await_end(instance: Running) -> None:
 
 def _single(verb: str, past: str, words: list[str], given: Given) -> int:
     instance = find(given)
-    with _progress(instance, f"waiting for {', '.join(words)}") as show:
+    with progress(instance, f"waiting for {', '.join(words)}") as show:
         ask(instance, requests.Single(verb, words, bool(given.get("force"))), show)
     print(past, ", ".join(words))
     for group in ask(instance, requests.Status())["groups"] if verb == "reload" else ():
         if group["name"] in words and group["state"] == "stopped":
             print(f"{group['name']} is still stopped; `aproc start {group['name']}` runs it")
+    if verb == "reload":
+        report_old_workers(instance, words)
     return 0
 
 
@@ -83,7 +63,7 @@ def stop_command(words: list[str], given: Given) -> int:
         print(error)
         return 0
     try:
-        with _progress(instance, "stopping") as show:
+        with progress(instance, "stopping") as show:
             loss = ask(instance, requests.Stop(bool(given.get("force"))), show)
         if loss:
             print(f"aproc: {loss}", file=sys.stderr)
@@ -104,7 +84,7 @@ def reload_command(words: list[str], given: Given) -> int:
         return _single("reload", "reloaded", words, given)
     instance = find(given)
     try:
-        with _progress(instance, "reloading") as show:
+        with progress(instance, "reloading") as show:
             generations = ask(instance, requests.Reload(), show)
     except NotRunning:
         raise
@@ -116,6 +96,7 @@ def reload_command(words: list[str], given: Given) -> int:
     with suppress(AprocError):
         for key in ask(instance, requests.Health()).get("needs_restart", ()):
             print(f"aproc: the change to {key} needs `aproc restart`", file=sys.stderr)
+    report_old_workers(instance)
     return 0
 
 
@@ -123,7 +104,7 @@ def restart_command(words: list[str], given: Given) -> int:
     if words:
         return _single("reload", "restarted", words, given)
     instance = find(given)
-    with _progress(instance, "restarting") as show:
+    with progress(instance, "restarting") as show:
         try:
             old = ask(instance, requests.Restart(), show)
         except NotRunning:
@@ -163,7 +144,7 @@ def scale_command(words: list[str], given: Given) -> int:
     except ValueError as error:
         raise SettingsError(f"the count: {words[0]!r:.200} {error}") from None
     instance, group = find(given), given.get("group")
-    with _progress(instance, "scaling") as show:
+    with progress(instance, "scaling") as show:
         if is_step:
             name, count = ask(instance, requests.Step(count, group), show)
         else:

@@ -82,6 +82,12 @@ def _worker_lines(worker: dict[str, Any]) -> Iterator[str]:
         figures = ["-"] * len(figures)
     cells = [worker["index"], worker["pid"] or "-", worker["state"], *figures]
     yield _row([*cells, brief(worker["restarts"])], _STATE_COLOURS[worker["state"]])
+    if worker.get("overstays"):
+        yield paint(
+            f"{'':13}still taking new work, {span(worker['draining_for'])} into its drain", RED
+        )
+    if place := worker.get("waiting_at"):
+        yield paint(_clip(f"{'':13}waiting at {place.rpartition(os.sep)[2]}"), DIM)
     if worker["last_exit"]:
         yield paint(_clip(f"{'':13}last: {worker['last_exit']}"), DIM)
 

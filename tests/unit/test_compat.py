@@ -24,7 +24,7 @@ from aproc.child.compat.uvicorn import (
     mark_disconnected,
     stays_open,
 )
-from aproc.child.worker.driver import Driver
+from aproc.child.drain.driver import Driver
 
 DOCUMENTED = ("os._exit", "sys._current_frames", "sys._getframe", "sys._xoptions")
 
@@ -196,21 +196,21 @@ async def test_a_suspended_task_can_be_seen_into():
     await asyncio.sleep(0.01)
     frames = {frame.f_code.co_name: frame for frame, _ in tasks.chain(task)}
     assert list(frames) == ["outer", "wait_for", "take", "items"]
-    assert tasks.suspension(frames["take"].f_code, frames["take"].f_lasti)[2] == "next"
-    assert len(tasks.deputies(task)) == (sys.version_info < (3, 12))
+    assert tasks.suspension(frames["take"].f_code, frames["take"].f_lasti)[2] is tasks.How.NEXT
+    assert len(tasks.awaited_by(task)) == (sys.version_info < (3, 12))
     assert not tasks.is_about_to_run(task)
     task.cancel()
     await asyncio.wait([task])
 
 
 async def test_a_tasks_cancellation_and_its_result_can_be_held_back():
-    heard, allowed = [], []
+    heard, callers = [], {asyncio.current_task()}
     task = asyncio.create_task(asyncio.sleep(60))
     task.add_done_callback(heard.append)
     release = tasks.withhold_result(task)
-    tasks.intercept_cancel(task, lambda: bool(allowed))
+    tasks.defer_cancel(task, by=callers)
     assert task.cancel() and not task.cancelling()
-    allowed.append(True)
+    callers.clear()
     task.cancel()
     await asyncio.wait([task])
     assert not heard

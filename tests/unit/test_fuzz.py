@@ -18,6 +18,7 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
+from aproc.child.worker.turns import Spot, Stance
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -27,7 +28,6 @@ from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._master.process.readiness import NotifySocket
 from aproc._wire import channel, frames, messages, pinned, requests
 from aproc.child.worker import turns
-from aproc.child.worker.turns import Spot, Stance
 from aproc.errors import SettingsError
 
 CHARACTERS = st.characters(codec="utf-8", exclude_characters="\0")

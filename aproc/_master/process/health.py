@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING, Any
 from aproc._host import processes
 from aproc._master.core.life import Observed, Phase
 from aproc._master.core.rules import Lateness
+from aproc._master.core.runtime import log
 from aproc._text import seconds
 from aproc._wire import board
+from aproc._wire.messages import Waiting
 
 if TYPE_CHECKING:
     from aproc._master.process.worker import Worker
+
+_LONG_WAIT = 2.0  # seconds of a drain, after which the log says what it is waiting for
 
 
 class Health:
@@ -24,7 +28,26 @@ class Health:
         self._sample = (worker.life.born, 0.0)  # a time, and the CPU seconds used by then
         self._cpu = 0.0
         self._asked_at = worker.life.born  # to drain
+        self._waiting = Waiting()
+        self._has_named_its_wait = False
         self._weight = 0  # its own memory, when it was last ready
+
+    def hear(self, waiting: Waiting) -> None:
+        worker, before = self._worker, self._waiting
+        self._waiting = waiting._replace(place=waiting.place and waiting.place[:500])
+        if not self._has_named_its_wait and waiting.place and self._draining_for >= _LONG_WAIT:
+            self._has_named_its_wait = True
+            log.info("the drain of %s is waiting at %s", worker, self._waiting.place)
+        if waiting.overstays and not before.overstays:
+            log.warning(
+                "%s is still taking new work, %s into its drain, at %s. To end it, have its loop"
+                " look at `ctx.stopping`",
+                *(worker, seconds(round(self._draining_for)), self._waiting.place),
+            )
+
+    @property
+    def _draining_for(self) -> float:
+        return monotonic() - self._asked_at if self._worker.life.phase is Phase.DRAINING else 0.0
 
     def count(self, cell: int) -> int:
         return int(board.read(self._worker.row, cell))
@@ -114,6 +137,10 @@ class Health:
             kind = "program" if worker.kind.program else "cooperative"
         return counts | {
             "kind": kind,
+            "draining_for": round(self._draining_for, 3),
+            "waiting_at": self._waiting.place,
+            "takes_work": self._waiting.takes_work,
+            "overstays": self._waiting.overstays,
             "uptime": round(now - worker.life.born, 3),
             "cpu": round(self._cpu, 1),
             "cpu_seconds": process.cpu if process else 0.0,

@@ -296,6 +296,8 @@ class Worker:
         match message:
             case messages.Stacks(text) | Malformed(text):  # faulthandler writes plain lines
                 self._stacks.hear(text)
+            case messages.Waiting():
+                self.health.hear(message)
             case messages.Trouble(reason):
                 self.trouble = reason and reason[:500]
             case _ if isinstance(message, Event):

@@ -6,16 +6,22 @@ import gc
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
+from enum import Enum
 from functools import lru_cache, partial
 from types import AsyncGeneratorType, CodeType, FrameType
 from typing import Any
 
 from aproc.child.compat.cpython import set_running_loop
 
-_AWAITS = {0: "await", 1: "enter", 2: "exit"}  # the argument of GET_AWAITABLE
+
+class How(Enum):
+    """The kind of construct at which a frame is suspended."""
+
+    AWAIT, ENTER, EXIT = range(3)  # as in the argument of GET_AWAITABLE
+    NEXT, YIELD = 3, 4
 
 
 def chain(task: asyncio.Task[Any]) -> Iterator[tuple[FrameType, Any]]:
@@ -26,8 +32,7 @@ def chain(task: asyncio.Task[Any]) -> Iterator[tuple[FrameType, Any]]:
         for prefix, link in (("cr", "await"), ("ag", "await"), ("gi", "yieldfrom")):
             if frame := getattr(step, f"{prefix}_frame", None):
                 yield frame, step
-                inner = _deputy_in(frame)
-                step = inner.get_coro() if inner else getattr(step, f"{prefix}_{link}")
+                step = getattr(step, f"{prefix}_{link}")
                 break
         else:  # the awaitable of `async for` or `anext`, which does not say what it wraps
             is_wrapper = type(step).__module__ == "builtins"
@@ -35,41 +40,52 @@ def chain(task: asyncio.Task[Any]) -> Iterator[tuple[FrameType, Any]]:
             step = next((p for p in parts if type(p).__module__ == "builtins" and _runs(p)), None)
 
 
-def _deputy_in(frame: FrameType) -> asyncio.Task[Any] | None:
-    """Before 3.12, `wait_for` runs what it is given as another task."""
-    inner = frame.f_locals.get("fut") if frame.f_code is asyncio.wait_for.__code__ else None
-    return inner if isinstance(inner, asyncio.Task) and sys.version_info < (3, 12) else None
-
-
-def deputies(task: asyncio.Task[Any]) -> list[asyncio.Task[Any]]:
-    """The other tasks whose frames are a part of its `chain`."""
-    return [inner for frame, _ in chain(task) if (inner := _deputy_in(frame))]
-
-
 def _runs(part: object) -> bool:
     return hasattr(part, "send") or isinstance(part, AsyncGeneratorType)
 
 
-def paused_generators(step: Any) -> list[tuple[FrameType, object]]:
-    """The async generators that a suspended step's loops are taking from, each after its frame."""
-    held = (part for part in gc.get_referents(step) if type(part) is AsyncGeneratorType)
-    return [(each.ag_frame, each) for each in held if each.ag_frame and each.ag_await is None]
+def generators_of(step: Any) -> list[Any]:
+    """The async generators that a suspended coroutine holds, as its `async for` does."""
+    return [g for g in gc.get_referents(step) if type(g) is AsyncGeneratorType and g.ag_frame]
+
+
+def awaited_by_step(step: Any) -> object:
+    return getattr(step, "cr_await", None) or getattr(step, "ag_await", None)
+
+
+def is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR)
+
+
+def is_running(task: asyncio.Task[Any]) -> bool:
+    """As the current task is, and any that is held."""
+    return bool(getattr(task.get_coro(), "cr_running", False))
+
+
+def waiter_of(task: asyncio.Task[Any]) -> Any:
+    """The future that will wake it, or None if it is due to run."""
+    return task._fut_waiter  # type: ignore[attr-defined]
+
+
+def waits_for_a_thread(task: asyncio.Task[Any]) -> bool:
+    callbacks = getattr(waiter_of(task), "_callbacks", None) or ()
+    return any(getattr(each, "__module__", "") == "asyncio.futures" for each, _ in callbacks)
 
 
 @lru_cache(maxsize=1024)
-def suspension(code: CodeType, offset: int) -> tuple[int, int | None, str]:
+def suspension(code: CodeType, offset: int) -> tuple[int, int | None, How]:
     """The line and column at which a frame is suspended, and by what kind of construct."""
-    found = code.co_firstlineno, None, "await"
+    found = code.co_firstlineno, None, How.AWAIT
     for step in dis.get_instructions(code):
         if step.offset > offset:
             break
         how = None
         if step.opname == "GET_AWAITABLE":
-            how = _AWAITS.get(step.arg or 0)
+            how = How(step.arg or 0)
         elif step.opname == "GET_ANEXT":
-            how = "next"
+            how = How.NEXT
         elif "ASYNC_GEN_WRAP" in step.opname + step.argrepr:
-            how = "yield"
+            how = How.YIELD
         if how and step.positions and step.positions.lineno:
             found = step.positions.lineno, step.positions.col_offset, how  # type: ignore[assignment]
     return found
@@ -81,13 +97,17 @@ def is_about_to_run(task: asyncio.Task[Any]) -> bool:
     return waiter is None or waiter.done()
 
 
-def awaited_by(task: asyncio.Task[Any]) -> set[asyncio.Task[Any]]:
+def awaited_by(
+    task: asyncio.Task[Any], frames: Iterable[FrameType] | None = None
+) -> set[asyncio.Task[Any]]:
     """The tasks that it waits for: by name, or in a `gather`, a `wait` or a `TaskGroup`."""
-    waiter = task._fut_waiter  # type: ignore[attr-defined]
+    waiter = waiter_of(task)
     found = [waiter, *getattr(waiter, "_children", ())]
-    for frame, _ in chain(task):
+    for frame in (frame for frame, _ in chain(task)) if frames is None else frames:
         if frame.f_code is asyncio.wait.__code__:
             found += frame.f_locals["fs"]
+        elif frame.f_code is asyncio.wait_for.__code__:  # which makes a task, before 3.12
+            found.append(frame.f_locals["fut"])
         elif frame.f_code.co_qualname == "TaskGroup.__aexit__":  # asyncio's or anyio's
             found += getattr(frame.f_locals["self"], "_tasks", ())
     return {each for each in found if isinstance(each, asyncio.Task)}
@@ -127,18 +147,23 @@ def withhold_result(task: asyncio.Task[Any]) -> Callable[[], None]:
     return release
 
 
-def keep_asleep(task: asyncio.Task[Any]) -> Callable[[], None]:
-    """Keep a task from hearing of what it awaits, until the result of this is called."""
-    return withhold_result(task._fut_waiter)  # type: ignore[attr-defined]
-
-
-def intercept_cancel(task: asyncio.Task[Any], allow: Callable[[], bool]) -> None:
-    """Have `task.cancel()` do nothing whenever `allow()` says no."""
+def defer_cancel(task: Any, by: Container[object]) -> Callable[[], None]:
+    """Have a `task.cancel()` by one of these tasks wait until the result of this is called."""
+    asked: list[object] = []
 
     def cancel(msg: object = None) -> bool:
-        return type(task).cancel(task, msg) if allow() else True
+        if asyncio.current_task(task.get_loop()) not in by:
+            return bool(type(task).cancel(task, msg))
+        asked.append(msg)
+        return True
 
-    task.cancel = cancel  # type: ignore[method-assign]
+    def release() -> None:
+        vars(task).pop("cancel", None)
+        if asked:
+            task.cancel()
+
+    task.cancel = cancel
+    return release
 
 
 @contextmanager
@@ -158,7 +183,7 @@ def deaf(task: asyncio.Task[Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        del changed.cancel
+        vars(task).pop("cancel", None)
 
 
 def has_begun(task: asyncio.Task[Any]) -> bool:
@@ -200,6 +225,10 @@ def interrupted(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
         asyncio._enter_task(loop, task)
 
 
+def _line_at(code: CodeType, offset: int) -> int | None:
+    return next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+
+
 class LineWatch:
     """Calls `on_line(frame, line)` before each line of chosen frames. What it raises, they raise.
 
@@ -227,6 +256,8 @@ class LineWatch:
         self._every_call.add(code)
 
     def _begin(self, code: CodeType) -> None:
+        if code in self._codes:
+            return
         if sys.version_info >= (3, 12):
             self._monitor(code)
         elif not self._codes:
@@ -253,7 +284,16 @@ class LineWatch:
             self._tool = next(id for id in (4, 3, 5, 2) if not monitoring.get_tool(id))
             monitoring.use_tool_id(self._tool, "aproc")
             monitoring.register_callback(self._tool, monitoring.events.LINE, self._on_monitored)
-        monitoring.set_local_events(self._tool, code, monitoring.events.LINE)
+            monitoring.register_callback(self._tool, monitoring.events.JUMP, self._on_jump)
+        monitoring.set_local_events(
+            self._tool, code, monitoring.events.LINE | monitoring.events.JUMP
+        )
+
+    def _on_jump(self, code: CodeType, source: int, target: int) -> None:
+        """A jump back within one line counts as that line again, as it does on 3.11."""
+        frame = sys._getframe(1)
+        if target < source and frame in self._frames and _line_at(code, target) == frame.f_lineno:
+            self._on_line(frame, frame.f_lineno)
 
     def _on_monitored(self, code: CodeType, line: int) -> None:
         if (frame := sys._getframe(1)) in self._frames or code in self._every_call:

@@ -9,6 +9,7 @@ from typing import Any
 
 from aproc._wire.board import TURN
 from aproc.child.compat.uvicorn import Config, Engine
+from aproc.child.drain.strays import Strays
 from aproc.child.http import limits
 from aproc.child.http.accepting import Acceptor
 from aproc.child.http.access_log import AccessLog
@@ -16,7 +17,6 @@ from aproc.child.http.checkup import check_path
 from aproc.child.http.requests import App, Requests
 from aproc.child.http.wsgi_accepting import WsgiAcceptor
 from aproc.child.worker.internals import Internals
-from aproc.child.worker.strays import Strays
 from aproc.child.worker.threads import Threads
 from aproc.errors import StartError
 
@@ -57,13 +57,14 @@ class HttpServer:
             acceptor = Acceptor(internals, self._new_protocol, **tls)
         acceptor.close_idle = self._connections.close_idle
         self._acceptor = acceptor
+        internals.drain.keeps_origins = not threads
 
     async def run(self) -> None:
         internals, engine, drain = self._internals, self._engine, self._internals.drain
-        if not await _quietly(engine.start_up()):
+        strays = Strays(internals)
+        if not await _quietly(strays.start_the_lifespan(engine.start_up())):
             errors = "".join(self._requests.start_up_errors)
             raise StartError("the app's lifespan start-up failed", errors)
-        strays = Strays(internals)
         try:
             await engine.tick()
             internals.timers.every(1, engine.tick)
@@ -71,7 +72,6 @@ class HttpServer:
             if isinstance(path := internals.settings.ready_check, str):
                 with internals.jobs.off_the_record():
                     await check_path(self._new_protocol, path)
-            strays.pass_over_those_so_far()
             self._acceptor.start()
             internals.imply_ready()
             drain.targets = lambda: engine.requests  # so that the lifespan ends even after grace

@@ -37,6 +37,7 @@ def find(plan: Plan) -> Callable[..., Any]:
     function: Callable[..., Any] = importing.resolve(target)
     if not callable(function):
         raise AprocError(f"{target} is not a function; its type is {type(function).__name__}")
+    plan.function = function
     return function
 
 

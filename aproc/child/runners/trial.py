@@ -8,7 +8,9 @@ import os
 from functools import partial
 from typing import NoReturn
 
-from aproc._wire.messages import Depth, Trouble
+from aproc._wire.kinds import FUNCTION
+from aproc._wire.messages import Depth, Survey, Trouble
+from aproc.child.drain.survey import survey
 from aproc.child.loading import dry_run, entering, profiling
 from aproc.child.plan import Entry, Plan
 from aproc.child.worker import exits
@@ -37,6 +39,8 @@ def _import(plan: Plan, internals: Internals) -> None:
         return _compile(plan, internals)
     for kind in plan.python_kinds:
         plan.load(kind)
+    if plan.kind is FUNCTION:
+        internals.tell(Survey(survey(plan.function, plan.project)))
 
 
 def _compile(plan: Plan, internals: Internals) -> None:

@@ -14,14 +14,16 @@ from aproc._wire.channel import Message
 from aproc._wire.kinds import OnStop
 from aproc._wire.messages import Milestone
 from aproc.child.compat.tasks import when_any_wakes
+from aproc.child.drain.census import Census
+from aproc.child.drain.drain import Drain
+from aproc.child.drain.driver import Driver
+from aproc.child.drain.loops import Loops
+from aproc.child.drain.origins import Origins
 from aproc.child.http.spreading import Spread
 from aproc.child.loading.project import Project
 from aproc.child.worker.consuming import FailureLog
 from aproc.child.worker.context import Context
-from aproc.child.worker.drain import Drain
-from aproc.child.worker.driver import Driver
 from aproc.child.worker.jobs import Jobs
-from aproc.child.worker.loops import Loops
 from aproc.timers import TimerWheel
 
 _FIRST_LOOK, _NEXT_LOOK = 0.8, 0.5  # for its loop; the first is just before it can be ready by age
@@ -71,9 +73,11 @@ class Internals:
         )
         self.tasks = tasks  # all that are this worker's
         self.driver = Driver(loop)
-        self.loops = Loops(self.jobs, self.driver, project, tasks, settings.grace)
+        census = Census(tasks, Origins(loop, project))
+        self.loops = Loops(self.jobs, self.driver, census, settings.grace)
         self.drain = Drain(self.jobs, self.timers, self.loops, on_stop, settings.grace)
         self.drain.on_claim = lambda: self.reach(Milestone.WORKING)
+        self.drain.on_wait = tell
         self.reprieved = False  # it cannot be replaced for now, so max_jobs is waived
         self.ctx: Context = Context(self)
         self.failures = FailureLog(lambda: self.ctx.log)
@@ -81,6 +85,7 @@ class Internals:
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Make the main task."""
         self.loops.census.main = task = self.loop.create_task(work, name=self.settings.name)
+        self.loops.census.origins.begin(task)
         self._look_later(_FIRST_LOOK, until=monotonic() + self.settings.start_timeout)
         return task
 
@@ -92,7 +97,7 @@ class Internals:
         main = self.drain.main
         if self.drain.cooperative or self.drain.begun or not main or main.done():
             return
-        if self.loops.census.find_consumers():
+        if self.loops.has_reached_a_loop():
             self.reach(Milestone.WORKING)
         elif monotonic() < until:  # until a task wakes, there is nothing new to see
             when_any_wakes(self.tasks(), partial(self._look_later, _NEXT_LOOK, until))
@@ -130,8 +135,11 @@ class Internals:
     async def wind_up(self) -> None:
         """After the user's function: let what it left open finish, and cancel its other tasks."""
         await self.drain.quiet()
+        if self.loops.record.has_lines:
+            self.loops.record.write_to(self.ctx.log)
         if left := self.tasks() - {asyncio.current_task()}:
             for task in left:
                 task.cancel()
             await asyncio.wait(left)
         self.timers.close()
+        self.loops.end()

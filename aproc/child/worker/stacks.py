@@ -11,7 +11,7 @@ from typing import Any
 
 import aproc
 from aproc._wire.messages import Failed
-from aproc.child.compat.tasks import chain
+from aproc.child.compat.tasks import awaited_by, chain
 from aproc.errors import AprocError
 
 _OURS = (os.path.dirname(aproc.__file__) + os.sep, "<frozen", "<string>")
@@ -48,7 +48,12 @@ def _trim(summary: traceback.TracebackException) -> None:
 
 
 def _task_frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
-    return (frame for frame, _ in chain(task))
+    """With those of a task that it awaits alone, as `wait_for` does before 3.12."""
+    frames = [frame for frame, _ in chain(task)]
+    yield from frames
+    if frames and frames[-1].f_code is asyncio.wait_for.__code__:
+        for inner in awaited_by(task, frames):
+            yield from _task_frames(inner)
 
 
 def _format(frames: list[FrameType]) -> str:

@@ -8,24 +8,27 @@ Deadlines are kept outside the process, by the master or else the template, whic
 
 import asyncio
 from collections.abc import Callable, Iterable
+from itertools import chain
 from math import inf
 from time import monotonic, thread_time
 from typing import Any
 
 from aproc._wire.board import COOPERATIVE, TURN
 from aproc._wire.kinds import OnStop
+from aproc._wire.messages import Waiting
+from aproc.child.drain.loops import Loops
 from aproc.child.worker import stacks
 from aproc.child.worker.jobs import Jobs
-from aproc.child.worker.loops import Loops
 from aproc.timers import TimerWheel
 
 _STEP = 0.01
+_REPORTS = 0.5  # seconds between two words to the master
 _SLOW_STEP = 0.1  # for a cooperative worker, which has usually gone by then
 
 
 def pause_after_a_look(began: float, least: float = _STEP) -> float:
-    """A look at thousands of tasks takes long, and most of the time must be theirs."""
-    return max(least, 3 * (thread_time() - began))
+    """A look at thousands of tasks takes long, and half of the time must be theirs."""
+    return max(least, thread_time() - began)
 
 
 class Drain:
@@ -37,6 +40,8 @@ class Drain:
         self.begun = False
         self.cooperative = False
         self.was_cut = False
+        self.keeps_origins = False  # a server must know what its requests have left running
+        self.on_wait: Callable[[Waiting], None] = lambda _: None
         self.cancelled_at: str | None = None
         self.event = asyncio.Event()
         self.on_claim: Callable[[], None] = lambda: None
@@ -47,7 +52,7 @@ class Drain:
         self._loops = loops
         self._on_stop = on_stop
         self._grace = grace
-        self._hurry_at = inf
+        self._hurry_at = self._began_at = inf
         self._interrupts = False
         self._watching = False  # the loops are being brought to an end
         self._cancelled = False
@@ -59,7 +64,7 @@ class Drain:
     @property
     def doubt(self) -> str:
         """Says so, if a task had to be ended where it may have had an item in hand."""
-        place = self._loops.forced_at
+        place = self._loops.record.cut_off_at
         return (
             f"it would not drain, and was cancelled with work in hand at {place}" if place else ""
         )
@@ -69,6 +74,8 @@ class Drain:
             self.cooperative = True
             self._jobs.row[COOPERATIVE] = 1
             self._stop_watching()
+            if not self.keeps_origins:
+                self._loops.census.origins.end()
             self.on_claim()
 
     def begin(self, *, interrupt: bool = True) -> None:
@@ -95,10 +102,23 @@ class Drain:
     def _announce(self, interrupt: bool) -> None:
         self.event.set()
         self._timers.finish()
+        if self._began_at == inf:
+            self._began_at = monotonic()
+            self._loop.call_later(_REPORTS, self._report)
         if self._watching:
             self._loop.call_soon(self._look)  # once the tasks that have just been made have begun
         elif interrupt and self._on_stop is OnStop.FINISH_TURN and not self.targets:
             self._loop.call_later(_SLOW_STEP, self._look_for_idlers)
+
+    def _report(self) -> None:
+        """Tell the master what the drain is waiting for, so that it can tell the user."""
+        tasks = chain((job.task for job in self._jobs.open()), self._loops.busy, [self.main])
+        places = (stacks.place(task) for task in tasks if task and not task.done())
+        last_turn = self._loops.turn_began_at if self._watching else -inf
+        takes_work = monotonic() - last_turn < self._grace
+        overstays = last_turn > self._began_at + self._grace
+        self.on_wait(Waiting(next(filter(None, places), None), takes_work, overstays))
+        self._loop.call_later(_REPORTS, self._report)
 
     def _look(self, doubts: int = 2) -> None:
         if not self._watching:
@@ -115,18 +135,21 @@ class Drain:
             self._loop.call_soon(self._look, doubts - 1)
             return
         main = self.main
-        if main and not main.done() and not self._loops.was_stopped(main):
+        cancels_main = main and not main.done() and not self._loops.was_stopped(main)
+        self._stop_watching(waiting, is_at_rest=True)
+        if cancels_main:
             self.cancel_main()
-        self._stop_watching(waiting)
         for task in waiting:
             if not task.cancelling():  # as the main task's cancellation may have passed down
                 task.cancel()
 
-    def _stop_watching(self, cancelled: Iterable[asyncio.Task[Any]] = ()) -> None:
+    def _stop_watching(
+        self, cancelled: Iterable[asyncio.Task[Any]] = (), is_at_rest: bool = False
+    ) -> None:
         if self._watching:
             self._watching = False
-            self.cancelled_at = self.cancelled_at or self._loops.stopped_at
-            self._loops.close(cancelled)
+            self.cancelled_at = self.cancelled_at or self._loops.record.main_ended_at
+            self._loops.close(cancelled, is_at_rest)
 
     def _look_for_idlers(self) -> None:
         if self.main and not self.main.done():
@@ -146,7 +169,11 @@ class Drain:
     def cut(self, tasks: Callable[[], Iterable[asyncio.Future[Any]]], pause: float) -> None:
         """Cancel everything, and again after a pause for clean-up, until nothing is left."""
         self.begin(interrupt=False)
-        busy = [task for task in (*self._loops.busy, self.main) if task and not task.done()]
+        busy = [
+            task
+            for task in (*self._jobs.tasks(), *self._loops.busy, self.main)
+            if task and not task.done()
+        ]
         self._stop_watching(busy)
         if busy and not (self.was_cut and self._cancelled):
             self.cancelled_at = stacks.place(busy[0]) or self.cancelled_at
@@ -161,7 +188,8 @@ class Drain:
         future: asyncio.Future[None] = self._loop.create_future()
 
         def look() -> None:
-            if self._watching or self._jobs.busy or self._timers.finish():
+            is_busy = self._watching or self._jobs.busy or self._timers.finish()
+            if is_busy or (not self.was_cut and self._loops.calls_are_at_work()):
                 self._loop.call_later(_STEP, look)
             elif not future.done():
                 future.set_result(None)

@@ -36,6 +36,11 @@ class Driver:
         return 0 < self._depth <= _MOST_HELD
 
     @property
+    def is_crowded(self) -> bool:
+        """Each step of a task that is set aside stops the event loop, so few can be."""
+        return len(self._aside) >= 4 * _MOST_HELD
+
+    @property
     def is_between_runs(self) -> bool:
         return not type(self._loop).is_running(self._loop)
 
