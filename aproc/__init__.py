@@ -14,12 +14,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from aproc import redis as redis
     from aproc import testing as testing
+    from aproc._child.runners.pool import setup_result as setup_result
+    from aproc._child.worker.context import Context as Context
     from aproc._host.pidfile import PidFile as PidFile
     from aproc._master.front.embedded import Group as Group
     from aproc._master.front.embedded import Supervisor as Supervisor
     from aproc._pool.pool import Pool as Pool
-    from aproc.child.runners.pool import setup_result as setup_result
-    from aproc.child.worker.context import Context as Context
     from aproc.errors import AlreadyRunning as AlreadyRunning
     from aproc.errors import AprocError as AprocError
     from aproc.errors import CallTimeout as CallTimeout
@@ -40,8 +40,8 @@ if TYPE_CHECKING:
 _HOMES = {
     name: module
     for module, names in {
-        "child.runners.pool": "setup_result",
-        "child.worker.context": "Context",
+        "_child.runners.pool": "setup_result",
+        "_child.worker.context": "Context",
         "errors": "AlreadyRunning AprocError CallTimeout PoolFull SettingsError StartError"
         " Reject Retry WorkerDied",
         "_master.front.embedded": "Group Supervisor",

@@ -9,6 +9,9 @@ from contextvars import ContextVar
 from typing import Any, Unpack
 from weakref import WeakSet
 
+from aproc._child.loading.project import Project
+from aproc._child.worker.context import Context
+from aproc._child.worker.internals import Identity, Internals
 from aproc._config.keywords import GroupKeywords
 from aproc._config.settings import GroupSettings
 from aproc._master.io.listeners import Listener
@@ -16,9 +19,6 @@ from aproc._wire import messages
 from aproc._wire.board import private_row
 from aproc._wire.channel import Message
 from aproc._wire.kinds import OnStop
-from aproc.child.loading.project import Project
-from aproc.child.worker.context import Context
-from aproc.child.worker.internals import Identity, Internals
 
 __all__ = ["cancelled_at", "run_worker"]
 

@@ -26,7 +26,7 @@ import psutil
 APROC = [os.path.join(os.path.dirname(sys.executable), "aproc")]
 # uvicorn reports a failed request itself, with the frames of the wrapper that counts it.
 OUR_TRACEBACK = re.compile(
-    r'File ".*/aproc/(_\w+|cli|child)/(\w+/)?(?!requests|wsgi|jobs)\w+\.py", line \d+, in'
+    r'File ".*/aproc/(_\w+|cli)/(\w+/)?(?!requests|wsgi|jobs)\w+\.py", line \d+, in'
 )
 ROOT = Path(__file__).parent.parent
 

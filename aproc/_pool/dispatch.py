@@ -11,7 +11,7 @@ from itertools import zip_longest
 from typing import Any
 
 from aproc._functions import is_async
-from aproc._master.core.life import Change
+from aproc._life.life import Change
 from aproc._master.core.rules import START_TRIES
 from aproc._master.process.worker import Worker
 from aproc._pool.line import Call, Line, rebuild_error

@@ -27,7 +27,7 @@ class Kind(NamedTuple):
     """How one sort of worker is started, judged and ended."""
 
     name: str
-    runner: str  # a module of aproc.child.runners
+    runner: str  # a module of aproc._child.runners
     ready: Ready
     on_stop: OnStop = OnStop.FINISH_TURN
     label: str = "{group}.{index}"

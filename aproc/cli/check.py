@@ -9,12 +9,12 @@ from typing import Any
 from aproc._config import sources
 from aproc._config.settings import GroupSettings
 from aproc._host.rundir import current_directory
-from aproc._master.core import changeover
-from aproc._master.core.generation import Generation
 from aproc._master.core.runtime import Options, Spec
-from aproc._master.core.tree import Tree
+from aproc._master.deploy import changeover
 from aproc._master.front.launch import load_extras
+from aproc._master.groups.tree import Tree
 from aproc._master.guards.guard import open_guard
+from aproc._master.process.generation import Generation
 from aproc._master.process.trial import run_trial
 from aproc._text import one_line
 from aproc._wire.messages import Depth, Survey

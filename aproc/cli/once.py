@@ -9,7 +9,7 @@ from aproc._host import system
 from aproc._host.claim import Claim, job_claim, pack_args, require_lock_name
 from aproc._host.launcher import own_interpreter
 from aproc._host.rundir import current_directory
-from aproc._master.process.spawn import Boot, spawn_template
+from aproc._master.io.spawn import Boot, spawn_template
 from aproc._wire.signals import ONCE_SIGNALS
 from aproc.cli.commands import ONCE_SETTINGS, Given
 from aproc.errors import AlreadyRunning, AprocError, SettingsError

@@ -7,7 +7,7 @@ from textwrap import wrap
 from aproc._config import sources
 from aproc._config.settings import GroupSettings
 from aproc._host.rundir import current_directory
-from aproc._master.core.generation import Generation
+from aproc._master.process.generation import Generation
 from aproc._master.process.trial import run_trial
 from aproc._text import one_line, plural
 from aproc._wire.messages import Depth, Profile

@@ -19,7 +19,7 @@ from aproc._host import system
 from aproc._host.instance import Instance
 from aproc._host.launcher import HANDOVER, TRIAL, Launcher
 from aproc._host.rundir import current_directory
-from aproc._master.process.spawn import Boot, Spawned, output_pipes, spawn_template
+from aproc._master.io.spawn import Boot, Spawned, output_pipes, spawn_template
 from aproc._wire.signals import MASTER_SIGNALS
 from aproc.cli import daemon
 from aproc.cli.commands import Given

@@ -16,16 +16,16 @@ from redis.asyncio import Redis
 from redis.client import NEVER_DECODE
 from redis.exceptions import NoScriptError, ResponseError
 
+from aproc._child.worker.consuming import awaitable
 from aproc._config import values
 from aproc._extras import check_version
 from aproc._redis import connect, hang_up, pools_of, twin
-from aproc.child.worker.consuming import awaitable
 from aproc.errors import AprocError
 from aproc.redis import primitives, scripts
 from aproc.redis.session import Item, Session, lenient
 
 if TYPE_CHECKING:
-    from aproc.child.worker.context import Context
+    from aproc._child.worker.context import Context
 
 check_version("redis", redis.__version__)
 

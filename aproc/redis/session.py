@@ -32,7 +32,7 @@ from aproc._wire.messages import Trouble
 from aproc.errors import AprocError, Reject, Retry
 
 if TYPE_CHECKING:
-    from aproc.child.worker.context import Context
+    from aproc._child.worker.context import Context
     from aproc.redis.queues import Queue
 
 Data = TypeVar("Data")

@@ -278,7 +278,7 @@ def test_the_reader_of_a_client_that_has_reconnected_holds_up_no_stop(lab):
 
 def test_the_looks_at_a_crowd_of_tasks_leave_them_turns_of_the_loop(lab):
     lab.app("""
-        from aproc.child.drain.loops import Loops
+        from aproc._child.drain.loops import Loops
         looks, real = [], Loops.look
         def slow_look(self, hurried):  # as thousands of tasks make it
             looks.append(began := time.thread_time())

@@ -15,11 +15,11 @@ import psutil
 import pytest
 from lab import APROC, get, talk, until
 
-from aproc.child.http import limits
+from aproc._child.http import limits
 
 BIG = 24 << 20
 APP = f"""
-    from aproc.child.http import limits
+    from aproc._child.http import limits
     limits.STALL = float(os.environ.get("STALL", limits.STALL))
 
     def wsgi(environ, start):

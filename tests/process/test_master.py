@@ -25,7 +25,7 @@ def sabotaged(lab, sabotage, *words):
 def test_a_fault_of_its_own_is_logged_and_ends_the_master_with_1(lab, place, mode):
     lab.app()
     module = place.split(".")[0]
-    sabotage = f"from aproc._master.core import {module}\n{place} = lambda *_: {{}}['planted']"
+    sabotage = f"from aproc._master.groups import {module}\n{place} = lambda *_: {{}}['planted']"
     assert sabotaged(lab, sabotage, "app:idle", "-n", 2, *mode).wait() == 1
     log = (lab.dir / "faults").read_text()
     assert "KeyError: 'planted'" in log and OUR_TRACEBACK.search(log) and "malformed" not in log
@@ -33,7 +33,7 @@ def test_a_fault_of_its_own_is_logged_and_ends_the_master_with_1(lab, place, mod
 
 def test_a_fault_in_a_stop_does_not_hang_it(lab):
     lab.app()
-    sabotage = "from aproc._master.core import slot\nslot.report_exit = lambda *_: {}['planted']"
+    sabotage = "from aproc._master.groups import slot\nslot.report_exit = lambda *_: {}['planted']"
     master = sabotaged(lab, sabotage, "app:idle", "-n", 2).up()
     assert master.stop() == 1
     assert "KeyError: 'planted'" in (lab.dir / "faults").read_text()

@@ -10,12 +10,14 @@ from lab import ROOT
 SHARED = {"", "_config", "_host"}
 MAY_IMPORT = {
     **{part: set() for part in (*SHARED, "_wire")},
+    "_life": {"_wire"},
     "child": {"_wire"},
-    "_master": {"_wire"},
+    "_child": {"_life", "_wire"},
+    "_master": {"_life", "_wire"},
     "cli": {"_master", "_wire"},
-    "_pool": {"_master", "_wire"},
-    "redis": {"child", "_wire"},
-    "testing": {"child", "_master", "_wire"},
+    "_pool": {"_life", "_master", "_wire"},
+    "redis": {"_child", "_wire"},
+    "testing": {"_child", "_master", "_wire"},
 }
 
 

@@ -197,7 +197,7 @@ def test_a_template_that_is_slow_to_start_holds_no_port_that_a_restart_moves(lab
     def configure(host):
         lab.write("aproc.toml", f'[workers.w]\nrun = "app:idle"\nbind = "{host}:{port}"\ncount = 1')
 
-    slow = "if 'aproc.child.template' in sys.orig_argv[-1]: __import__('time').sleep(1.5)"
+    slow = "if 'aproc._child.template' in sys.orig_argv[-1]: __import__('time').sleep(1.5)"
     lab.library("sitecustomize.py", slow)
     lab.app("async def idle(ctx): await ctx.serve(print)")
     port = fixed_port()

@@ -48,7 +48,7 @@ def test_a_failed_start_gives_its_cause_once_and_leaves_nothing(lab, source, cau
     assert result.returncode == 1
     assert cause in result.stderr
     assert result.stderr.count("Traceback") == ("exit" not in source)
-    assert "/aproc/child/" not in result.stderr
+    assert "/aproc/_child/" not in result.stderr
     assert len(lab.notes("try")) <= 8
     assert not lab.processes() and not list(lab.dir.glob("m.pid*"))
 

@@ -28,7 +28,7 @@ APP = """
                 writer.write(b"%d\\n" % os.getpid())
         await ctx.serve(answer)
 """
-PATIENT = "    from aproc.child.http import spreading; spreading._LONGEST_WAIT = 30\n"
+PATIENT = "    from aproc._child.http import spreading; spreading._LONGEST_WAIT = 30\n"
 SERVERS = {"wsgi": ["app:wsgi", "--wsgi"], "asgi": ["app:asgi", "--asgi"], "raw": ["app:raw"]}
 
 

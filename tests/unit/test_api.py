@@ -51,7 +51,7 @@ def test_every_class_has_a_docstring_and_a_name_of_its_own():
 
 def test_each_kind_has_its_runner():
     for kind in KINDS.values():
-        assert (ROOT / f"aproc/child/runners/{kind.runner}.py").exists()
+        assert (ROOT / f"aproc/_child/runners/{kind.runner}.py").exists()
 
 
 async def test_the_context_has_only_its_documented_names():

@@ -15,8 +15,8 @@ import pytest
 import uvloop
 from lab import ROOT
 
-from aproc.child.compat import cpython, tasks
-from aproc.child.compat.uvicorn import (
+from aproc._child.compat import cpython, tasks
+from aproc._child.compat.uvicorn import (
     Config,
     Engine,
     end_by_closing,
@@ -24,7 +24,7 @@ from aproc.child.compat.uvicorn import (
     mark_disconnected,
     stays_open,
 )
-from aproc.child.drain.driver import Driver
+from aproc._child.drain.driver import Driver
 
 DOCUMENTED = ("os._exit", "sys._current_frames", "sys._getframe", "sys._xoptions")
 
@@ -39,7 +39,7 @@ def protocol_factory(engine, app):
 
 
 def printed_by(script):
-    source = "from aproc.child.compat import cpython\n" + textwrap.dedent(script)
+    source = "from aproc._child.compat import cpython\n" + textwrap.dedent(script)
     result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     assert not result.stderr
     return result.stdout.split()
@@ -47,7 +47,7 @@ def printed_by(script):
 
 def test_no_private_name_of_a_library_is_used_outside_compat():
     found = []
-    for path in set(ROOT.glob("aproc/**/*.py")) - set(ROOT.glob("aproc/child/compat/*.py")):
+    for path in set(ROOT.glob("aproc/**/*.py")) - set(ROOT.glob("aproc/_child/compat/*.py")):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         modules = {a.name for node in nodes if isinstance(node, ast.Import) for a in node.names}
         names = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]

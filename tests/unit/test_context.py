@@ -7,8 +7,8 @@ from math import inf, nan
 
 import pytest
 
+from aproc._child.worker import jobs
 from aproc._wire import board
-from aproc.child.worker import jobs
 from aproc.testing import run_worker
 
 

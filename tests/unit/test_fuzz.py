@@ -18,16 +18,16 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
-from aproc.child.worker.turns import Spot, Stance
+from aproc._child.worker.turns import Spot, Stance
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from aproc._child.worker import turns
 from aproc._config import procfile, sources, values, variables
 from aproc._config.schedule import Schedule, check_expression, check_zone
 from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._master.process.readiness import NotifySocket
 from aproc._wire import channel, frames, messages, pinned, requests
-from aproc.child.worker import turns
 from aproc.errors import SettingsError
 
 CHARACTERS = st.characters(codec="utf-8", exclude_characters="\0")

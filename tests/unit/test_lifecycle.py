@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aproc._master.core import lifecycle as lc
-from aproc._master.core.life import (
+from aproc._life import lifecycle as lc
+from aproc._life.life import (
     Change,
     Condemn,
     Cut,

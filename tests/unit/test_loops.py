@@ -17,7 +17,7 @@ from lab import eventually
 from loop_shapes import SHAPES, pipeline, pooled, simple
 from work import settle
 
-from aproc.child.drain import loops
+from aproc._child.drain import loops
 from aproc.testing import cancelled_at, run_worker
 
 

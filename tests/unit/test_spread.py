@@ -4,9 +4,9 @@ import os
 
 import pytest
 
+from aproc._child.http import spreading
 from aproc._host import system
 from aproc._wire import board
-from aproc.child.http import spreading
 
 
 @pytest.fixture

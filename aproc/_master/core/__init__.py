@@ -1,1 +1,1 @@
-"""The master's decisions: which groups, generations and workers there should be."""
+"""What every other part of the master builds on: the runtime, the rules and the events."""

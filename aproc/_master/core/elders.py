@@ -17,12 +17,12 @@ from typing import Any
 
 from aproc._config.settings import GroupSettings
 from aproc._host import processes
+from aproc._life.verdicts import describe_code
 from aproc._master.core import rules
-from aproc._master.core.generation import Generation
-from aproc._master.core.group import BaseGroup, Legacy, Totals, Wanted
 from aproc._master.core.runtime import Runtime, Spec, log
-from aproc._master.core.verdicts import describe_code
+from aproc._master.groups.group import BaseGroup, Legacy, Totals, Wanted
 from aproc._master.io.output import Pipe
+from aproc._master.process.generation import Generation
 from aproc._master.process.link import Link, close_all
 from aproc._wire import messages, signals
 from aproc._wire.channel import Message

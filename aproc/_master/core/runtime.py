@@ -15,11 +15,11 @@ from aiorwlock import RWLock
 
 from aproc._config.settings import GroupSettings
 from aproc._host.launcher import own_interpreter
+from aproc._life.life import Change
 from aproc._master.core.events import Events
-from aproc._master.core.life import Change
 from aproc._master.io.listeners import Listeners
 from aproc._master.io.output import Output
-from aproc._master.process.spawn import Boot, Spawned, spawn_template
+from aproc._master.io.spawn import Boot, Spawned, spawn_template
 from aproc._wire.kinds import Kind, kind_of
 from aproc._wire.messages import Caller
 from aproc.errors import AprocError

@@ -12,15 +12,15 @@ from time import monotonic
 
 from aproc._config.settings import GroupSettings
 from aproc._master.core import rules
-from aproc._master.core.changeover import former_selves
 from aproc._master.core.elders import ElderLink, Elders
-from aproc._master.core.group import BaseGroup, Legacy, Wanted
-from aproc._master.core.rollout import see_off, start_first_groups
 from aproc._master.core.rules import is_stop_first
 from aproc._master.core.runtime import Spec, log
-from aproc._master.core.singles import supplant
 from aproc._master.core.tasks import together
-from aproc._master.core.tree import Tree
+from aproc._master.deploy.changeover import former_selves
+from aproc._master.deploy.rollout import see_off, start_first_groups
+from aproc._master.deploy.singles import supplant
+from aproc._master.groups.group import BaseGroup, Legacy, Wanted
+from aproc._master.groups.tree import Tree
 from aproc._master.io.listeners import port_of
 from aproc._master.process.template import Template
 from aproc._wire import board, messages

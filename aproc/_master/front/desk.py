@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from aproc._config import values
 from aproc._config.settings import GroupSettings
-from aproc._master.core import singles
-from aproc._master.core.group import BaseGroup
-from aproc._master.core.tree import Tree
+from aproc._master.deploy import singles
+from aproc._master.groups.group import BaseGroup
+from aproc._master.groups.tree import Tree
 from aproc._wire import requests
 from aproc._wire.channel import Message
 

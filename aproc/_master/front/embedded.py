@@ -11,10 +11,10 @@ from aproc._config import values
 from aproc._config.keywords import GroupKeywords
 from aproc._config.settings import GroupSettings
 from aproc._host.claim import pack_args
-from aproc._master.core.group import BaseGroup, Wanted
 from aproc._master.core.runtime import Options, Spec
 from aproc._master.core.tasks import shielded
-from aproc._master.core.tree import Tree
+from aproc._master.groups.group import BaseGroup, Wanted
+from aproc._master.groups.tree import Tree
 from aproc._wire.messages import MAIN_ALIAS, Caller
 from aproc.errors import AprocError, SettingsError
 from aproc.reports import Event, GroupStatus, Status

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._host.instance import Instance
 from aproc._host.launcher import Launcher
-from aproc._master.core.group import Legacy
 from aproc._master.core.runtime import Spec
+from aproc._master.groups.group import Legacy
 from aproc._master.io.listeners import Listeners
-from aproc._master.process.spawn import Boot, Spawned
+from aproc._master.io.spawn import Boot, Spawned
 from aproc._wire.kinds import RELEASE
 from aproc.errors import AprocError
 

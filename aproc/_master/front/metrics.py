@@ -15,7 +15,7 @@ from typing import Any, get_args
 
 from aproc._extras import missing_extra
 from aproc._master.core.tasks import hang_up
-from aproc._master.core.tree import Tree
+from aproc._master.groups.tree import Tree
 from aproc._master.io.listeners import Listener
 from aproc._wire.board import BOUNDS
 from aproc.reports import GroupStatus, State

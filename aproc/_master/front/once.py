@@ -9,14 +9,14 @@ from time import monotonic
 
 from aproc._config.settings import MasterSettings
 from aproc._host.claim import Claim
-from aproc._master.core.batch import Batch, Run
-from aproc._master.core.life import Drain
+from aproc._life.life import Drain
 from aproc._master.core.rules import Interrupts
 from aproc._master.core.runtime import Options, Spec, log
-from aproc._master.core.tree import Tree
 from aproc._master.front.terminal import Terminal
+from aproc._master.groups.batch import Batch, Run
+from aproc._master.groups.tree import Tree
 from aproc._master.guards.guard import Guard, HostGuard, open_guard
-from aproc._master.process.spawn import Boot, Spawned
+from aproc._master.io.spawn import Boot, Spawned
 from aproc._master.process.worker import Worker
 from aproc._text import seconds
 from aproc._wire import board

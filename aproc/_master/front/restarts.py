@@ -11,10 +11,10 @@ from time import monotonic
 from aproc._master.core import succession
 from aproc._master.core.runtime import Spec, log
 from aproc._master.core.tasks import shielded
-from aproc._master.core.tree import Tree
 from aproc._master.front.launch import Launch
 from aproc._master.front.successor import is_upgraded, try_successor
 from aproc._master.front.systemd import Notifier
+from aproc._master.groups.tree import Tree
 from aproc._master.io.listeners import port_of
 from aproc._wire.kinds import RELEASE
 from aproc.errors import AprocError

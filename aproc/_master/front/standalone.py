@@ -15,15 +15,15 @@ from aproc._config import values
 from aproc._config.settings import GroupSettings
 from aproc._host import processes
 from aproc._master.core import rules, succession
-from aproc._master.core.group import Legacy
 from aproc._master.core.runtime import Options, Spec, log
-from aproc._master.core.singles import own_up, refuse_doubles
-from aproc._master.core.tree import Tree
+from aproc._master.deploy.singles import own_up, refuse_doubles
 from aproc._master.front import desk
 from aproc._master.front.control import Control
 from aproc._master.front.launch import Launch, has_terminal
 from aproc._master.front.restarts import Restarts
 from aproc._master.front.systemd import Notifier, activated_sockets
+from aproc._master.groups.group import Legacy
+from aproc._master.groups.tree import Tree
 from aproc._master.io.listeners import port_of
 from aproc._master.io.output import PATIENCE, describe_loss
 from aproc._wire import requests

@@ -22,7 +22,7 @@ from time import monotonic
 
 from aproc._host import system
 from aproc._master.io.recent import Recent
-from aproc._master.process.spawn import output_pipes
+from aproc._master.io.spawn import output_pipes
 from aproc._text import plural
 
 LONGEST_LINE = 1 << 20  # a longer one is passed on in pieces

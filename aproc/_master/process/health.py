@@ -5,7 +5,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from aproc._host import processes
-from aproc._master.core.life import Observed, Phase
+from aproc._life.life import Observed, Phase
 from aproc._master.core.rules import Lateness
 from aproc._master.core.runtime import log
 from aproc._text import seconds

@@ -8,7 +8,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from aproc._master.core.life import Notice, Phase
+from aproc._life.life import Notice, Phase
 from aproc._master.core.runtime import log
 from aproc._master.core.tasks import wait_briefly
 from aproc._wire import kinds

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 import aproc
 from aproc._host import system
-from aproc._master.core.life import Notice
+from aproc._life.life import Notice
+from aproc._life.verdicts import describe_code
 from aproc._master.core.tasks import shielded
-from aproc._master.core.verdicts import describe_code
 from aproc._master.process.link import ExitWatch, Link
 from aproc._text import seconds
 from aproc._wire import board, messages
@@ -23,7 +23,7 @@ from aproc._wire.messages import Done, Failed
 from aproc.errors import StartError
 
 if TYPE_CHECKING:
-    from aproc._master.core.generation import Generation
+    from aproc._master.process.generation import Generation
     from aproc._master.process.worker import Worker
 
 

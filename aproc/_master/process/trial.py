@@ -11,7 +11,7 @@ from aproc._wire.channel import Message
 from aproc._wire.messages import Depth
 
 if TYPE_CHECKING:
-    from aproc._master.core.generation import Generation
+    from aproc._master.process.generation import Generation
 
 _EXIT_HOOKS = 1.0  # seconds for the helper's exit hooks, once its work is done
 

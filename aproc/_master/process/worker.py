@@ -19,23 +19,23 @@ from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
 from aproc._host import processes, system
-from aproc._master.core import life, lifecycle
-from aproc._master.core.life import Action, Change, Event, Notice, Phase, Terms
+from aproc._life import life, lifecycle
+from aproc._life.life import Action, Change, Event, Notice, Phase, Terms
+from aproc._life.verdicts import Exit
 from aproc._master.core.runtime import log
-from aproc._master.core.verdicts import Exit
 from aproc._master.io.output import Muted, Pipe
+from aproc._master.io.spawn import open_to_all
 from aproc._master.process import readiness
 from aproc._master.process.dumps import StackReader
 from aproc._master.process.health import Health
 from aproc._master.process.link import ExitWatch, Link, close_all
-from aproc._master.process.spawn import open_to_all
 from aproc._wire import board, messages, signals
 from aproc._wire.channel import Malformed, Message
 from aproc._wire.kinds import Kind, Ready
 from aproc._wire.messages import Milestone
 
 if TYPE_CHECKING:
-    from aproc._master.core.generation import Generation
+    from aproc._master.process.generation import Generation
 
 
 class Post(NamedTuple):

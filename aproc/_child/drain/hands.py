@@ -1,0 +1,119 @@
+"""What a task has in hand: whatever it has bound since the top of its loop that is not empty."""
+
+import ast
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import NamedTuple
+
+from aproc._child.compat.tasks import How
+from aproc._child.drain import shapes, values
+from aproc._child.drain.shapes import Level, Node
+from aproc._child.drain.supplies import Supplies
+from aproc._child.drain.values import IsOwn, resolve
+
+LoopAt = tuple[FrameType, Node]  # one loop, as one frame runs it
+
+_SOMETHING = object()  # in hand, though no variable shows it
+
+
+class Spot(NamedTuple):
+    """Where one frame stands."""
+
+    frame: FrameType
+    node: Node | None  # None if its source cannot be read
+    how: How
+    is_fed: bool = False  # its `async for` reads a generator that is among the spots before it
+    is_pausing: bool = False  # it sleeps, or waits for other tasks, so its arguments are no work
+
+
+@dataclass(slots=True)
+class Reading:
+    """What a task's frames show, read from the outermost inwards."""
+
+    is_standing: bool  # it came with the worker's start, so it was given no work
+    hand: list[object] = field(default_factory=list)  # what awaits have brought, or it was given
+    computed: list[object] = field(default_factory=list)  # the data that plain calls have made
+    opened: list[object] = field(default_factory=list)  # the tools that they have made
+    loops: list[LoopAt] = field(default_factory=list)
+    turn: LoopAt | None = None  # the innermost loop at whose top nothing is in hand
+    is_guess: bool = False  # that loop can end, so it may be only a step of a larger job
+    has_waited: bool = False  # since its top
+    has_acted: bool = False
+    has_clean_up: bool = False
+    is_readable: bool = True
+
+    @property
+    def holds_only_tools(self) -> bool:
+        return not self.computed and all(map(values.is_a_tool, self.hand))
+
+
+def read(spots: list[Spot], start: Reading, is_main: bool, is_own: IsOwn) -> Reading:
+    """`start` is what the task was given, or the reading of the task that awaits it."""
+    reading = replace(
+        start,
+        hand=start.hand.copy(),
+        computed=start.computed.copy(),
+        opened=start.opened.copy(),
+        loops=start.loops.copy(),
+    )
+    may_be_left = False  # a frame so far reads a generator, and can break off
+    for spot in spots:
+        if not spot.node:
+            reading.is_readable = False
+            continue
+        reading.has_clean_up |= shapes.has_clean_up(spot.node)
+        for level in shapes.levels_of(spot.node, spot.how):
+            if level.loop:
+                reading.loops.append((spot.frame, level.loop))
+                if spot.is_fed and isinstance(level.loop, ast.AsyncFor):
+                    may_be_left |= shapes.breaks_off(level.loop)  # its turns are the generator's
+                else:
+                    _enter(reading, spot.frame, level, may_be_left, is_main, is_own)
+            _take_up(reading, spot, level)
+    return reading
+
+
+def _enter(
+    reading: Reading,
+    frame: FrameType,
+    level: Level,
+    may_be_left: bool,
+    is_main: bool,
+    is_own: IsOwn,
+) -> None:
+    """Decide whether a loop has turns of its own, or is a step of the work that is in hand."""
+    loop = level.loop
+    is_a_for = isinstance(loop, ast.For)
+    is_outermost = reading.is_standing and not reading.turn and (is_main or not is_a_for)
+    is_certain = is_outermost or not (may_be_left or shapes.can_end(loop))
+    if is_certain or (not (is_a_for and level.awaited) and _draws_on(reading, frame, loop, is_own)):
+        reading.hand, reading.computed, reading.opened = [], [], []
+        reading.turn, reading.is_guess = (frame, loop), not is_certain
+        reading.has_waited = reading.has_acted = False
+    elif not is_a_for:
+        reading.hand.append(_SOMETHING)
+
+
+def _draws_on(reading: Reading, frame: FrameType, loop: Node, is_own: IsOwn) -> bool:
+    """Whether a loop fetches its items from what is in hand, as from a connection."""
+    if not reading.holds_only_tools or Supplies(frame, loop, is_own).sources is None:
+        return False
+    scope = values.scope_of(frame)
+    first = [loop.iter] if isinstance(loop, ast.AsyncFor) else shapes.turn_of(loop)
+    used = {id(resolve(scope, path)) for path in shapes.paths(first)}
+    return not reading.hand or not used.isdisjoint(map(id, reading.hand))
+
+
+def _take_up(reading: Reading, spot: Spot, level: Level) -> None:
+    computed = level.computed if spot.is_pausing else level.computed + level.passed
+    if level.awaited or computed:
+        scope = values.scope_of(spot.frame)
+        brought = (resolve(scope, path) for path in level.awaited)
+        reading.hand += [value for value in brought if not values.is_empty(value)]
+        made = [resolve(scope, path) for path in computed]
+        reading.computed += filter(values.is_data, made)
+        reading.opened += filter(values.is_a_tool, made)
+    if level.has_unnamed_result or (spot.how is How.YIELD and not reading.hand):
+        reading.hand.append(_SOMETHING)
+    reading.has_waited |= level.has_waited
+    reading.has_acted |= level.has_acted

@@ -1,0 +1,335 @@
+"""Bringing the loops of a worker that never looks at `ctx` to rest.
+
+In a drain this watches the lines of each loop, and stops it at its top. What is left waiting is
+cancelled once nothing is in hand anywhere.
+"""
+
+import ast
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from math import inf
+from time import monotonic
+from traceback import walk_stack
+from types import CodeType, FrameType
+
+from aproc._child.compat import tasks as inside
+from aproc._child.drain import adapters, shapes, values
+from aproc._child.drain.census import Census
+from aproc._child.drain.driver import Driver
+from aproc._child.drain.hands import Reading
+from aproc._child.drain.holding import Holder
+from aproc._child.drain.origins import Origin, Task, origin_of
+from aproc._child.drain.record import Record
+from aproc._child.drain.states import Sighting, State
+from aproc._child.drain.supplies import Supplies
+from aproc._child.worker import stacks
+from aproc._child.worker.jobs import Jobs
+from aproc._wire.board import TURN
+
+MOMENT = 1.0  # seconds at its first await, after which a task is taken to be waiting for an item
+BEFORE_A_GUESS = 5.0  # seconds; at most half of `grace`
+
+
+class Loops:
+    """The loops of one worker's tasks."""
+
+    def __init__(self, jobs: Jobs, driver: Driver, census: Census, grace: float) -> None:
+        self.census = census
+        self.record = Record()
+        self.busy: list[Task] = []  # those with something in hand, at the last look
+        self.turn_began_at = -inf  # when a loop last took more work, though the drain had begun
+        self.had_new_calls = False  # a library was still calling back when all else was at rest
+        self._jobs, self._grace = jobs, grace
+        self._patience = min(BEFORE_A_GUESS, grace / 2)
+        self._holder = Holder(census, driver, jobs.loop)
+        self._watch = inside.LineWatch(self._on_line)
+        self._lines: dict[FrameType, int] = {}  # the last that each has run
+        self._sighted: dict[Task, Sighting] = {}
+        self._since: dict[Task, tuple[object, float]] = {}  # what each awaits, and since when
+        self._began, self._is_hurried = inf, False
+        self._helpers: set[Task] = set()  # loops that have gone on for the sake of others
+        self._first_queued: dict[Task, int] = {}
+        self._held_supplies: dict[str, Supplies] = {}  # by the place of a loop that is stopped
+        self._rpc_stops: list[asyncio.Task[None]] = []
+        self._early_calls: set[FrameType | None] = set()  # under way when the drain began
+        self._refused: dict[CodeType, set[FrameType]] = {}  # callbacks, and their calls under way
+
+    def _has_lasted(self, seconds: float) -> bool:
+        return monotonic() - self._began >= seconds
+
+    @property
+    def _is_late(self) -> bool:
+        return self._has_lasted(self._patience)
+
+    # Looking at the tasks.
+
+    def _take_stock(self) -> dict[Task, State]:
+        now = monotonic()
+        self._sighted, old = self.census.look(self._holder.stopped), self._since
+        self._since, states, is_late = {}, {}, self._is_late
+        for task, seen in self._sighted.items():
+            last = old.get(task)
+            self._since[task] = last if last and last[0] == seen.awaiting else (seen.awaiting, now)
+            states[task] = seen.state_now(is_late)
+        self.busy = [task for task, state in states.items() if state is State.AT_WORK]
+        return states
+
+    def _has_rested(self, task: Task, state: State) -> bool:
+        if self._sighted[task].is_foreign and self._is_late:  # no more can be known of it
+            return True
+        waiter = inside.waiter_of(task)
+        if state is State.AT_WORK or not waiter or (waiter.done() and not self.was_stopped(waiter)):
+            return False
+        needed = {State.IDLE: MOMENT, State.IN_DOUBT: self._patience}.get(state, 0)
+        return monotonic() - self._since[task][1] >= needed
+
+    def look(self, hurried: bool) -> list[Task] | None:
+        """Returns the tasks that wait in a loop, once all of them can be cancelled.
+
+        When `hurried`, the top of any loop is better than the cancellation that is about to come.
+        """
+        self._is_hurried = hurried
+        if is_first := self._began == inf:
+            self._begin()
+        states = self._take_stock()
+        self._jobs.row[TURN] = bool(self.busy)
+        if is_first:
+            self._early_calls = {seen.entry for seen in self._sighted.values()}
+        for task, seen in self._sighted.items():
+            self._watch_loops(task, seen)
+            has_overslept = seen.is_napping and states[task] is State.AT_WORK
+            if has_overslept and self._has_rested(task, State.IDLE):
+                inside.wake(task)  # it is a flusher, and there is something to flush
+        restless = {task for task, state in states.items() if not self._has_rested(task, state)}
+        new_calls = self._new_calls(restless)
+        if self._has_lasted(MOMENT):
+            self._refuse([each for each in new_calls if self._is_delivered_again(each)])
+        # Calls that a library goes on making can be ended only by the app's own clean-up.
+        if restless.difference(new_calls if self._is_late else ()) or self._rpc_is_stopping():
+            return None
+        return [task for task, seen in self._sighted.items() if seen.reading.turn]
+
+    def _begin(self) -> None:
+        self._began = monotonic()
+        adapters.pause_schedulers()
+        self._rpc_stops, waiters = adapters.stop_rpc_servers(self.census.tasks())
+        for task in waiters:
+            self._holder.keep_asleep(task)
+
+    def _rpc_is_stopping(self) -> bool:
+        """A stream that merely stays open has half of grace."""
+        return not (self._has_lasted(self._grace / 2) or all(t.done() for t in self._rpc_stops))
+
+    def _watch_loops(self, task: Task, seen: Sighting) -> None:
+        for frame, _ in seen.reading.loops:
+            if frame not in self._lines:
+                self._lines[frame] = frame.f_lineno
+                self._watch.add(frame)
+        if seen.reading.loops:
+            self._holder.prepare(task, seen.reading)
+
+    def look_on(self) -> list[Task]:
+        """For a worker that watches for the drain. Returns its tasks that will never look again."""
+        self._began = min(self._began, monotonic())
+        states, with_jobs = self._take_stock(), self._jobs.tasks()
+        self.busy = [t for t in self.busy if self._sighted[t].reading.loops and t not in with_jobs]
+        self._jobs.row[TURN] = bool(self.busy)
+        if self.busy or self._jobs.busy:
+            return []
+        blind = [task for task, seen in self._sighted.items() if _waits_for_an_iterator(seen)]
+        found = [task for task in blind if self._has_rested(task, max(states[task], State.IDLE))]
+        self._note_cancelled(found)
+        return found
+
+    def has_reached_a_loop(self) -> bool:
+        """Other than one that is left at its first success, as when it tries to connect."""
+        readings = [seen.reading for seen in self.census.look().values() if not seen.is_foreign]
+        self.census.forget()
+        loops = {loop for each in readings if each.is_standing for _, loop in each.loops}
+        return any(
+            not isinstance(loop, ast.For)
+            and not (shapes.breaks_off(loop) and shapes.has(loop.body, ast.Try))
+            for loop in loops
+        )
+
+    # At the top of a loop.
+
+    def _on_line(self, frame: FrameType, line: int) -> None:
+        if (under_way := self._refused.get(frame.f_code)) is not None and frame not in under_way:
+            self._on_a_new_call(frame, under_way)
+        before, self._lines[frame] = self._lines.get(frame, 0), line
+        for loop in shapes.loops_of(frame.f_code):
+            if shapes.returns_to_top(loop, before, line) and (task := asyncio.current_task()):
+                if (frame, loop) in self._holder.stopped.get(task, ()):  # it has swallowed one
+                    raise asyncio.CancelledError
+                if not (self.was_stopped(task) or self._holder.is_over):
+                    self._at_top(task, frame, loop)
+
+    def _at_top(self, task: Task, frame: FrameType, loop: shapes.Node) -> None:
+        """Returns if the loop is to go on."""
+        if self._jobs.busy and task in self._jobs.tasks():
+            return
+        frames, is_own = _frames_of(task, frame), self.census.origins.is_own
+        reading = self.census.read_at_top(task, frames, loop)
+        is_a_turn = reading.turn == (frame, loop)
+        is_foreign = not is_own(frame.f_code, frame.f_globals)
+        if not is_a_turn and (is_foreign or isinstance(loop, ast.For) or not self._is_hurried):
+            return
+        supplies = Supplies(frame, loop, is_own)
+        if self._serves_others(task, supplies, is_foreign):
+            self._helpers.add(task)
+            return
+        all_supplies = [Supplies(*each, is_own) for each in reading.loops[:-1]] + [supplies]
+        has_work = not is_a_turn or supplies.carries(for_certain=True)
+        has_work = has_work or any(each.has_a_batch for each in all_supplies)
+        has_doubt = reading.is_guess or supplies.carries(for_certain=False)
+        has_doubt = has_doubt or any(each.has_stock for each in all_supplies)
+        if self._must_go_on(task, supplies, has_work, has_doubt):
+            self.turn_began_at = monotonic()
+        elif self._holder.can_stop(task, reading):
+            self._stop(task, reading, supplies, has_work, has_doubt)
+
+    def _serves_others(self, task: Task, supplies: Supplies, is_foreign: bool) -> bool:
+        """A heartbeat keeps another task's item alive, and a reader brings it its replies."""
+        if self._is_hurried:
+            return False
+        if supplies.only_ticks and supplies.empties_something and not self._is_late:
+            return True  # a flusher, for which an idle loop may yet fetch something
+        if not (supplies.only_ticks or supplies.hands_on_replies or is_foreign):
+            return False
+        others = (each for each in self.busy if each is not task and each not in self._helpers)
+        return self._jobs.busy or any(not (t.done() or self.was_stopped(t)) for t in others)
+
+    def _must_go_on(self, task: Task, supplies: Supplies, has_work: bool, has_doubt: bool) -> bool:
+        if self._is_hurried:
+            return False
+        if supplies.queues:  # it runs dry once those who fill it are stopped
+            is_shrinking = supplies.queued < self._first_queued.setdefault(task, supplies.queued)
+            if not self._is_late or is_shrinking or not supplies.fills_its_own_queue:
+                return True
+        unread = [adapters.has_unread(each) for each in supplies.sources or ()]
+        if any(unread) and not self._has_lasted(self._grace / 2):
+            return True
+        return has_work or ((has_doubt or None in unread) and not self._is_late)
+
+    def _stop(
+        self, task: Task, reading: Reading, supplies: Supplies, has_work: bool, has_doubt: bool
+    ) -> None:
+        frame = reading.loops[-1][0]
+        place = stacks.line_of(frame, frame.f_lineno)
+        if task is self.census.main:
+            self.record.main_ended_at = place
+        if has_work:
+            self.record.cut_off_at = place
+        elif has_doubt:
+            self.record.note_a_guess(place)
+        self._held_supplies[place] = supplies
+        self._sighted.pop(task, None)
+        self._holder.stop(task, reading)
+
+    def was_stopped(self, task: object) -> bool:
+        return task in self._holder.stopped
+
+    # Callbacks, which a library with a backlog would go on calling for ever.
+
+    def _new_calls(self, tasks: Iterable[Task]) -> list[Task]:
+        def is_new(task: Task, seen: Sighting) -> bool:
+            is_for_a_loop = origin_of(task) is Origin.IN_A_TURN or seen.reading.turn
+            return not is_for_a_loop and seen.entry not in self._early_calls
+
+        return [task for task in tasks if is_new(task, self._sighted[task])]
+
+    def _is_delivered_again(self, task: Task) -> bool:
+        entry = self._sighted[task].entry
+        return bool(entry and any(map(adapters.is_delivered_again, values.arguments(entry))))
+
+    def _refuse(self, calls: list[Task]) -> None:
+        """Have further calls of these functions cancelled before they begin."""
+        for entry in filter(None, (self._sighted[task].entry for task in calls)):
+            if entry.f_code not in self._refused:
+                frames = (frame for task in self.census.tasks() for frame in _begun_frames(task))
+                self._refused[entry.f_code] = {f for f in frames if f.f_code is entry.f_code}
+                self._watch.add_every_call(entry.f_code)
+
+    def _on_a_new_call(self, frame: FrameType, under_way: set[FrameType]) -> None:
+        if not any(map(adapters.is_delivered_again, values.arguments(frame))):
+            if not self._holder.is_over:
+                return under_way.add(frame)
+            self.record.cut_off_at = stacks.line_of(frame, frame.f_lineno)
+        raise asyncio.CancelledError
+
+    def calls_are_at_work(self) -> bool:
+        """After the app's clean-up. A call that comes even then is refused, and counts as lost."""
+        if self._began == inf or not self._holder.is_over or not self.had_new_calls:
+            return False
+        calls = self._new_calls(
+            task for task, state in self._take_stock().items() if state >= State.IN_DOUBT
+        )
+        self._refuse(calls)
+        self._jobs.row[TURN] = bool(calls)
+        return bool(calls)
+
+    # The end.
+
+    def _note_cancelled(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            seen = self._sighted[task]
+            state = seen.state_now(is_late=True)
+            if state is State.BETWEEN_TURNS or not (place := stacks.place(task)):
+                continue
+            if seen.is_foreign:
+                self.record.note_unread_code(place)
+            elif state >= State.IN_DOUBT:
+                self.record.note_a_guess(place)
+            else:
+                self.record.note_an_idle_task(place, is_main=task is self.census.main)
+
+    def close(self, cancelled: Iterable[Task] = (), is_at_rest: bool = False) -> None:
+        """Let all happen that was held back. One that swallows a cancellation meets another."""
+        if is_at_rest:
+            calls = set(
+                self._new_calls(t for t, s in self._sighted.items() if s.state >= State.IN_DOUBT)
+            )
+            self.had_new_calls = bool(calls)
+            self._note_cancelled(t for t in self._sighted if t not in calls and not t.done())
+        for place, supplies in self._held_supplies.items():  # more may have come since it stopped
+            unread = [adapters.has_unread(each) for each in supplies.sources or ()]
+            if supplies.queued or any(unread):
+                self.record.cut_off_at = place
+            elif None in unread:
+                self.record.note_a_guess(place)
+        self._jobs.row[TURN] = 0
+        self._holder.release()
+        for task in self._sighted.keys() & cancelled:
+            self._holder.stopped[task] = self._sighted[task].reading.loops
+        self._sighted, self._since, self._held_supplies = {}, {}, {}
+        self.census.forget()
+
+    def end(self) -> None:
+        """Once every task has."""
+        self._watch.close()
+        self.census.forget()
+        self.census.origins.end()
+
+
+def _frames_of(task: Task, innermost: FrameType) -> list[FrameType]:
+    """Those of the running task, outermost first."""
+    frames = [frame for frame, _ in walk_stack(innermost)][::-1]
+    with suppress(ValueError, AttributeError):
+        return frames[frames.index(task.get_coro().cr_frame) :]  # type: ignore[union-attr]
+    return frames
+
+
+def _begun_frames(task: Task) -> list[FrameType]:
+    return [frame for frame, _ in inside.chain(task)] if inside.has_begun(task) else []
+
+
+def _waits_for_an_iterator(seen: Sighting) -> bool:
+    """Then none of its own code runs until there is an item, so it cannot look at `stopping`."""
+    if not seen.reading.turn or seen.is_foreign:
+        return False
+    frame, loop = seen.reading.turn
+    return isinstance(loop, ast.AsyncFor) or (
+        inside.is_generator(frame) and not shapes.can_end(loop)
+    )

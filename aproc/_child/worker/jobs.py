@@ -1,0 +1,349 @@
+"""Jobs: units of work that are counted, timed, and waited for by a drain.
+
+Entering and leaving one makes no system call and touches no timer in the usual case. The row in
+shared memory always holds the earliest deadline of an open job, which lets the master end a
+worker that cannot cancel it.
+"""
+
+import asyncio
+import logging
+from asyncio import CancelledError, current_task
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from heapq import heappop, heappush
+from math import inf, nextafter
+from time import monotonic
+from types import TracebackType
+from typing import Any, TypeVar
+
+from aproc._child.worker import stacks
+from aproc._config import values
+from aproc._text import seconds
+from aproc._wire.board import (
+    BLOCKED_AT,
+    BOUNDS,
+    BUCKETS,
+    DEADLINE,
+    DONE,
+    FAILED,
+    LAST_DEADLINE,
+    LASTING,
+    OVERDUE,
+    SECONDS,
+    STARTED,
+    TIMED_OUT,
+    Row,
+    private_row,
+    running,
+)
+from aproc.timers import TimerWheel
+
+J = TypeVar("J", bound="Job")
+
+_FIRST_BUCKET = BUCKETS.start
+LONG_JOB = 300.0  # seconds after which a job with no timeout is logged
+_RECANCEL = 1.0  # libraries swallow cancellations, so one is not enough
+
+
+class _AtOnce:
+    """An awaitable that is already over."""
+
+    __await__ = ().__iter__
+
+
+_AT_ONCE = _AtOnce()
+
+
+class Overrun(Exception):
+    """Ends a job whose thread has run out of time."""
+
+
+class Job:
+    """One `async with ctx.job():`. Every request, item and connection is one of these."""
+
+    __slots__ = (
+        "_began",
+        "_cancelling",
+        "_cancels",
+        "_deadline",
+        "_jobs",
+        "_place",
+        "_task",
+        "_timeout",
+    )
+
+    _jobs: "Jobs"
+    _timeout: float | None
+    _task: Any  # an asyncio.Task, from when it is entered
+    _began: float
+    _deadline: float
+    _cancelling: int  # the task's count of cancellations when the job began
+    _cancels: int  # how many of them are ours
+    _place: str | None
+
+    @property
+    def task(self) -> asyncio.Task[Any]:
+        return self._task  # type: ignore[no-any-return]
+
+    @property
+    def began(self) -> float:
+        return self._began
+
+    def enter(self) -> Any:
+        if self._task is not None:
+            raise RuntimeError("a job can be entered only once; call ctx.job() for each")
+        jobs = self._jobs
+        task: Any = current_task(jobs.loop)
+        self._task = task
+        row = jobs.row
+        timeout = self._timeout
+        self._began = now = monotonic()
+        if timeout is None:
+            jobs.untimed.add(self)
+        else:
+            self._cancelling = task.cancelling()
+            try:
+                deadline = now + timeout
+            except TypeError:
+                self._timeout = values.timeout(timeout)
+                deadline = now + self._timeout
+            while jobs.timed.setdefault(deadline, self) is not self:
+                deadline = nextafter(deadline, -inf)  # plain floats make the heap quick
+            self._deadline = deadline
+            if deadline < jobs.earliest:
+                jobs.stack.append(deadline)
+                row[DEADLINE] = jobs.earliest = deadline
+                if deadline < jobs.alarm_at:
+                    jobs.set_alarm(deadline)
+            elif deadline == deadline:
+                heappush(jobs.heap, deadline)
+            else:
+                del jobs.timed[deadline]
+                raise ValueError("the timeout is not a number")
+        row[STARTED] += 1.0
+        return _AT_ONCE
+
+    def leave(
+        self,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        trace: TracebackType | None = None,
+    ) -> Any:
+        jobs = self._jobs
+        if self._timeout is None:
+            jobs.untimed.remove(self)
+        else:
+            jobs.timed.pop(self._deadline, None)
+            # A closed job's deadline goes when it comes up, or when they outnumber the open ones.
+            if self._deadline == jobs.earliest:
+                jobs.advance()
+            elif len(jobs.heap) + len(jobs.stack) > 4 * len(jobs.timed) + 64:
+                jobs.stack, jobs.heap = [], sorted(jobs.timed)
+        row, took = jobs.row, monotonic() - self._began
+        if took >= 0.0:
+            row[_FIRST_BUCKET + bisect_left(BOUNDS, took)] += 1.0
+            row[SECONDS] += took
+        jobs.allowance -= 1
+        if kind is None and jobs.calm and jobs.allowance:
+            row[DONE] += 1.0
+        else:
+            jobs.close(self, error)
+        return _AT_ONCE
+
+    # Neither waits, so a server can call them with no coroutine round each.
+    __aenter__, __aexit__ = enter, leave
+
+
+class _Endless(Job):
+    """A job that is a connection, which may stay open with nothing to do."""
+
+    __slots__ = ()
+
+    def enter(self) -> Any:
+        super().enter()
+        self._began = inf  # how long a client stays says nothing of latency
+        self._jobs.row[LASTING] += 1
+        return _AT_ONCE
+
+    def leave(self, *outcome: Any, **named: Any) -> Any:
+        self._jobs.row[LASTING] -= 1
+        return super().leave(*outcome, **named)
+
+    __aenter__, __aexit__ = enter, leave
+
+
+class Jobs:
+    """The open jobs of one worker, and their deadlines."""
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        row: Row,
+        *,
+        timeout: float | None,
+        limit: int | None,
+        on_limit: Callable[[], None],
+    ) -> None:
+        self.loop = loop
+        self.row = row
+        self.untimed: set[Job] = set()
+        self.timed: dict[float, Job] = {}  # by deadline, until they close or expire
+        self.earliest = inf
+        self.stack: list[float] = []  # deadlines that began as the earliest, so need no sorting
+        self.heap: list[float] = []  # the others
+        self.alarm_at = inf
+        self.allowance = limit or -1  # counts down; passes zero once, or never
+        self.calm = True  # no job is overdue
+        self.on_overdue: Callable[[float], None] = lambda _: None
+        self._timeout = timeout
+        self.on_limit = on_limit
+        self._overdue: dict[Job, None] = {}
+        self._seen: dict[Job, float] = {}  # when a patrol first saw each
+        self._wheel = TimerWheel(loop=loop)
+        self._alarm: Any = None
+
+    def job(self, timeout: Any = None) -> Job:
+        job = Job()
+        job._jobs = self
+        job._task = None
+        job._timeout = self._timeout if timeout is None else timeout
+        return job
+
+    def of_sort(self, sort: type[J], timeout: float | None) -> J:
+        """With exactly this timeout, whatever the default."""
+        job = sort()
+        job._jobs, job._task, job._timeout = self, None, timeout
+        return job
+
+    def endless(self) -> Job:
+        """A job that is meant to stay open."""
+        return self.of_sort(_Endless, None)
+
+    def connection(self) -> Job:
+        """A job that only has a timeout if `job_timeout` gives one, and is otherwise endless."""
+        return self.endless() if self._timeout is None else self.job()
+
+    @contextmanager
+    def off_the_record(self) -> Iterator[None]:
+        """For jobs that are ours, and count neither in `status` nor for max_jobs."""
+        row, allowance = self.row, self.allowance
+        self.row, self.allowance = private_row(), -1
+        try:
+            yield
+        finally:
+            # One may still be open, and its end will be counted.
+            row[STARTED] += running(self.row)
+            self.row, self.allowance = row, allowance
+
+    def count_start(self) -> None:
+        """For a pool's call, which may run with no task, and whose pool keeps its time."""
+        self.row[STARTED] += 1.0
+
+    def count_end(self, failed: bool) -> None:
+        self.row[FAILED if failed else DONE] += 1.0
+
+    @property
+    def used(self) -> bool:
+        return bool(self.row[STARTED])
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.untimed or self.timed or self._overdue)
+
+    def open(self) -> list[Job]:
+        return [*self.untimed, *self.timed.values(), *self._overdue]
+
+    def tasks(self) -> set[asyncio.Task[Any]]:
+        return {job._task for job in self.open()}
+
+    def publish_last_deadline(self) -> None:
+        self.row[LAST_DEADLINE] = max(self.timed, default=0.0)
+
+    def advance(self) -> None:
+        """The job with the earliest deadline has gone."""
+        timed, stack, heap = self.timed, self.stack, self.heap
+        while stack and stack[-1] not in timed:
+            stack.pop()
+        while heap and heap[0] not in timed:
+            heappop(heap)
+        earliest = heap[0] if heap else inf
+        if stack and stack[-1] < earliest:
+            earliest = stack[-1]
+        self.row[DEADLINE] = self.earliest = earliest
+
+    def set_alarm(self, deadline: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self.alarm_at = deadline
+        self._alarm = self._wheel.call_later(deadline - monotonic(), self._expire)
+
+    def _expire(self) -> None:
+        self.alarm_at = inf
+        now = monotonic()
+        while self.earliest <= now:
+            job = self.timed.pop(self.earliest)
+            if self._excuse(job, now):
+                continue
+            job._cancels, job._place = 0, stacks.place(job._task)
+            self._overdue[job] = None
+            self._publish_overdue()
+            self.advance()
+            self._cancel(job)
+        if self.earliest < inf:
+            self.set_alarm(self.earliest)
+
+    def _excuse(self, job: Job, now: float) -> bool:
+        """Time spent waiting for the reader of the log counts against no job."""
+        deadline = min(self.row[BLOCKED_AT], now) + (job._timeout or 0)
+        if deadline <= now:
+            return False
+        while self.timed.setdefault(deadline, job) is not job:
+            deadline = nextafter(deadline, inf)
+        job._deadline = deadline
+        heappush(self.heap, deadline)
+        self.advance()
+        return True
+
+    def _cancel(self, job: Job) -> None:
+        if job in self._overdue:
+            job._cancels += 1
+            job._task.cancel()
+            self._wheel.call_later(_RECANCEL, self._cancel, job)
+            self.on_overdue(monotonic() - job._deadline)
+
+    def _publish_overdue(self) -> None:
+        self.row[OVERDUE] = next(iter(self._overdue))._deadline if self._overdue else 0.0
+        self.calm = not self._overdue
+
+    def close(self, job: Job, error: BaseException | None) -> None:
+        """The rare ways for a job to end."""
+        if not self.allowance:
+            self.on_limit()
+        if job in self._overdue:
+            del self._overdue[job]
+            self._publish_overdue()
+            self.row[TIMED_OUT] += 1
+            for _ in range(job._cancels):
+                job._task.uncancel()
+            if isinstance(error, CancelledError) and job._task.cancelling() <= job._cancelling:
+                where = f" at {job._place}" if job._place else ""
+                limit = seconds(job._timeout or 0)
+                raise TimeoutError(f"the job timed out after {limit}{where}") from error
+        else:
+            self.row[
+                DONE if error is None else TIMED_OUT if type(error) is Overrun else FAILED
+            ] += 1
+
+    def patrol(self, log: logging.Logger) -> None:
+        """Log, once each, the jobs that have no timeout and have been open for too long."""
+        now = monotonic()
+        self._seen = {job: self._seen.get(job, now) for job in self.untimed}
+        for job, seen in self._seen.items():
+            if now - seen >= LONG_JOB and not isinstance(job, _Endless):
+                self._seen[job] = inf
+                log.warning(
+                    "a job with no timeout has been open for %s:\n%s",
+                    seconds(now - seen),
+                    stacks.of_task(job._task),
+                )

@@ -1,0 +1,306 @@
+"""What every sort of group has: a name, a wanted state, a generation and its workers."""
+
+import asyncio
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, TypedDict
+
+from aproc._config.settings import GroupSettings
+from aproc._life.life import Change
+from aproc._master.core.runtime import log
+from aproc._master.process.generation import Generation
+from aproc._master.process.worker import Post, Worker
+from aproc._wire import board
+from aproc.errors import AprocError, SettingsError
+from aproc.reports import EventKind, GroupState, GroupStatus, WorkerStatus
+
+_COUNTERS = {"jobs": board.DONE, "failed": board.FAILED, "timed_out": board.TIMED_OUT}
+_COUNTERS |= {"dead": board.DEAD}
+_BUCKETS = {f"bucket {n}": cell for n, cell in enumerate(board.BUCKETS)}
+_EVENTS: dict[Change, EventKind] = {
+    Change.SPAWNED: "spawned",
+    Change.READY: "ready",
+    Change.DRAINING: "draining",
+    Change.EXITED: "exited",
+}
+
+
+class Wanted(Enum):
+    """What has been asked of a group. What it is actually doing is its `state`."""
+
+    RUNNING = auto()
+    STOPPED = auto()  # it keeps its code and its listeners, and can be started again
+    GONE = auto()
+
+
+class Legacy(TypedDict):
+    """What a group leaves to the master after a restart. Crosses releases, so it may only grow."""
+
+    settings: dict[str, Any]
+    generation: int
+    count: int
+    bar: int  # the Milestone that its workers reached
+    stopped: bool
+    gone: bool  # it has been removed, and its workers are draining
+    next_run: float | None
+    last_outcome: str | None
+    totals: Counter[str]
+    workers: list[dict[str, Any]]
+
+
+class Totals:
+    """The counters of a name. They outlive its workers and its groups, so they never fall."""
+
+    def __init__(self) -> None:
+        self.past: Counter[str] = Counter()
+        self.live: set[Worker] = set()
+        self.last_outcome: str | None = None  # of a cron group
+
+    def fold_in(self, worker: Worker) -> None:
+        self.live.discard(worker)
+        self.past.update(_counts(worker))
+
+    def count_a_run(self, seconds: float, outcome: str, failed: bool, timed_out: bool) -> None:
+        self.past["timed_out" if timed_out else "failed" if failed else "jobs"] += 1
+        self.last_outcome = outcome
+        # Times never fall either, so they are kept as the counters are.
+        for key in ("last_run", *["last_success"] * (not failed)):
+            self.past[key] = int(time.time())
+        self.past[f"bucket {board.bucket_of(seconds) - board.BUCKETS.start}"] += 1
+        self.past["microseconds"] += int(seconds * 1e6)
+
+    def read(self) -> Counter[str]:
+        totals = self.past.copy()
+        for worker in self.live:
+            totals.update(_counts(worker))
+        return totals
+
+
+class BaseGroup(ABC):
+    """The workers of one name, through all its generations."""
+
+    def __init__(self, generation: Generation, totals: Totals) -> None:
+        self.runtime = generation.runtime
+        self.generation = generation
+        self.name = generation.settings.name
+        self.totals = totals
+        self.wanted = Wanted.RUNNING
+        self.resumes = False  # it is stopped only for a restart, and not at the user's word
+        self.workers: dict[Worker, None] = {}  # every live one, oldest first; no helper
+        self.failure: AprocError | None = None
+        self.losses: list[str] = []  # the workers that have ended badly since it was stopped
+        self.finished = asyncio.Event()  # it is gone, has given up, or has nothing left to do
+
+    @property
+    def settings(self) -> GroupSettings:
+        return self.generation.settings
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.wanted is Wanted.RUNNING
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Return once it is up, or raise StartError."""
+
+    async def prove(self) -> None:
+        """After `start`, in place of workers that were serving: pass a reload's test, or raise."""
+        return None
+
+    async def roll(self, generation: Generation) -> None:
+        """Move to a generation, or raise StartError. `commit` or `roll_back` must follow."""
+        return None
+
+    async def roll_back(self) -> None:
+        return None
+
+    def commit(self, generation: Generation) -> None:
+        old, self.generation = self.generation, generation
+        old.retire()
+
+    async def scale(self, count: Callable[[int], int]) -> None:
+        """Change the count, given as a function of the present one."""
+        raise SettingsError(f"{self.name} runs one at a time, so it cannot be scaled")
+
+    async def await_scaled(self) -> None:
+        """Wait for the outcome of `scale`."""
+        return None
+
+    def stop(self, wanted: Wanted, reason: str, patient: bool = False) -> None:
+        """Drain every worker."""
+        if self.wanted is not Wanted.GONE:
+            self.wanted = wanted
+        for worker in list(self.workers):
+            worker.drain(reason, patient=patient)
+        if self.wanted is Wanted.GONE:
+            self.generation.retire()
+
+    def pause(self) -> None:
+        """Stop it at the user's word, until `start`."""
+        if self.is_wanted:
+            self.losses.clear()
+        self.resumes = False
+        self.stop(Wanted.STOPPED, "stop")
+
+    async def trigger(self) -> str:
+        """Run it now, and say how that went. Raises with the exit code of a run that fails."""
+        raise SettingsError(f"{self.name} has no cron schedule, so it cannot be triggered")
+
+    def kill(self, reason: str) -> None:
+        """After `stop`: do not wait for the drain."""
+        for worker in list(self.workers):
+            worker.kill(reason)
+
+    def legacy(self) -> Legacy:
+        return Legacy(
+            settings=vars(self.settings),
+            generation=self.generation.number,
+            count=1,
+            bar=0,
+            stopped=self.wanted is Wanted.STOPPED and not self.resumes,
+            gone=False,
+            next_run=None,
+            last_outcome=None,
+            totals=Counter(),
+            workers=[],
+        )
+
+    def members(self) -> list[dict[str, Any]]:
+        """Its workers, for a legacy. This keeps their templates' channels open through an exec."""
+        return [
+            {
+                "line": worker.template.link.hand_over(),
+                "id": worker.id,
+                "pid": worker.pid,
+                "index": worker.index,
+                "born": worker.life.born,
+                "draining": bool(worker.life.drained),
+            }
+            for worker in self.workers
+            if worker.template.alive
+        ]
+
+    def inherit(self, legacy: Legacy) -> None:
+        """Carry on from the group of this name that it replaces."""
+        self.wanted = Wanted.STOPPED if legacy["stopped"] else Wanted.RUNNING
+
+    async def await_vacant(self, index: int | None = None) -> None:
+        """Wait until no worker is left, or none with this index."""
+        while found := [each for each in self.workers if index in (None, each.index)]:
+            await found[0].gone.wait()
+
+    async def close(self) -> None:
+        """After `stop`: wait until nothing of it runs."""
+        await self.await_vacant()
+        if self.wanted is Wanted.GONE:
+            self.finished.set()
+
+    def outcome(self) -> AprocError | None:
+        """Once it has finished: what went wrong, if anything did."""
+        return self.failure
+
+    def spawn(
+        self, generation: Generation, post: Post, owner: Callable[[Worker, Change], None]
+    ) -> Worker:
+        """Fork a worker. Of each change the group hears first, then an attendant, then `owner`."""
+
+        def on_change(worker: Worker, change: Change) -> None:
+            self._account(worker, change)
+            if generation.spec.attendant:
+                generation.spec.attendant.on_change(worker, change)
+            owner(worker, change)
+
+        worker = Worker(generation, post, on_change)
+        self.workers[worker] = None
+        self.totals.live.add(worker)
+        worker.fork()
+        return worker
+
+    def _account(self, worker: Worker, change: Change) -> None:
+        life = worker.life
+        if change is Change.EXITED and life.exit:
+            del self.workers[worker]
+            self.totals.fold_in(worker)
+            if life.exit.failed:
+                self.runtime.on_trouble()
+            # These had nothing to lose: a successor called off, and a program that cannot start.
+            is_stillborn = worker.kind.program and not life.was_ready and not life.exit.forced
+            matters = not (worker.called_off or is_stillborn) or life.seen.open_jobs
+            matters = matters and (life.exit.forced or not worker.kind.batch)  # or it just failed
+            if life.exit.failed and matters:
+                was_cut = life.exit.forced and life.patient and life.was_ready
+                self._note_loss(f"{worker} {life.exit.reason}", was_cut)
+        if change in _EVENTS:
+            detail = life.exit.reason if life.exit else life.drained or ""
+            self.runtime.events.emit(_EVENTS[change], self.name, detail, worker.pid, worker.index)
+
+    def _note_loss(self, text: str, was_cut: bool) -> None:
+        for notes in self.runtime.cut_notes.values() if was_cut and self.settings.command else ():
+            notes.append(text)
+        if self.runtime.stopping:
+            self.runtime.losses.append(text)
+        elif self.wanted is Wanted.STOPPED:
+            self.losses.append(text)
+
+    @property
+    def ready(self) -> bool:
+        """Whether it is doing what is wanted of it."""
+        return self.wanted is not Wanted.GONE
+
+    @property
+    def state(self) -> GroupState:
+        if self.failure:
+            return "failed"
+        if not self.is_wanted:
+            return "stopping" if self.workers else "stopped"
+        return "done" if self.finished.is_set() else "running" if self.ready else "starting"
+
+    def status(self) -> GroupStatus:
+        totals = self.totals.read()
+        fields: dict[str, Any] = {key: totals[key] for key in (*_COUNTERS, "restarts")}
+        fields["state"] = self.state
+        fields["durations"] = [totals[key] for key in _BUCKETS]
+        fields["job_seconds"] = totals["microseconds"] / 1e6
+        return GroupStatus(
+            name=self.name,
+            generation=self.generation.number,
+            ready=self.ready,
+            preload=self.generation.preload,
+            addresses=[listener.name for listener in self.generation.listeners],
+            **fields | self._details(),
+        )
+
+    @abstractmethod
+    def _details(self) -> dict[str, Any]:
+        """The fields of GroupStatus that depend on the sort of group."""
+
+
+def report_exit(worker: Worker, outlook: str) -> None:
+    assert worker.exit
+    level = logging.ERROR if worker.exit.failed else logging.INFO
+    about = {"group": worker.settings.name}
+    trace = worker.generation.runtime.unseen(worker.exit.trace)
+    log.log(level, "%s %s; %s%s", worker, worker.exit.reason, outlook, trace, extra=about)
+
+
+def _counts(worker: Worker) -> dict[str, int]:
+    cells = _COUNTERS | _BUCKETS
+    counts = {key: worker.health.count(cell) for key, cell in cells.items()}
+    return counts | {"microseconds": int(board.read(worker.row, board.SECONDS) * 1e6)}
+
+
+def worker_status(worker: Worker, restarts: int = 0, last_exit: str | None = None) -> WorkerStatus:
+    state: Any = worker.life.phase.name.lower()  # an exited worker is in no group
+    return WorkerStatus(
+        worker.pid,
+        worker.index,
+        state,
+        worker.generation.number,
+        restarts,
+        last_exit,
+        **worker.health.figures(),
+    )
