@@ -1,15 +1,16 @@
 """The one definition of each setting, which serves its flag, variable, TOML key and keyword.
 
-A Settings object is valid once built, and holds only JSON data, so it can be sent to a template.
+A Settings object is valid once built, never changes, and holds only JSON data. So it can be sent to
+a template.
 """
 
-import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, Self
 
-from aproc._config import access_format, values, variables
+from aproc._config import access_format, combining, values
+from aproc._config.base import Settings, setting
 from aproc._config.values import (
     boolean,
     choice,
@@ -19,125 +20,14 @@ from aproc._config.values import (
     positive_duration,
     text,
 )
-from aproc._host import system
-from aproc._text import redact
 from aproc.errors import SettingsError
-
-# What gunicorn and supervisor call some settings. Only for hints.
-FOREIGN = {
-    **dict.fromkeys(("w", "workers", "numprocs"), "count"),
-    **dict.fromkeys(("graceful_timeout", "stopwaitsecs"), "grace"),
-    "max_requests": "max_jobs",
-    "reload": "watch",
-    "stopsignal": "stop_signal",
-    "environment": "env",
-    "autorestart": "restart",
-    "timeout": "job_timeout",
-    "pid": "pidfile",
-    **dict.fromkeys(("host", "port", "uds"), "bind"),
-    "directory": "chdir",
-    **dict.fromkeys(("accesslog", "access_logfile", "access_logformat"), "access_log"),
-}
-
-Given = dict[str, Any]  # the options on a command line, not yet parsed
-
-
-def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
-
-
-class Setting(NamedTuple):
-    """The definition of one setting."""
-
-    default: Any
-    parse: values.Parser
-    metavar: str  # empty for a switch; ends in "..." if the flag can be repeated
-    help: str
-
-
-def _brief(value: object) -> str:
-    import reprlib
-
-    try:
-        return repr(value[:200]) if isinstance(value, str) else reprlib.repr(value)
-    except ValueError:  # a number with too many digits to print
-        return "the value"
-
-
-def _as_written(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _as_written(item) for key, item in value.items()}
-    return (
-        list(map(_as_written, value)) if type(value) is list else getattr(value, "written", value)
-    )
-
-
-def setting(default: Any, parse: values.Parser, metavar: str, help: str) -> Any:
-    return Setting(default, parse, metavar, help)
-
-
-class Settings:
-    """A set of settings. Each class attribute that is a `Setting` defines one."""
-
-    fields: ClassVar[dict[str, Setting]]
-
-    def __init_subclass__(cls) -> None:
-        cls.fields = {key: item for key, item in vars(cls).items() if isinstance(item, Setting)}
-
-    def __init__(self, **given: Any) -> None:
-        vars(self).update({key: field.default for key, field in self.fields.items()})
-        parsed = self.parse(given, str)
-        vars(self).update(parsed)
-        self._reconcile(set(parsed))
-
-    def _reconcile(self, given: set[str]) -> None:
-        """Check settings against each other, and fill in the defaults that depend on others."""
-
-    @classmethod
-    def _completed(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """With anything filled in that one setting lets the user leave out of another."""
-        return given
-
-    @classmethod
-    def parse(cls, given: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
-        """Parse each value. `spell` names a key as the user wrote it, for the error."""
-        parsed: dict[str, Any] = {}
-        given = cls._completed(given)
-        for key, value in given.items():
-            key = (
-                "count" if key == "workers" and "count" in cls.fields.keys() - given.keys() else key
-            )
-            if key not in cls.fields:
-                hint = values.nearest(FOREIGN.get(key, key), cls.fields)
-                raise SettingsError(f"unknown setting {spell(key[:100])}{hint}")
-            try:
-                if value is not None:
-                    parsed[key] = cls.fields[key].parse(value)
-                elif key == "stall_timeout":  # the only limit that is on unless turned off
-                    parsed[key] = None
-            except (ValueError, RecursionError) as error:
-                value = value[0] if isinstance(value, list) and len(value) == 1 else value
-                shown = (
-                    "the value" if key in ("lock", "env") else redact(_brief(_as_written(value)))
-                )
-                raise SettingsError(f"{spell(key)}: {shown} {error}") from None
-        return parsed
-
-    @classmethod
-    def restore(cls, data: Mapping[str, Any]) -> Self:
-        """Rebuild from the `vars()` of a valid object, which an older release may have made."""
-        settings = cls.__new__(cls)
-        vars(settings).update({key: field.default for key, field in cls.fields.items()}, **data)
-        return settings
 
 
 def _preload(value: Any) -> bool | list[str]:
     if isinstance(value, list | tuple) and not value:
         return False
-    if str(value).strip().lower() in (
-        "auto",
-        "none",
-    ):  # 0.2 stored the first; `status` says the other
+    # Version 0.2 stored "auto", and `status` shows "none".
+    if str(value).strip().lower() in ("auto", "none"):
         return False
     with suppress(ValueError):
         return boolean(value)
@@ -280,6 +170,8 @@ class GroupSettings(Settings):
 
     has_a_twin = False  # another group of its file runs the same thing, and is another job
     is_in_an_app = False  # a group of its file runs Python, so our virtualenv is the project's
+    is_from_a_procfile = False  # so each worker has a PORT of its own, and its stdin stays open
+    is_debugged = False  # a worker may be waiting at a prompt, so no time limit applies
     has_own_grace = True  # it was given, so it bounds a program's drain in a deploy too
 
     _own_env: dict[str, str]  # as it was given, without what the files add
@@ -304,53 +196,11 @@ class GroupSettings(Settings):
             self.env.get(name) == other.env.get(name) for name in named
         )
 
-    def read_env_files(self) -> None:
-        files = (os.path.join(self.chdir, path) for path in self.env_file)
-        self.env = variables.from_files(files) | self._own_env
+    def with_fresh_env(self) -> Self:
+        """A copy that has the dotenv files as they are now."""
+        return self.replace(env=combining.environment(self.chdir, self.env_file, self._own_env))
 
-    def _reconcile(self, given: set[str]) -> None:
-        self._own_env, self.has_own_grace = self.env, "grace" in given
-        self.read_env_files()
-        if bool(self.run) == bool(self.command):
-            raise SettingsError("give either run (module:function) or command (a program)")
-        self.name = self.name or (
-            os.path.basename(self.command[0])
-            if self.command
-            else values.Target.of(self.job).attribute
-        )
-        on = {key for key in given if getattr(self, key)}
-        for key, needs in _NEEDS.items():
-            if key in on and not on & set(needs):
-                raise SettingsError(f"{key} needs {' or '.join(needs)}")
-        for key, others in _EXCLUDES.items():
-            if key in on and (clash := [other for other in others if other in on]):
-                raise SettingsError(f"{key} cannot be combined with {clash[0]}")
-        alone = self.singleton or self.cron
-        if alone and "count" in given and self.count != 1:
-            raise SettingsError(f"count must be 1 for a singleton or a cron job, not {self.count}")
-        if self.scale:
-            low, high = self.scale["min"], self.scale["max"]
-            if low > high:
-                raise SettingsError(f"scale has min {low} above max {high}")
-            self.count = min(max(self.count or low, low), high)
-        elif "count" not in given:
-            self.count = 1 if alone or self.command else self._default_count()
-        if self.command or (self.cron and "stall_timeout" not in given):
-            self.stall_timeout = None
-        if self.command and not self.bind and "surge" not in given:
-            self.surge = 0  # two would fight over a port, a file or a schedule
-        if isinstance(self.ready_check, str) and not (self.asgi or self.wsgi):
-            if not self.ready_check.startswith("/"):
-                raise SettingsError("a URL as ready_check needs asgi or wsgi; or give a command")
-            self.ready_check = [self.ready_check]
-        if self.lock_ttl < 1:
-            raise SettingsError(f"lock_ttl must be at least 1s, not {self.lock_ttl:g}s")
-
-    def _default_count(self) -> int:
-        given = self.env.get("WEB_CONCURRENCY") or os.environ.get("WEB_CONCURRENCY")
-        if given and (self.asgi or self.wsgi):
-            return int(self.parse({"count": given}, lambda _: "WEB_CONCURRENCY")["count"])
-        return system.usable_cpus()
+    _derive = staticmethod(combining.derive)
 
     @property
     def targets(self) -> list[str]:
@@ -366,36 +216,6 @@ class GroupSettings(Settings):
         import shlex
 
         return shlex.join(self.command or ())
-
-
-_NEEDS = {
-    "uvicorn": ["asgi", "wsgi"],
-    "access_log": ["asgi", "wsgi"],
-    "threads": ["wsgi"],
-    "timezone": ["cron"],
-    "stop_signal": ["command"],
-    "scale": ["backlog_probe"],
-    "alert": ["backlog_probe"],
-    "lock": ["singleton", "cron"],
-    "lock_name": ["singleton", "cron"],
-}
-_EXCLUDES = {
-    "asgi": ["wsgi"],
-    "command": ["asgi", "wsgi", "max_jobs", "stall_timeout"],
-    "cron": [
-        *("asgi", "wsgi", "bind", "backlog_probe", "max_jobs", "max_memory", "max_age"),
-        *("ready", "ready_check", "restart", "max_restarts", "surge"),
-    ],
-    "singleton": ["scale"],
-}
-
-
-def fits(key: str, group: Mapping[str, Any]) -> bool:
-    """Whether a setting that was given for every group makes sense for this one."""
-    needs = _NEEDS.get(key, ["lock"] * (key == "lock_ttl"))
-    if any(group.get(other) and key in excluded for other, excluded in _EXCLUDES.items()):
-        return False
-    return not needs or any(map(group.get, needs))
 
 
 def _tcp_address(value: Any) -> str:
@@ -428,8 +248,10 @@ class MasterSettings(Settings):
         None, optional(_tcp_address), "HOST:PORT", "Serve /metrics, /healthz and /readyz here."
     )
 
-    def _reconcile(self, given: set[str]) -> None:
-        if self.debug and (self.daemon or self.log_file):
+    @staticmethod
+    def _derive(settings: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
+        if settings["debug"] and (settings["daemon"] or settings["log_file"]):
             raise SettingsError("debug needs the terminal, so it excludes daemon and log_file")
-        if self.pidfile and self.pidfile == self.log_file:
+        if settings["pidfile"] and settings["pidfile"] == settings["log_file"]:
             raise SettingsError("pidfile and log_file must be different files")
+        return {}

@@ -8,16 +8,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from aproc._config import procfile, values, variables
-from aproc._config.settings import (
-    FOREIGN,
-    Given,
-    GroupSettings,
-    MasterSettings,
-    Settings,
-    fits,
-    flag,
-)
+from aproc._config.base import FOREIGN, Given, Settings, flag
+from aproc._config.combining import fits
+from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._host.claim import job_key, require_lock_name
+from aproc._host.rundir import CONFIG_FILES
 from aproc.errors import SettingsError
 
 _DEEPEST = 32  # tomllib takes time by the square of a key's parts
@@ -65,15 +60,21 @@ def load(words: list[str], given: Given, here: str) -> Config:
     guarded = [group for group in config.groups if group.cron or group.singleton]
     jobs = Counter((job_key(group), group.chdir) for group in guarded)
     is_an_app = any(group.run for group in config.groups)
+    groups = []
     for group in config.groups:
         require_lock_name(group, None)
-        group.is_in_an_app = is_an_app
-        if jobs[job_key(group), group.chdir] > 1:
-            group.has_a_twin = True
-        if config.master.debug:  # a prompt may be left open for any time
-            vars(group).update(count=min(group.count, 1), surge=0, scale=None, preload=False)
-            vars(group).update(stall_timeout=None, job_timeout=None, start_timeout=86400.0)
-    return config
+        has_a_twin = jobs[job_key(group), group.chdir] > 1
+        group = group.replace(is_in_an_app=is_an_app, has_a_twin=has_a_twin)
+        groups.append(_for_debugging(group) if config.master.debug else group)
+    return config._replace(groups=groups)
+
+
+def _for_debugging(group: GroupSettings) -> GroupSettings:
+    """One worker has the terminal, and its prompt may be left open for any time."""
+    one_worker = group.replace(count=min(group.count, 1), surge=0, scale=None, preload=False)
+    return one_worker.replace(
+        is_debugged=True, stall_timeout=None, job_timeout=None, start_timeout=86400.0
+    )
 
 
 def _load(words: list[str], given: Given, here: str) -> Config:
@@ -107,11 +108,10 @@ def _load(words: list[str], given: Given, here: str) -> Config:
 def _find(named: str | None, here: str) -> str:
     if named := named or os.environ.get("APROC_CONFIG"):
         return os.path.normpath(os.path.join(here, os.path.expanduser(named)))
-    names = ("aproc.toml", "pyproject.toml", "Procfile")
-    found = [path for name in names if os.path.exists(path := os.path.join(here, name))]
+    found = [path for name in CONFIG_FILES if os.path.exists(path := os.path.join(here, name))]
     if found[1:] and found[0].endswith("pyproject.toml"):
         with suppress(SettingsError):
-            return found["tool.aproc" not in variables.read_text(found[0])]
+            return found[0] if "tool.aproc" in variables.read_text(found[0]) else found[1]
     if found:
         return found[0]
     raise SettingsError(f"give a target, like app:worker, or write an aproc.toml in {here}")
@@ -172,6 +172,8 @@ def _from_file(path: str, master: dict[str, Any], common: dict[str, Any]) -> Con
             for name, table in tables.items()
         ]
         _check_together(groups)
+        if procfile.is_procfile(path):
+            groups = [group.replace(is_from_a_procfile=True) for group in groups]
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from None
     except RecursionError:

@@ -9,6 +9,8 @@ from contextlib import suppress
 
 from aproc.errors import AprocError
 
+CONFIG_FILES = ("aproc.toml", "pyproject.toml", "Procfile")  # in the order in which they are tried
+
 
 def run_directory() -> str:
     """This user's private directory, made if need be."""

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from aproc._config.settings import Given as Given
-from aproc._config.settings import GroupSettings, MasterSettings, Settings
-from aproc._config.settings import flag as flag
+from aproc._config.base import Given as Given
+from aproc._config.base import Settings
+from aproc._config.base import flag as flag
+from aproc._config.settings import GroupSettings, MasterSettings
 
 
 class Option(NamedTuple):

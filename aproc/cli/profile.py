@@ -34,9 +34,10 @@ def profile_command(words: list[str], given: Given) -> int:
         raise SettingsError("no group runs Python code, so there is no import to measure")
     # A cron group has one process at a time, so it has little to share.
     groups = [group for group in groups if not group.cron] or groups
-    for group in groups:
-        group.preload, group.lock = False, None
-        group.start_timeout *= _IMPORTS
+    groups = [
+        group.replace(preload=False, lock=None, start_timeout=group.start_timeout * _IMPORTS)
+        for group in groups
+    ]
     reports = []
 
     async def measure(generation: Generation) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import aproc
-from aproc._config.settings import FOREIGN
+from aproc._config.base import FOREIGN
 from aproc._config.values import nearest
 from aproc._wire import requests
 from aproc.cli.client import ask, find

@@ -30,9 +30,7 @@ class Group:
 
     def _spec(self) -> Spec:
         spec = self._group.generation.spec
-        settings = GroupSettings.restore(vars(spec.settings))
-        settings.read_env_files()
-        return replace(spec, settings=settings)
+        return replace(spec, settings=spec.settings.with_fresh_env())
 
     def _check_running(self) -> None:
         if self._group.wanted is Wanted.GONE:
@@ -189,7 +187,7 @@ def make_spec(target: object, args: Sequence[object], given: dict[str, Any]) -> 
         given = {"run": target if isinstance(target, str) else import_name(target), **given}
     directory = os.path.abspath(given.get("chdir") or ".")
     settings = GroupSettings(**given | {"chdir": directory})
-    settings.bind = [values.anchor(address, os.getcwd()) for address in settings.bind]
+    settings = settings.replace(bind=[values.anchor(each, os.getcwd()) for each in settings.bind])
     if isinstance(args, str | bytes):
         raise SettingsError(f"args must be a tuple, such as ({args!r},)")
     try:

@@ -39,7 +39,7 @@ class Launch(NamedTuple):
     ) -> list[Spec]:
         """What to run for these settings, which may have been read again."""
         if listeners.activated and len(groups) == 1 and not groups[0].bind:
-            groups[0].bind = ["systemd"]
+            groups = [groups[0].replace(bind=["systemd"])]
         specs = [Spec.of(group) for group in groups]
         if settings.release:
             specs.append(Spec(_as_group(settings.release, groups, self.directory), RELEASE))
@@ -67,5 +67,4 @@ def _as_group(release: list[str], groups: list[GroupSettings], directory: str) -
     env = {k: v for k, v in first.env.items() if all(each.env.get(k) == v for each in others)}
     user = first.user if all(each.user == first.user for each in others) else None
     made = GroupSettings(name="release", command=release, chdir=directory, env=env, user=user)
-    made.is_in_an_app = first.is_in_an_app
-    return made
+    return made.replace(is_in_an_app=first.is_in_an_app)
