@@ -1,4 +1,4 @@
-"""What a set of settings is: each value is parsed, the rest is derived, and the result is frozen."""
+"""A set of settings: each value is parsed, the rest is derived, and the result is frozen."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
@@ -71,7 +71,7 @@ class Settings:
     def __init__(self, **given: Any) -> None:
         parsed = self.parse(given, str)
         complete = {key: field.default for key, field in self.fields.items()} | parsed
-        vars(self).update(complete | self._derive(complete, given=set(parsed)))
+        vars(self).update(complete | self._derive(complete, set(parsed)))
 
     def __setattr__(self, key: str, value: object) -> NoReturn:
         raise AttributeError(f"settings cannot be changed; make a copy with replace({key}=...)")
@@ -81,7 +81,7 @@ class Settings:
         return self.restore(vars(self) | changes)
 
     @staticmethod
-    def _derive(settings: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
+    def _derive(settings: Mapping[str, Any], given: set[str], /) -> dict[str, Any]:
         """Check the settings against each other, and return the values that depend on others."""
         return {}
 

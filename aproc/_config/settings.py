@@ -249,7 +249,7 @@ class MasterSettings(Settings):
     )
 
     @staticmethod
-    def _derive(settings: Mapping[str, Any], given: set[str]) -> dict[str, Any]:
+    def _derive(settings: Mapping[str, Any], given: set[str], /) -> dict[str, Any]:
         if settings["debug"] and (settings["daemon"] or settings["log_file"]):
             raise SettingsError("debug needs the terminal, so it excludes daemon and log_file")
         if settings["pidfile"] and settings["pidfile"] == settings["log_file"]:
