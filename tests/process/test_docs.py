@@ -1,5 +1,6 @@
 """The manual against the product: its code runs, its commands parse, and it leaves nothing out."""
 
+import ast
 import dataclasses
 import re
 import shlex
@@ -52,7 +53,7 @@ def test_ci_runs_the_readmes_test_command():
 def test_a_pages_code_is_valid_and_its_links_lead_somewhere(page, tmp_path):
     text = page.read_text()
     for source in blocks(text, "python"):
-        compile(source, page.name, "exec")
+        compile(source, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     (tmp_path / ".env").write_text("DATA=/srv")
     for source in blocks(text, "toml"):
         (tmp_path / "aproc.toml").write_text(source)

@@ -19,7 +19,7 @@ async def slowly(seconds):
     await answer
 
 async def get_open_orders():
-    await asyncio.sleep(0.005)
+    await slowly(0.005)
     return take()
 
 async def ship(item, seconds=2.5):
@@ -143,7 +143,7 @@ def test_a_stop_names_the_handler_that_it_waits_for(lab):
     result = master.ask("stop")
     place = f"app.py:{line_of('async def handle') + 1} in handle"
     assert result.returncode == master.wait() == 1
-    assert re.search(rf"waiting for app.0 \(PID \d+\) at \S*{place}, for \d", result.stderr)
+    assert re.search(rf"waiting for consumer.0 \(PID \d+\) at \S*{place}, for \d", result.stderr)
     assert re.search(rf"is waiting at \S*{place}", master.log)
 
 

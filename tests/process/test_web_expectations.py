@@ -250,25 +250,12 @@ CONSUMING_SITE = """
 """
 
 
-@pytest.mark.parametrize(
-    "opening", ["item = await pop()", "await woken.wait(); item = woken.clear()"]
-)
-def test_the_lifespan_ends_once_a_loop_that_it_started_has_finished_its_turn(lab, opening):
-    source = CONSUMING_SITE.format(work="wait_for_flag('go')")
-    lab.app(source.replace("item = await pop()", opening) + "    (woken := asyncio.Event()).set()")
-    master = lab.run(*ASGI, "-b", 0, "--grace", "10m")
-    (taken,) = lab.noted("taken")
-    assert master.ask("reload").returncode == 0
-    lab.flag("go")
-    lab.noted("cleaned")
-    assert [n.kind for n in lab.notes() if n.pid == taken.pid] == ["taken", "done", "cleaned"]
-
-
-def test_a_turn_that_never_ends_keeps_the_lifespan_for_half_of_grace(lab):
+def test_a_loop_that_the_lifespan_started_is_the_lifespans_to_stop(lab):
     lab.app(CONSUMING_SITE.format(work="asyncio.Future()"))
-    master = lab.run(*ASGI, "-b", 0, "--grace", 10)
+    master = lab.run(*ASGI, "-b", 0, "--grace", "10m")
     lab.noted("taken")
-    assert master.stop() == 0 and lab.notes("cleaned") and "still at work" in master.log
+    assert master.stop() == 0 and "WARNING" not in master.log
+    assert [note.kind for note in lab.notes()] == ["taken", "cleaned"]
 
 
 def test_a_lifespan_that_keeps_starting_tasks_holds_up_no_deploy_and_fails_no_stop(lab):

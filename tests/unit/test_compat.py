@@ -190,14 +190,14 @@ async def test_a_suspended_task_can_be_seen_into():
             pass
 
     async def outer():
-        await asyncio.wait_for(take(), 60)
+        await take()
 
     task = asyncio.create_task(outer())
     await asyncio.sleep(0.01)
     frames = {frame.f_code.co_name: frame for frame, _ in tasks.chain(task)}
-    assert list(frames) == ["outer", "wait_for", "take", "items"]
+    assert list(frames) == ["outer", "take", "items"]
     assert tasks.suspension(frames["take"].f_code, frames["take"].f_lasti)[2] is tasks.How.NEXT
-    assert len(tasks.awaited_by(task)) == (sys.version_info < (3, 12))
+    assert not tasks.awaited_by(task)
     assert not tasks.is_about_to_run(task)
     task.cancel()
     await asyncio.wait([task])

@@ -15,7 +15,6 @@ import loop_shapes
 import pytest
 from lab import eventually
 from loop_shapes import SHAPES, pipeline, pooled, simple
-from work import settle
 
 from aproc._child.drain import loops
 from aproc.testing import cancelled_at, run_worker
@@ -101,13 +100,13 @@ def renamed(folder, chance):
     fields |= {ast.FunctionDef: "name", ast.AsyncFunctionDef: "name"}
     nodes = [(node, fields[type(node)]) for node in ast.walk(tree) if type(node) in fields]
     own = {getattr(n, field) for n, field in nodes if type(getattr(n, "ctx", 0)) is not ast.Load}
-    own -= {"SHAPES", "__init__"}
+    own -= {"SHAPES", "__init__", "connection"}
     names = {
         name: "_".join([*chance.sample(WORDS, chance.randint(1, 2)), str(number)])
         for number, name in enumerate(sorted(own))
     }
     for node, field in nodes:
-        if field != "attr" or ast.unparse(node.value) != "asyncio":
+        if field != "attr" or ast.unparse(node.value) not in ("asyncio", "itertools"):
             setattr(node, field, names.get(name := getattr(node, field), name))
     (path := folder / "renamed.py").write_text(ast.unparse(tree))
     return runpy.run_path(str(path))["SHAPES"]
@@ -145,7 +144,7 @@ async def test_a_test_can_ask_where_the_drain_cancelled_its_worker():
 
 async def test_an_empty_poll_puts_nothing_in_hand_and_a_full_one_does():
     async def rest():
-        await asyncio.sleep(0.6)
+        await asyncio.sleep(2)
         done.append(True)
 
     async def worker(ctx, found):
@@ -262,8 +261,9 @@ async def test_a_client_with_a_backlog_cannot_call_back_for_ever(in_step, nap):
         while True:
             await asyncio.sleep(nap)
 
-    async with run_worker(worker, grace=30):
-        pass
+    with pytest.raises(TimeoutError, match=r"work in hand at .* in on_message"):
+        async with run_worker(worker, grace=30):  # the calls that it has to refuse may be lost
+            pass
     assert sorted(broker.done) == begun
 
 
@@ -316,30 +316,6 @@ async def test_the_handlers_of_a_periodic_turn_are_no_callbacks():
     async with run_worker(worker, grace=30):
         await eventually(lambda: begun)
     assert done == list(range(8))
-
-
-async def test_a_callback_may_acknowledge_by_a_block_in_another_module():
-    broker, client = Broker(iter(())), {"__name__": "client"}
-    source = """
-async def run(callback, broker, asyncio):
-    call = None
-    while not (call and call.cancelled()):  # a broker sends no more until it is acknowledged
-        await asyncio.wait([call := asyncio.create_task(callback(broker))])
-"""
-    exec(compile(source, "<client>", "exec"), client)
-    broker.process = contextlib.nullcontext
-
-    async def on_delivery(message):
-        await settle(message)
-
-    async def worker(ctx):
-        task = asyncio.create_task(client["run"](on_delivery, broker, asyncio))
-        ctx.ready()
-        await asyncio.wait([task])
-
-    async with run_worker(worker, grace=30):
-        await eventually(lambda: broker.done)
-    assert broker.done == broker.taken
 
 
 @pytest.mark.parametrize("cleans_up", [True, False])

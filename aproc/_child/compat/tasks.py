@@ -7,7 +7,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from enum import Enum
 from functools import lru_cache, partial
@@ -34,10 +34,13 @@ def chain(task: asyncio.Task[Any]) -> Iterator[tuple[FrameType, Any]]:
                 yield frame, step
                 step = getattr(step, f"{prefix}_{link}")
                 break
-        else:  # the awaitable of `async for` or `anext`, which does not say what it wraps
-            is_wrapper = type(step).__module__ == "builtins"
-            parts = gc.get_referents(step) if is_wrapper else []
-            step = next((p for p in parts if type(p).__module__ == "builtins" and _runs(p)), None)
+        else:  # the awaitable of `async for`, `anext` or Cython, which does not say what it wraps
+            parts = gc.get_referents(step) if _is_native(step) else []
+            step = next((part for part in parts if _is_native(part) and _runs(part)), None)
+
+
+def _is_native(part: object) -> bool:
+    return str(type(part).__module__).startswith(("builtins", "_cython"))
 
 
 def _runs(part: object) -> bool:
@@ -147,6 +150,11 @@ def withhold_result(task: asyncio.Task[Any]) -> Callable[[], None]:
     return release
 
 
+def _restore_cancel(task: Any) -> None:
+    with suppress(AttributeError):  # a task written in C takes attributes, but has no `__dict__`
+        del task.cancel
+
+
 def defer_cancel(task: Any, by: Container[object]) -> Callable[[], None]:
     """Have a `task.cancel()` by one of these tasks wait until the result of this is called."""
     asked: list[object] = []
@@ -158,7 +166,7 @@ def defer_cancel(task: Any, by: Container[object]) -> Callable[[], None]:
         return True
 
     def release() -> None:
-        vars(task).pop("cancel", None)
+        _restore_cancel(task)
         if asked:
             task.cancel()
 
@@ -183,7 +191,7 @@ def deaf(task: asyncio.Task[Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        vars(task).pop("cancel", None)
+        _restore_cancel(task)
 
 
 def has_begun(task: asyncio.Task[Any]) -> bool:

@@ -11,15 +11,18 @@ from aproc._extras import check_version, missing_extra
 try:
     import httptools  # noqa: F401
     import uvicorn
-    from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware as ProxyHeadersMiddleware
 except ImportError:
     raise missing_extra("serving HTTP", "asgi") from None
 
 check_version("uvicorn", uvicorn.__version__)
 
-from aproc._child.compat import parsing  # noqa: E402  # only once the version is known to fit
+# These are imported only once the version is known to fit.
+from uvicorn.middleware import proxy_headers  # noqa: E402
+
+from aproc._child.compat import parsing  # noqa: E402
 
 Config = uvicorn.Config
+ProxyHeadersMiddleware = proxy_headers.ProxyHeadersMiddleware
 LARGEST_HEAD = parsing.LARGEST_HEAD
 
 

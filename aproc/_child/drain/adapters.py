@@ -81,6 +81,11 @@ def queue_length(source: Any) -> int | None:
     return None
 
 
+def is_a_semaphore(value: object) -> bool:
+    anyios = cpython.namespace(sys.modules.get("anyio")).get("Semaphore", asyncio.Semaphore)
+    return values.is_a(value, (asyncio.Semaphore, anyios))
+
+
 def _zmq_has_unread(source: Any) -> bool:
     """Not of a socket that answers, since each reply would bring it the next request."""
     zmq = sys.modules["zmq"]

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from aproc._child.compat.tasks import How
-from aproc._child.drain import shapes, values
+from aproc._child.drain import adapters, shapes, values
 from aproc._child.drain.shapes import Level, Node
 from aproc._child.drain.supplies import Supplies
 from aproc._child.drain.values import IsOwn, resolve
@@ -37,7 +37,7 @@ class Reading:
     loops: list[LoopAt] = field(default_factory=list)
     turn: LoopAt | None = None  # the innermost loop at whose top nothing is in hand
     is_guess: bool = False  # that loop can end, so it may be only a step of a larger job
-    has_waited: bool = False  # since its top
+    has_waited: bool = False  # since its top, for anything but room to take another item
     has_acted: bool = False
     has_clean_up: bool = False
     is_readable: bool = True
@@ -115,5 +115,7 @@ def _take_up(reading: Reading, spot: Spot, level: Level) -> None:
         reading.opened += filter(values.is_a_tool, made)
     if level.has_unnamed_result or (spot.how is How.YIELD and not reading.hand):
         reading.hand.append(_SOMETHING)
-    reading.has_waited |= level.has_waited
+    if level.waited_on and not reading.has_waited:
+        awaited = (resolve(values.scope_of(spot.frame), path) for path in level.waited_on)
+        reading.has_waited = not all(map(adapters.is_a_semaphore, awaited))
     reading.has_acted |= level.has_acted

@@ -16,7 +16,7 @@ from aproc._child.drain.hands import LoopAt, Reading
 from aproc._child.drain.origins import Task
 
 
-class Holder:
+class HeldTasks:
     """The tasks of one worker that a drain has stopped."""
 
     def __init__(self, census: Census, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:

@@ -18,7 +18,7 @@ from aproc._child.drain import adapters, shapes, values
 from aproc._child.drain.census import Census
 from aproc._child.drain.driver import Driver
 from aproc._child.drain.hands import Reading
-from aproc._child.drain.holding import Holder
+from aproc._child.drain.holding import HeldTasks
 from aproc._child.drain.origins import Origin, Task, origin_of
 from aproc._child.drain.record import Record
 from aproc._child.drain.states import Sighting, State
@@ -39,10 +39,9 @@ class Loops:
         self.record = Record()
         self.busy: list[Task] = []  # those with something in hand, at the last look
         self.turn_began_at = -inf  # when a loop last took more work, though the drain had begun
-        self.had_new_calls = False  # a library was still calling back when all else was at rest
         self._jobs, self._grace = jobs, grace
         self._patience = min(BEFORE_A_GUESS, grace / 2)
-        self._holder = Holder(census, driver, jobs.loop)
+        self._held = HeldTasks(census, driver, jobs.loop)
         self._watch = inside.LineWatch(self._on_line)
         self._lines: dict[FrameType, int] = {}  # the last that each has run
         self._sighted: dict[Task, Sighting] = {}
@@ -53,6 +52,8 @@ class Loops:
         self._held_supplies: dict[str, Supplies] = {}  # by the place of a loop that is stopped
         self._rpc_stops: list[asyncio.Task[None]] = []
         self._early_calls: set[FrameType | None] = set()  # under way when the drain began
+        self._callbacks: set[CodeType] = set()  # that a library has called during the drain
+        self._last_calls: dict[Task, str | None] = {}  # under way at its end, with their places
         self._refused: dict[CodeType, set[FrameType]] = {}  # callbacks, and their calls under way
 
     def _has_lasted(self, seconds: float) -> bool:
@@ -66,7 +67,7 @@ class Loops:
 
     def _take_stock(self) -> dict[Task, State]:
         now = monotonic()
-        self._sighted, old = self.census.look(self._holder.stopped), self._since
+        self._sighted, old = self.census.look(self._held.stopped), self._since
         self._since, states, is_late = {}, {}, self._is_late
         for task, seen in self._sighted.items():
             last = old.get(task)
@@ -103,8 +104,9 @@ class Loops:
                 inside.wake(task)  # it is a flusher, and there is something to flush
         restless = {task for task, state in states.items() if not self._has_rested(task, state)}
         new_calls = self._new_calls(restless)
+        self._callbacks |= self._functions_of(new_calls)
         if self._has_lasted(MOMENT):
-            self._refuse([each for each in new_calls if self._is_delivered_again(each)])
+            self._refuse(self._functions_of(filter(self._is_delivered_again, new_calls)))
         # Calls that a library goes on making can be ended only by the app's own clean-up.
         if restless.difference(new_calls if self._is_late else ()) or self._rpc_is_stopping():
             return None
@@ -115,7 +117,7 @@ class Loops:
         adapters.pause_schedulers()
         self._rpc_stops, waiters = adapters.stop_rpc_servers(self.census.tasks())
         for task in waiters:
-            self._holder.keep_asleep(task)
+            self._held.keep_asleep(task)
 
     def _rpc_is_stopping(self) -> bool:
         """A stream that merely stays open has half of grace."""
@@ -127,7 +129,7 @@ class Loops:
                 self._lines[frame] = frame.f_lineno
                 self._watch.add(frame)
         if seen.reading.loops:
-            self._holder.prepare(task, seen.reading)
+            self._held.prepare(task, seen.reading)
 
     def look_on(self) -> list[Task]:
         """For a worker that watches for the drain. Returns its tasks that will never look again."""
@@ -161,9 +163,9 @@ class Loops:
         before, self._lines[frame] = self._lines.get(frame, 0), line
         for loop in shapes.loops_of(frame.f_code):
             if shapes.returns_to_top(loop, before, line) and (task := asyncio.current_task()):
-                if (frame, loop) in self._holder.stopped.get(task, ()):  # it has swallowed one
+                if (frame, loop) in self._held.stopped.get(task, ()):  # it has swallowed one
                     raise asyncio.CancelledError
-                if not (self.was_stopped(task) or self._holder.is_over):
+                if not (self.was_stopped(task) or self._held.is_over):
                     self._at_top(task, frame, loop)
 
     def _at_top(self, task: Task, frame: FrameType, loop: shapes.Node) -> None:
@@ -187,7 +189,7 @@ class Loops:
         has_doubt = has_doubt or any(each.has_stock for each in all_supplies)
         if self._must_go_on(task, supplies, has_work, has_doubt):
             self.turn_began_at = monotonic()
-        elif self._holder.can_stop(task, reading):
+        elif self._held.can_stop(task, reading):
             self._stop(task, reading, supplies, has_work, has_doubt)
 
     def _serves_others(self, task: Task, supplies: Supplies, is_foreign: bool) -> bool:
@@ -226,10 +228,10 @@ class Loops:
             self.record.note_a_guess(place)
         self._held_supplies[place] = supplies
         self._sighted.pop(task, None)
-        self._holder.stop(task, reading)
+        self._held.stop(task, reading)
 
     def was_stopped(self, task: object) -> bool:
-        return task in self._holder.stopped
+        return task in self._held.stopped
 
     # Callbacks, which a library with a backlog would go on calling for ever.
 
@@ -244,29 +246,33 @@ class Loops:
         entry = self._sighted[task].entry
         return bool(entry and any(map(adapters.is_delivered_again, values.arguments(entry))))
 
-    def _refuse(self, calls: list[Task]) -> None:
+    def _functions_of(self, calls: Iterable[Task]) -> set[CodeType]:
+        return {entry.f_code for task in calls if (entry := self._sighted[task].entry)}
+
+    def _refuse(self, functions: set[CodeType]) -> None:
         """Have further calls of these functions cancelled before they begin."""
-        for entry in filter(None, (self._sighted[task].entry for task in calls)):
-            if entry.f_code not in self._refused:
-                frames = (frame for task in self.census.tasks() for frame in _begun_frames(task))
-                self._refused[entry.f_code] = {f for f in frames if f.f_code is entry.f_code}
-                self._watch.add_every_call(entry.f_code)
+        for code in functions - self._refused.keys():
+            frames = (frame for task in self.census.tasks() for frame in _begun_frames(task))
+            self._refused[code] = {frame for frame in frames if frame.f_code is code}
+            self._watch.add_every_call(code)
 
     def _on_a_new_call(self, frame: FrameType, under_way: set[FrameType]) -> None:
         if not any(map(adapters.is_delivered_again, values.arguments(frame))):
-            if not self._holder.is_over:
+            if not self._held.is_over:
                 return under_way.add(frame)
             self.record.cut_off_at = stacks.line_of(frame, frame.f_lineno)
         raise asyncio.CancelledError
 
     def calls_are_at_work(self) -> bool:
         """After the app's clean-up. A call that comes even then is refused, and counts as lost."""
-        if self._began == inf or not self._holder.is_over or not self.had_new_calls:
+        if not (self._held.is_over and self._callbacks):
             return False
-        calls = self._new_calls(
-            task for task, state in self._take_stock().items() if state >= State.IN_DOUBT
-        )
-        self._refuse(calls)
+        self._refuse(self._callbacks)
+        states = self._take_stock()
+        calls = self._new_calls(task for task in states if states[task] >= State.IN_DOUBT)
+        for task, place in self._last_calls.items():
+            if task.cancelled():
+                self.record.cut_off_at = place or self.record.cut_off_at
         self._jobs.row[TURN] = bool(calls)
         return bool(calls)
 
@@ -291,7 +297,9 @@ class Loops:
             calls = set(
                 self._new_calls(t for t, s in self._sighted.items() if s.state >= State.IN_DOUBT)
             )
-            self.had_new_calls = bool(calls)
+            for task in calls:  # the main task's cancellation may pass down, as in a TaskGroup
+                self._last_calls[task] = stacks.place(task)
+                inside.defer_cancel(task, by=[self.census.main])
             self._note_cancelled(t for t in self._sighted if t not in calls and not t.done())
         for place, supplies in self._held_supplies.items():  # more may have come since it stopped
             unread = [adapters.has_unread(each) for each in supplies.sources or ()]
@@ -300,9 +308,9 @@ class Loops:
             elif None in unread:
                 self.record.note_a_guess(place)
         self._jobs.row[TURN] = 0
-        self._holder.release()
+        self._held.release()
         for task in self._sighted.keys() & cancelled:
-            self._holder.stopped[task] = self._sighted[task].reading.loops
+            self._held.stopped[task] = self._sighted[task].reading.loops
         self._sighted, self._since, self._held_supplies = {}, {}, {}
         self.census.forget()
 

@@ -30,7 +30,7 @@ class Level(NamedTuple):
     computed: list[Path]  # those that a plain call or a `with` has set, and that are used later
     passed: list[Path]  # the same, but whose only further use is by the await at this place
     has_unnamed_result: bool  # an await has brought a value that is in no variable
-    has_waited: bool
+    waited_on: list[Path]  # for each wait, the object that it was on; empty if that has no name
     has_acted: bool  # it has waited, or has called something for its effect
 
 
@@ -159,7 +159,7 @@ def levels_of(node: Node, how: How) -> list[Level]:
     ran: list[Node] = []
     rest: list[Node] = []
     if isinstance(node, LOOPS):
-        levels.append(Level(node, [], [], [], False, False, False))
+        levels.append(Level(node, [], [], [], False, [], False))
         ran, rest = [getattr(node, "iter", ast.Pass())], [node]
     elif how in (How.AWAIT, How.EXIT):
         ran = list(ast.iter_child_nodes(node))
@@ -185,20 +185,28 @@ def _level(loop: Node | None, ran: list[Node], place: Node, rest: list[Node]) ->
                 named.update(walk([node.value]))
             elif has([node.value], ast.Call, ast.Subscript, ast.List):
                 computed += targets
+        elif isinstance(node, ast.Await):  # it is over, so what was passed to it has been used
+            named.update(walk([node.value]))
         elif isinstance(node, ast.withitem) and node.optional_vars:
             computed += paths([node.optional_vars], ast.Store)
     awaits = [node for node in walk(ran) if isinstance(node, ast.Await)]
     later, here = set(paths(rest)), set(paths([place]))
-    has_waited = bool(awaits) or has(ran, ast.AsyncFor, ast.AsyncWith)
+    waited_on = [_awaited_object(node) for node in walk(ran) if isinstance(node, WAITS)]
     return Level(
         loop,
         awaited,
         [path for path in computed if path in later],
         [path for path in computed if path in here - later],
         any(is_kept(node) and node not in named for node in awaits),
-        has_waited,
-        has_waited or has(ran, ast.Expr),
+        waited_on,
+        bool(waited_on) or has(ran, ast.Expr),
     )
+
+
+def _awaited_object(wait: Node) -> Path:
+    """`room` for `await room.acquire()`."""
+    is_a_call = isinstance(wait, ast.Await) and isinstance(wait.value, ast.Call)
+    return path_of(wait.value.func)[:-1] if is_a_call else ()
 
 
 def user_of(node: Node) -> Node:
