@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from inspect import isawaitable
 from typing import Any, Unpack
 from weakref import WeakSet
 
@@ -14,6 +15,8 @@ from aproc._child.worker.context import Context
 from aproc._child.worker.internals import Identity, Internals
 from aproc._config.keywords import GroupKeywords
 from aproc._config.settings import GroupSettings
+from aproc._functions import is_async, takes
+from aproc._master.core.tasks import shielded
 from aproc._master.io.listeners import Listener
 from aproc._wire import messages
 from aproc._wire.board import private_row
@@ -28,7 +31,7 @@ _family: ContextVar[WeakSet[asyncio.Task[Any]]] = ContextVar("family")
 
 @asynccontextmanager
 async def run_worker(
-    worker: Callable[..., Coroutine[Any, Any, object]],
+    worker: Callable[..., object],
     *,
     args: Sequence[object] = (),
     index: int = 0,
@@ -39,7 +42,8 @@ async def run_worker(
     The block is entered, with the worker's `ctx`, once the worker is ready or has ended.
 
     Args:
-        worker: The function itself. It runs in this process, so it need not be importable.
+        worker: The function itself. It runs in this process, so it need not be importable. A
+            batch may leave `ctx` out, and one that is a plain `def` runs on a thread.
         args: Passed after the context.
         index: What `ctx.index` says.
         settings: A group's settings. With `bind=0`, `ctx.sockets` has a real socket.
@@ -96,7 +100,10 @@ async def run_worker(
     internals.failures.on_failure = lambda error: fail(error if isinstance(error, _BUGS) else None)
     before = {key: os.environ.get(key) for key in group.env}
     os.environ.update(group.env)
-    task = _start_tracked(internals, worker(internals.ctx, *args), descendants)
+    given = (internals.ctx, *args) if takes(worker, 1 + len(args)) else args
+    thread = None if is_async(worker) else loop.run_in_executor(None, worker, *given)
+    work: Any = _after(thread) if thread else worker(*given)
+    task = _start_tracked(internals, work, descendants)
     task.add_done_callback(lambda _: entered.set())
     task.add_done_callback(lambda _: fail(None if task.cancelled() else task.exception()))
     if group.ready == "auto":
@@ -115,7 +122,7 @@ async def run_worker(
     finally:
         is_inside = False
         try:
-            await _drain(internals, task)
+            await _drain(internals, task, thread)
             if mistakes:
                 raise mistakes[0]
         finally:
@@ -164,12 +171,14 @@ class _Tracker:
         return task
 
 
-async def _drain(internals: Internals, task: asyncio.Task[Any]) -> None:
+async def _drain(
+    internals: Internals, task: asyncio.Task[Any], thread: asyncio.Future[object] | None
+) -> None:
     """The master's part: ask, wait for `grace`, and cancel."""
     drain, settings = internals.drain, internals.settings
 
     async def ended() -> None:
-        await asyncio.wait([task])
+        await asyncio.wait([task, thread or task])
         await internals.wind_up()
 
     drain.begin()
@@ -186,5 +195,12 @@ async def _drain(internals: Internals, task: asyncio.Task[Any]) -> None:
         internals.loops.end()
     if drain.doubt:
         raise TimeoutError(drain.doubt)
-    if not task.cancelled():
-        task.result()
+    for outcome in (thread or task, task):
+        if not outcome.cancelled():
+            outcome.result()
+
+
+async def _after(thread: asyncio.Future[object]) -> None:
+    """A drain cannot cancel a thread. The function may also have only made a coroutine."""
+    if isawaitable(result := await shielded(thread)):
+        await result

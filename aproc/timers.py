@@ -13,6 +13,7 @@ import contextvars
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from functools import partial
 from heapq import heapify, heappop, heappush
 from inspect import isawaitable
@@ -22,6 +23,20 @@ from typing import Any
 
 _FAR = 2.0  # seconds; from here on a timer waits in a whole-second bucket
 _INBOX = 256
+
+Delay = float | str | timedelta
+"""Seconds, or a duration such as "500ms" or "2h"."""
+
+
+def _seconds(delay: Delay) -> float:
+    if isinstance(delay, int | float):
+        return delay
+    from aproc._config.values import duration
+
+    try:
+        return duration(delay)
+    except ValueError as error:
+        raise ValueError(f"the delay {delay!r:.80} {error}") from None
 
 
 class Timer:
@@ -136,14 +151,18 @@ class TimerWheel:
         """The monotonic time; with a `resolution`, as of the last tick."""
         return self._now if self.resolution and (self._filled or self._inbox) else self._clock()
 
-    def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> Timer:
-        """Call `callback(*args)` in `delay` seconds. An async callback runs as a task."""
+    def call_later(self, delay: Delay, callback: Callable[..., object], *args: Any) -> Timer:
+        """Call `callback(*args)` after `delay`. An async callback runs as a task."""
         timer = Timer()
         timer._wheel = self
         timer._callback = callback
         timer._args = args
         clock = self._clock
-        timer.deadline = deadline = clock() + delay
+        seconds: Any = delay
+        try:
+            timer.deadline = deadline = clock() + seconds
+        except TypeError:
+            return self.call_later(_seconds(delay), callback, *args)
         inbox = self._inbox
         if self._wake_at <= deadline < inf and len(inbox) < _INBOX:
             inbox.add(timer)
@@ -152,13 +171,14 @@ class TimerWheel:
             if deadline < self._earliest:
                 self._earliest = deadline
         else:
-            self._place(timer, deadline, delay)
+            self._place(timer, deadline, seconds)
             if len(inbox) >= _INBOX:
                 self._shelve_inbox()
         return timer
 
-    def every(self, interval: float, callback: Callable[..., object], *args: Any) -> Periodic:
-        """Call `callback(*args)` each `interval` seconds, never while its last call still runs."""
+    def every(self, interval: Delay, callback: Callable[..., object], *args: Any) -> Periodic:
+        """Call `callback(*args)` at each `interval`, never while its last call still runs."""
+        interval = _seconds(interval)
         if not 0 < interval < inf:
             raise ValueError(f"interval must be more than zero, not {interval!r}")
         periodic = Periodic(self, interval, callback, *args)
@@ -168,8 +188,8 @@ class TimerWheel:
         return periodic
 
     @asynccontextmanager
-    async def timeout(self, delay: float | None) -> AsyncIterator[Timer]:
-        """Raise TimeoutError in the block after `delay` seconds, or never if that is None.
+    async def timeout(self, delay: Delay | None) -> AsyncIterator[Timer]:
+        """Raise TimeoutError in the block after `delay`, or never if that is None.
 
         `async with wheel.timeout(5) as timer:` gives the timer. Reset it to move the limit.
         """

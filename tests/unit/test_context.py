@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import random
+import time
 from math import inf, nan
 
 import pytest
+from lab import eventually
 
 from aproc._child.worker import jobs
 from aproc._wire import board
@@ -281,3 +283,32 @@ async def test_a_job_cannot_be_entered_twice():
             with pytest.raises(RuntimeError, match="only once"):
                 await job.__aenter__()
         assert counts(ctx) == [1, 0, 0, 0]
+
+
+async def test_timers_take_durations():
+    ticks = []
+
+    async def worker(ctx):
+        ctx.timers.every("10ms", ticks.append, "every")
+        ctx.timers.call_later("1ms", ticks.append, "later")
+        with pytest.raises(ValueError, match="soon"):
+            ctx.timers.every("soon", print)
+        ctx.ready()
+        await ctx.wait_stop()
+
+    async with run_worker(worker):
+        await eventually(lambda: {"every", "later"} <= set(ticks))
+
+
+async def test_a_plain_batch_is_run_to_its_end():
+    def batch(day):
+        time.sleep(0.05)
+        days.append(day)
+
+    days = []
+    async with run_worker(batch, args=["Monday"]):
+        pass
+    assert days == ["Monday"]
+    with pytest.raises(ZeroDivisionError):
+        async with run_worker(lambda: 1 / 0):
+            pass
