@@ -37,6 +37,15 @@ def check(plan: Plan) -> None:
         raise error
 
 
+def _as_under_honcho(slot: int, floor: int) -> None:
+    """Each worker has a port of its own, and a stdin that never ends, which watchers wait on."""
+    if os.environ.get("PORT", "").isdecimal():
+        os.environ["PORT"] = str(int(os.environ["PORT"]) + slot)
+    read, write = os.pipe()
+    os.dup2(read, 0)
+    fcntl.fcntl(write, fcntl.F_DUPFD, floor)  # this copy stays open through the exec
+
+
 def become(plan: Plan, fork: messages.Fork, keep: list[int]) -> NoReturn:
     settings = plan.settings
     command = list((settings.ready_check if KINDS[fork.kind].helper else settings.command) or ())
@@ -48,6 +57,8 @@ def become(plan: Plan, fork: messages.Fork, keep: list[int]) -> NoReturn:
     if fork.notify:
         os.environ["NOTIFY_SOCKET"] = fork.notify
     floor = _OUT_OF_REACH + len(fork.sockets)
+    if settings.is_from_a_procfile and not fork.terminal:
+        _as_under_honcho(fork.slot, floor)
     report = fcntl.fcntl(fork.channel, fcntl.F_DUPFD_CLOEXEC, floor)
     sockets = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, floor) for fd in fork.sockets]
     kept = [fcntl.fcntl(fd, fcntl.F_DUPFD, floor) for fd in keep]
