@@ -42,7 +42,6 @@ def from_files(paths: Iterable[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for path in paths:
         from dotenv.parser import parse_stream
-        from dotenv.variables import parse_variables
 
         try:
             for entry in parse_stream(io.StringIO(read_text(path))):
@@ -54,11 +53,18 @@ def from_files(paths: Iterable[str]) -> dict[str, str]:
                     found[entry.key] = entry.value or ""  # as in a shell
                 elif entry.key:
                     known = ChainMap({SLOT_VARIABLE: BY_SLOT}, found, os.environ)
-                    parts = parse_variables(entry.value or "")
-                    found[entry.key] = "".join(part.resolve(known) for part in parts)
+                    found[entry.key] = _expand(entry.value or "", known)
         except SettingsError as error:
             raise SettingsError(f"{path}: {error}") from None
     return found
+
+
+def _expand(value: str, known: Mapping[str, str]) -> str:
+    """As in a shell, the default of `${X:-default}` also stands in for an empty X."""
+    from dotenv.variables import parse_variables
+
+    parts = parse_variables(value)
+    return "".join(part.resolve(known) or getattr(part, "default", None) or "" for part in parts)
 
 
 def fill(table: Mapping[str, Any], files: Mapping[str, str], where: str) -> dict[str, Any]:

@@ -197,3 +197,9 @@ def test_watch_follows_an_env_file_that_is_added_later(lab):
     lab.noted("first")
     lab.write("local", "WORD=second")
     lab.noted("second")
+
+
+def test_a_default_in_a_dotenv_file_stands_in_for_an_empty_variable(lab):
+    lab.write(".env", "EMPTY=\nFILLED=${EMPTY:-default}")
+    result = lab.aproc("once", "--env-file", ".env", "--", "sh", "-c", "echo $FILLED")
+    assert result.stdout == "default\n"
