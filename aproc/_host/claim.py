@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from aproc._config.settings import GroupSettings
 from aproc._config.values import Target
@@ -15,7 +16,7 @@ from aproc.errors import AprocError, SettingsError
 class Claim:
     """PID files that are held together, one for each name that the thing goes by."""
 
-    def __init__(self, paths: Iterable[str], what: str, **notes: object) -> None:
+    def __init__(self, paths: Iterable[str], what: str, **notes: Any) -> None:
         files = (PidLock(path, what=what, **notes) for path in paths)
         self._former: list[PidLock] = []
         self.files = list({file.path: file for file in files}.values())
@@ -59,7 +60,9 @@ class Claim:
     def release(self) -> None:
         for file in reversed(self.files):
             file.release()
-        for file in self._former:  # inherited workers may have kept its lock file in place
+        for (
+            file
+        ) in self._former:  # workers from before a restart may have kept its lock file in place
             with suppress(AprocError):
                 file.acquire()
                 file.release()
@@ -112,9 +115,10 @@ def job_claim(
     if source.endswith(".py") or os.sep in source:  # the same file, from whichever directory
         folder, file = os.path.split(os.path.realpath(os.path.join(settings.chdir, source)))
         places.append((folder, f"{file.removesuffix('.py')}:{function}{call}"))
-    twin = [settings.name] * settings.has_a_twin
+    twin = [settings.name] if settings.has_a_twin else []
     paths = [run_file(name, "job", name, suffix=".pid")] if name else []
     for directory, job in () if name and name_alone else places:
         title = os.path.basename(label) if settings.command else job
         paths.append(run_file(title, "job", directory, job, args or "", *twin, suffix=".pid"))
-    return Claim(paths, name or settings.run or label, **notes)
+    # The job may be the one that would make room on a full disk.
+    return Claim(paths, name or settings.run or label, may_stay_blank=True, **notes)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from aproc._host.claim import Claim, directory_names
 from aproc._host.pidlock import Holder, PidLock
-from aproc._host.rundir import current_directory, run_directory, run_file, write_file
+from aproc._host.rundir import CONFIG_FILES, current_directory, run_directory, run_file, write_file
 from aproc.errors import AprocError, NotRunning, SettingsError
 
 FORMAT = 1
@@ -111,17 +111,22 @@ def running() -> list[Running]:
 
 
 def _nearest(here: str) -> list[Running]:
-    """Those that were started from this directory, or else from the nearest one above it."""
+    """Those that were started from this directory, or else from the nearest one above it.
+
+    The search ends at a directory that has a config file, since that is a project of its own.
+    """
     places = [(each, set(map(os.path.realpath, each.started_from))) for each in running()]
     while True:
         found = [each for each, started_from in places if here in started_from]
-        if found or (here := os.path.dirname(here)) == os.sep:  # a service often starts from there
+        if found or any(os.path.exists(os.path.join(here, name)) for name in CONFIG_FILES):
             return found
+        if (here := os.path.dirname(here)) == os.sep:  # a service often starts from there
+            return []
 
 
 def _not_running(text: str) -> NotRunning:
     others = "".join(f"\n  {each.name}  {each.directory}" for each in running())
-    error = NotRunning(text + f"; these are, for --name:{others}" * bool(others))
+    error = NotRunning(f"{text}; these are, for --name:{others}" if others else text)
     error.others = bool(others)
     return error
 

@@ -17,7 +17,8 @@ import socket
 import stat
 import time
 from _thread import RLock
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from aproc._host import processes, system
@@ -46,7 +47,16 @@ class Holder(NamedTuple):
 class PidLock:
     """A PID file, its lock and its beacon: taking them, or asking who holds them."""
 
-    def __init__(self, path: str | os.PathLike[str], *, what: str = "", **notes: object) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        what: str = "",
+        may_stay_blank: bool = False,
+        **notes: object,
+    ) -> None:
+        """With `may_stay_blank` it can be taken on a full disk, and then only its lock is known."""
+        self._may_stay_blank = may_stay_blank
         folder, name = os.path.split(os.path.abspath(path))
         self.path = os.path.join(os.path.realpath(folder), name)
         self._lock_path = self.path + ".lock"
@@ -150,8 +160,17 @@ class PidLock:
         """For after a change of title: with no boot id, the cmdline has to match."""
         self._record |= _identity(os.getpid())
         content = json.dumps(self._record).encode() + b"\n"
-        os.pwrite(self._fd, content, 0)
-        os.ftruncate(self._fd, len(content))
+        with self._unless_the_disk_is_full():
+            os.pwrite(self._fd, content, 0)
+            os.ftruncate(self._fd, len(content))
+
+    @contextmanager
+    def _unless_the_disk_is_full(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not (self._may_stay_blank and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+                raise
 
     def refusal(self, holder: Holder | None) -> AlreadyRunning:
         pid, record, survivor, worker = holder or Holder(0, {})
@@ -218,7 +237,8 @@ class PidLock:
 
     def _publish(self) -> None:
         self.record_identity()
-        write_file(self.path, f"{os.getpid()}\n")
+        with self._unless_the_disk_is_full():
+            write_file(self.path, f"{os.getpid()}\n")
 
     def _remove(self, path: str, fd: int) -> None:
         # A descendant that still holds its lock must stay findable.
