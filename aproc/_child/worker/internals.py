@@ -71,6 +71,8 @@ class Internals:
         self.jobs = Jobs(
             loop, row, timeout=settings.job_timeout, limit=settings.max_jobs, on_limit=self._spent
         )
+        if settings.is_debugged:  # a job may wait at a prompt for any time
+            self.jobs.ignore_timeouts()
         self.tasks = tasks  # all that are this worker's
         self.driver = Driver(loop)
         census = Census(tasks, Origins(loop, project))

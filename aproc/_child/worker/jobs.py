@@ -210,6 +210,9 @@ class Jobs:
         job._timeout = self._timeout if timeout is None else timeout
         return job
 
+    def ignore_timeouts(self) -> None:
+        vars(self)["job"] = lambda timeout=None: self.of_sort(Job, None)
+
     def of_sort(self, sort: type[J], timeout: float | None) -> J:
         """With exactly this timeout, whatever the default."""
         job = sort()
