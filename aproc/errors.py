@@ -28,6 +28,10 @@ class StartError(AprocError):
     """Workers could not be started, or a reload failed."""
 
 
+class Restarting(AprocError):
+    """The master is handing over to its successor, which will take the request instead."""
+
+
 class NotRunning(AprocError):
     """No master answers to that name, PID file or directory."""
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 State = Literal["starting", "ready", "draining", "backoff", "done"]
-GroupState = Literal["starting", "running", "stopping", "stopped", "done", "failed", "inherited"]
+GroupState = Literal["starting", "running", "stopping", "stopped", "done", "failed"]
 Preload = Literal["libraries", "app", "none"]
 EventKind = Literal[
     "spawned", "ready", "draining", "exited", "scaled", "reloaded", "failed", "alert", "dropped"

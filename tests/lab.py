@@ -137,6 +137,12 @@ def spans_overlap(spans):
     return any(b[0] < a[1] for a, b in itertools.pairwise(ordered))
 
 
+def raise_protocol(package):
+    """Make a copy of aproc a version that cannot work with the present one's templates."""
+    path = package / "_wire/messages.py"
+    path.write_text(path.read_text().replace("\nPROTOCOL = ", "\nPROTOCOL = 10"))
+
+
 class Load:
     """Calls `request` from a few threads for the length of a block. Any error fails the test."""
 

@@ -1,6 +1,7 @@
 """A template's workers, once they are forked: reaping them, and keeping their deadlines.
 
-The master keeps the deadlines while it can. These are for when it is dead, stopped or replaced.
+The master keeps the deadlines while it can. When it is dead, or has become a version that cannot
+supervise these workers, the template holds them to the same `lifecycle.step`.
 """
 
 import os
@@ -11,13 +12,16 @@ from math import inf
 from time import monotonic, sleep
 
 from aproc._child.compat.spawning import TRACKER
+from aproc._child.detached import Detached, marks_of
 from aproc._child.plan import Plan
 from aproc._host import processes, system
+from aproc._life import life, lifecycle
+from aproc._life.life import Force, Life, Notice, Phase, Terms
 from aproc._wire import board, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.kinds import KINDS
 
-_LOOK_AGAIN = 0.1  # at the open jobs, in a patient drain
+_LOOK_AGAIN = 0.1  # at the processes that a worker has left
 _FRESH = 3.0  # an older fork has set handlers of its own, and may run a clean-up by `exec`
 _LAST_WORDS = 1.0  # for what a failed batch has left, such as a `tee` of its output
 
@@ -29,83 +33,100 @@ class Child:
         self.pid = pid
         self.fork = fork
         self.kind = KINDS[fork.kind]
-        self.settings = plan.settings
-        self.cancel_at = self.kill_at = inf
+        self.settings = settings = plan.settings
+        self.cancel_at = self.kill_at = inf  # when its lease runs out
         self.code: int | None = None  # once its top process has ended
         self.forced = False
-        self.left_some = False  # it is a batch, and what it left running had to be signalled
+        self.left_some = False  # what it left running had to be signalled
         self._row = row
-        self._stop_signal = signals.by_name(plan.settings.stop_signal)
+        self._stop_signal = signals.by_name(settings.stop_signal)
+        times = settings.start_timeout, settings.grace, settings.kill_after
+        terms = Terms(self.kind, messages.Milestone.NONE, *times, stop_signal=self._stop_signal)
+        self._life = Life(terms, monotonic(), None, Phase.READY, forked=True)
+        self._drain_began_at = inf
         self._told: dict[int, bool] = {}  # what it left and we signalled: was each a fresh fork?
-        self._patient_since = self._look_at = inf
-        self._has_waited = False
         self._is_outlived = False  # it is a batch that has ended, and its processes have not
         self._leftovers_at = inf  # when they are next signalled; no lease's renewal moves this
-        self._leftovers_kill_after = plan.settings.kill_after
+        self._leftovers_kill_after = settings.kill_after
 
     @property
     def due(self) -> float:
-        return min(self.cancel_at, self.kill_at, self._look_at, self._leftovers_at)
+        return min(self.cancel_at, self.kill_at, self._leftovers_at, lifecycle.due(self._life))
 
     def drain(self, patient: bool = False, grace: float = inf, kill_after: float = inf) -> None:
         """What the master would have done. A batch is only given its time."""
-        grace, now = min(grace, self.settings.grace), monotonic()
-        if self._row[board.IMPORTING] and not self.kind.batch:  # an import can hang
-            grace = 0
-        if patient:
-            self._patient_since = min(self._patient_since, now)
-            self._look_at = self._patient_since + grace
-        elif self._is_outlived:
-            self._leftovers_kill_after = kill_after = min(kill_after, self._leftovers_kill_after)
-            wait = kill_after if self.left_some else grace
+        now = monotonic()
+        self._drain_began_at = min(self._drain_began_at, now)
+        if self.fork.depth:
+            self._feed(life.Kill("a trial has nothing to finish"))
+        elif self._is_outlived and not patient:
+            self._leftovers_kill_after = min(kill_after, self._leftovers_kill_after)
+            wait = self._leftovers_kill_after if self.left_some else min(grace, self.settings.grace)
             self._leftovers_at = min(self._leftovers_at, now + wait)
+        elif not grace or (self._row[board.IMPORTING] and not self.kind.batch):  # it can hang
+            self._feed(life.Drain("stop", within=(0, kill_after)))
+            self._feed(life.Cut("it has no time left") if kill_after else life.Kill("forced"))
         else:
-            self._hold_to(now + grace, min(kill_after, self.settings.kill_after))
-        if self.fork.depth:  # a trial has nothing to finish, and an import can hang
-            self.kill_at = 0
-        elif not self.kind.batch and not self._row[board.DISMISSED]:  # twice may mean "at once"
+            self._feed(life.Drain("stop", patient, within=(grace, kill_after)))
+
+    def enforce(self, now: float) -> None:
+        if now >= self.cancel_at:
+            self.cancel_at = inf
+            self._feed(life.Cut("its lease has run out"))
+        if now >= self.kill_at:
+            self.kill_at = inf
+            self._feed(life.Kill("its lease has run out"))
+        if now >= lifecycle.due(self._life):
+            self._feed(Notice.TICK)
+        if now >= self._leftovers_at:
+            self._signal_leftovers(signal.SIGKILL if self.left_some else self._stop_signal)
+
+    def _feed(self, event: life.Event) -> None:
+        now = monotonic()
+        until = board.busy_until(self._row, self._drain_began_at, self.settings.kill_after)
+        seen = life.Observed(board.running(self._row), inf if self.kind.batch else until)
+        self._life, _ = lifecycle.step(self._life, seen, now)
+        self._life, actions = lifecycle.step(self._life, event, now)
+        for action in actions:
+            if isinstance(action, life.ShowStacks):  # there is no master to log them
+                self._feed(life.Kill(action.reason))
+            elif isinstance(action, life.Signal) and self._life.force is Force.NONE:
+                self._ask_to_drain()
+            elif isinstance(action, life.Signal):
+                self._force(action)
+
+    def _ask_to_drain(self) -> None:
+        """Only once, since to a program a second signal may mean "at once"."""
+        if not self.kind.batch and not self._row[board.DISMISSED]:
             self._row[board.DISMISSED] = board.TOP
             if self.code is None:
                 system.send_signal(self.pid, None, self._stop_signal)
 
-    def _hold_to(self, cancel_at: float, kill_after: float) -> None:
-        self._look_at = inf
-        self.cancel_at = min(self.cancel_at, cancel_at)
-        self.kill_at = min(self.kill_at, self.cancel_at + kill_after)
+    def _force(self, order: life.Signal) -> None:
+        if self._is_outlived:  # the batch has its outcome, and this does not change it
+            if order.number == signal.SIGKILL:
+                self._signal_leftovers(signal.SIGKILL)
+            elif not self.left_some:
+                self._signal_leftovers(self._stop_signal)
+            return
+        self.forced = True
+        if order.group:
+            self._row[board.DISMISSED] = board.ALL
+            system.signal_group(self.pid, order.number)
+        elif self.code is None:
+            system.send_signal(self.pid, None, order.number)
 
-    def enforce(self, now: float) -> None:
-        settings = self.settings
-        if now >= self._look_at:
-            until = board.busy_until(self._row, self._patient_since, settings.kill_after)
-            if self.kind.batch or now < until:
-                self._look_at, self._has_waited = now + _LOOK_AGAIN, True
-            else:  # once its work is over, it has grace again to clean up
-                more = settings.grace if self._has_waited and not until else 0
-                self._hold_to(now + more, settings.kill_after)
-        if self._is_outlived:
-            self._see_off_leftovers(now)
-        self.forced |= now >= min(self.cancel_at, self.kill_at)
-        if now >= self.kill_at:
-            self.cancel_at = self.kill_at = inf
-            system.signal_group(self.pid, signal.SIGKILL)
-        elif now >= self.cancel_at:
-            self.cancel_at = inf
-            if self.kind.program:
-                self._row[board.DISMISSED] = board.ALL
-                system.signal_group(self.pid, self._stop_signal)
-            else:
-                system.send_signal(self.pid, None, signals.CANCEL)
+    def _signal_leftovers(self, number: int) -> None:
+        is_last = number == signal.SIGKILL
+        self.left_some = True
+        self._leftovers_at = inf if is_last else monotonic() + self._leftovers_kill_after
+        system.signal_group(self.pid, number)
 
-    def _see_off_leftovers(self, now: float) -> None:
-        """At their own deadline or the batch's, whose outcome that does not change."""
-        if now >= self.kill_at or (self.left_some and now >= self._leftovers_at):
-            self.left_some, self._leftovers_at, self.kill_at = True, inf, inf
-            system.signal_group(self.pid, signal.SIGKILL)
-        elif now >= min(self.cancel_at, self._leftovers_at) and not self.left_some:
-            self.left_some, self._leftovers_at = True, now + self._leftovers_kill_after
-            system.signal_group(self.pid, self._stop_signal)
-        if self.left_some:
-            self.cancel_at = inf
+    @property
+    def has_finished_unasked(self) -> bool:
+        """Whether it is a service's program that exited with 0, as one does that daemonizes."""
+        is_a_server = self.kind.program and not self.kind.batch
+        return is_a_server and self.code == 0 and not self._row[board.DISMISSED]
 
     def lingers(self) -> bool:
         """Its top process has ended. If that was asked to, what it left is asked in turn.
@@ -144,6 +165,7 @@ class Children:
         self.by_pid: dict[int, Child] = {}
         self._timed: set[Child] = set()
         self._lingering: set[Child] = set()
+        self._detached = Detached()
         self._tell = tell
         self._on_end = on_end
 
@@ -174,7 +196,9 @@ class Children:
             child.enforce(now)
         if ending:
             self._end_lingerers()  # a process that is handed to us brings no signal
-        again = now + _LOOK_AGAIN if self._lingering and ending else inf
+            self._detached.sweep(self.by_pid)
+        is_watching = ending and (self._lingering or self._detached.are_alive)
+        again = now + _LOOK_AGAIN if is_watching else inf
         return min([again, *(child.due for child in self._timed)])
 
     def reap(self) -> None:
@@ -194,14 +218,25 @@ class Children:
     def _end_lingerers(self) -> None:
         for child in [each for each in self._lingering if not each.lingers()]:
             assert child.code is not None
+            del self.by_pid[child.pid]
+            has_detached = False
+            if not child.kind.batch:  # a batch may start a daemon on purpose
+                marks = marks_of(child.pid, child.fork)
+                has_detached = self._detached.end(
+                    marks, child.pid, child.settings.grace, self.by_pid
+                )
+            if child.has_finished_unasked:
+                child.left_some = has_detached or system.group_exists(child.pid)
             # The group's id cannot be reused while any member lives.
             system.signal_group(child.pid, signal.SIGKILL)
-            del self.by_pid[child.pid]
             self._timed.discard(child)
             self._lingering.discard(child)
             self._on_end(child)
+            is_a_daemon = child.has_finished_unasked and child.left_some
             self._tell(
-                messages.Exited(child.fork.worker, child.code, child.forced, child.left_some)
+                messages.Exited(
+                    child.fork.worker, child.code, child.forced, child.left_some, is_a_daemon
+                )
             )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+from aproc._child import detached
 from aproc._child.loading.project import Project
 from aproc._config.settings import GroupSettings
 from aproc._config.variables import BY_SLOT, SLOT_VARIABLE
@@ -85,6 +86,7 @@ class Plan:
             os.dup2(fork.output[-1], 2)
             for fd in fork.output:
                 os.close(fd)
+        os.environ[detached.VARIABLE] = str(os.getpid())
         os.environ[SLOT_VARIABLE] = slot = str(fork.slot)
         for key, value in self.settings.env.items():
             if BY_SLOT in value:

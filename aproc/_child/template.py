@@ -20,7 +20,6 @@ from importlib import import_module
 from math import inf
 from typing import TYPE_CHECKING, NoReturn
 
-import aproc
 from aproc._child import setup
 from aproc._child.children import Child, Children, await_trackers
 from aproc._child.plan import Inheritance, Plan, runner_of
@@ -111,7 +110,7 @@ class TemplateProcess:
 
     def _handle(self, message: Message) -> None:
         match message:
-            case messages.Setup() if message.version == aproc.__version__:
+            case messages.Setup() if message.protocol == messages.PROTOCOL:
                 self._answer(partial(self._set_up, message))
             case messages.Define() if self._inherited:
                 self._answer(partial(self._define, message))
@@ -124,10 +123,6 @@ class TemplateProcess:
                 self._tell(messages.Done())
             case messages.Dismiss():
                 self._children.dismiss(message)
-            case messages.Reclaim(worker):
-                for child in self._children.find(worker):
-                    self._finish_relaying(child)
-                    self._tell(messages.Reclaimed(worker, child.fork.output_read))
             case _:
                 self._tell(messages.Failed(messages.UPGRADED))
 
@@ -266,12 +261,9 @@ class TemplateProcess:
         finally:
             os._exit(1)
 
-    def _finish_relaying(self, child: Child) -> None:
+    def _tidy_after(self, child: Child) -> None:
         for fd in child.fork.output_read:
             self._relay.finish(fd)
-
-    def _tidy_after(self, child: Child) -> None:
-        self._finish_relaying(child)
         self._close(child.fork.for_template)
 
     def _tell(self, message: Message) -> None:

@@ -99,6 +99,34 @@ def _family(pid: int) -> list[int]:
     return family
 
 
+def is_busy(pid: int) -> bool:
+    """Whether any thread of a process or its descendants wants the CPU, or waits for the disk."""
+    for member in _family(pid) if has_own_proc() else ():
+        with suppress(OSError):  # it has ended meanwhile
+            for thread in os.listdir(folder := f"/proc/{member}/task"):
+                if read_text(f"{folder}/{thread}/stat").rpartition(") ")[2][:1] in ("R", "D"):
+                    return True
+    return False
+
+
+def marks(pid: int, variable: str) -> set[str]:
+    """What shows where a process came from: its open pipes, and this variable with its value."""
+    found: set[str] = set()
+    with suppress(OSError):
+        entries = read_text(f"/proc/{pid}/environ").split("\0")
+        found.update(entry for entry in entries if entry.startswith(f"{variable}="))
+    return found | {name for name in _open_files(pid) if name.startswith("pipe:")}
+
+
+def _open_files(pid: int) -> set[str]:
+    found = set()
+    with suppress(OSError):
+        for fd in os.listdir(folder := f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                found.add(os.readlink(f"{folder}/{fd}"))
+    return found
+
+
 def catches(pid: int, number: int) -> bool:
     """Whether a signal is known to meet a handler in a process, or in those that its death leaves.
 
@@ -116,12 +144,7 @@ def catches(pid: int, number: int) -> bool:
 
 def listens(pid: int) -> bool:
     """Whether a process or a descendant has a socket on which it takes connections."""
-    held = set()
-    for member in _family(pid):
-        with suppress(OSError):
-            for fd in os.listdir(folder := f"/proc/{member}/fd"):
-                with suppress(OSError):
-                    held.add(os.readlink(f"{folder}/{fd}"))
+    held = {name for member in _family(pid) for name in _open_files(member)}
     return any(f"socket:[{inode}]" in held for inode in _listening_inodes(pid))
 
 

@@ -33,7 +33,7 @@ from aproc._life.life import (
     Signal,
     Terms,
 )
-from aproc._life.verdicts import cutting_off, judge
+from aproc._life.verdicts import IN_THE_FOREGROUND, cutting_off, judge
 from aproc._text import seconds
 from aproc._wire import signals
 from aproc._wire.kinds import OnStop, Ready
@@ -87,7 +87,9 @@ def step(life: Life, event: Event, now: float) -> Step:
             return _forked(life, now)
         case Running() if life.of_age_at == inf:
             return life._replace(of_age_at=now + READY_AGE), []
-        case Reached(milestone) if life.phase < Phase.DRAINING:  # or its successors could not
+        # A replacement must match this worker's milestone, and might never reach one that only a
+        # shutdown triggers. So milestones that are reached while draining are ignored.
+        case Reached(milestone) if life.phase < Phase.DRAINING:
             return _consider(life._replace(reached=max(life.reached, milestone)))
         case Retire(reason) if life.retiring is None:
             return life._replace(retiring=reason or "it asked to retire"), [Change.RETIRING]
@@ -115,6 +117,9 @@ def step(life: Life, event: Event, now: float) -> Step:
             return _end(life._replace(verdict="could not be started: its template died"), None)
         case ForkFailed(reason=reason) if not life.forked:
             return _end(life._replace(verdict=f"could not be started: {reason}"), None)
+        case Exited(code=0, is_a_daemon=True) if life.phase is Phase.STARTING:
+            reason = f"it put itself in the background. {IN_THE_FOREGROUND}"
+            return _end(life._replace(ending=Ending(1, reason)), 0)
         case Exited(code=code):
             return _end(life, code)
         case Notice.TICK:

@@ -6,6 +6,11 @@ from typing import NamedTuple
 from aproc._text import plural, redact
 from aproc._wire.messages import Ending
 
+IN_THE_FOREGROUND = (
+    "A program can be supervised only in the foreground; see if it has an option such as"
+    " nginx's `daemon off`"
+)
+
 
 class Exit(NamedTuple):
     """How a worker ended."""

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterable
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from multiprocessing import current_process
@@ -90,7 +91,8 @@ class Pool:
             spec = replace(self._spec, kind=kinds.POOL, attendant=dispatcher)
             self._group = await self._supervisor._start(spec)
         except BaseException:
-            await self._supervisor.__aexit__()
+            with closing(dispatcher):
+                await self._supervisor.__aexit__()
             raise
         self._supervisor._tree.runtime.on_trouble = dispatcher.on_trouble
         self._dispatcher = dispatcher

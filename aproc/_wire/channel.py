@@ -14,9 +14,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from types import NoneType, UnionType
-from typing import Annotated, Any, NamedTuple, TypeAlias, Union, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, Union, get_args, get_origin
 
 Message: TypeAlias = tuple[Any, ...]
+Record = TypeVar("Record", bound=Message)
 
 Fd: TypeAlias = Annotated[int, "descriptor"]
 """A field that travels as an open descriptor. It is -1 if the receiver had no room for it."""
@@ -60,6 +61,17 @@ def _convert(schema: Any, value: Any, swap: Callable[[int], int], outward: bool)
     raise TypeError(f"{value!r:.40} is not {schema}")
 
 
+def to_data(record: Message, on_descriptor: Callable[[int], int]) -> Any:
+    """Any NamedTuple as JSON data. Each descriptor is replaced by what `on_descriptor` returns."""
+    return _convert(type(record), record, on_descriptor, True)
+
+
+def from_data(schema: type[Record], data: Any) -> Record:
+    """The reverse of `to_data`, for descriptors that have kept their numbers."""
+    record: Record = _convert(schema, data, int, False)
+    return record
+
+
 def encode(message: Message) -> tuple[bytes, list[int]]:
     """The line to send, and the descriptors that must go with its first byte."""
     fds: list[int] = []
@@ -68,7 +80,7 @@ def encode(message: Message) -> tuple[bytes, list[int]]:
         fds.append(fd)
         return len(fds) - 1
 
-    fields = _convert(type(message), message, enclose, True)
+    fields = to_data(message, enclose)
     head = {"op": type(message).__name__.lower()} | ({"fds": len(fds)} if fds else {})
     return json.dumps(head | fields).encode() + b"\n", fds
 
@@ -91,6 +103,10 @@ class Decoder:
         self._limit = limit
         self._pending = bytearray()
         self._enclosures: deque[list[int]] = deque()
+
+    @property
+    def unfinished_line(self) -> bytes:
+        return bytes(self._pending)
 
     def receive(self, sock: socket.socket, with_descriptors: bool = True) -> list[Message] | None:
         """The messages that one read completes, with their descriptors; None at the end."""

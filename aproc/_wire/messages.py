@@ -1,7 +1,8 @@
 """All that a master, its templates and their workers say to each other.
 
-A template forks for no master of another version, so these may change in any release. The few that
-do cross between releases say so, and may only gain fields that have defaults.
+A master and a template of different versions can work together if their `PROTOCOL` is the same. The
+few messages that are also understood across protocols say so, and may only gain fields that have
+defaults.
 
 A worker is named by an id that its master never uses again, so word of one that has gone cannot
 land on another. Its row on the board is only storage.
@@ -12,6 +13,10 @@ from math import inf
 from typing import Any, NamedTuple
 
 from aproc._wire.channel import Fd
+
+# Raise this whenever a message, the board or the handover of a restart changes its shape or its
+# meaning. A test notices a change of shape. Version 0.2 had no number, and counts as 1.
+PROTOCOL = 2
 
 UPGRADED = "aproc itself has been upgraded; use `aproc restart`"
 
@@ -60,9 +65,9 @@ class Caller(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """The first message. Any release answers one of another version with `Failed`."""
+    """The first message. A template of another protocol answers it with `Failed`."""
 
-    version: str
+    protocol: int
     board: Fd
     locks: list[Fd]  # the instance's, for every descendant to hold
     kind: str  # of the first worker, whose runner is imported while we are still root
@@ -130,25 +135,19 @@ class Deadlines(NamedTuple):
 
 
 class Bequeath(NamedTuple):
-    """The master is about to exec its successor, which knows only what crosses releases.
+    """The master is about to exec a master of another protocol, which cannot supervise them.
 
     A template takes over its workers' output, and answers `Done`. A worker stops listening.
     """
 
 
 class Dismiss(NamedTuple):
-    """From that successor, mostly: drain this worker, within these limits. Crosses releases."""
+    """Drain this worker within these limits, and keep its deadlines. Crosses protocols."""
 
     worker: int
     patient: bool = False
     grace: float = inf
     kill_after: float = inf
-
-
-class Reclaim(NamedTuple):
-    """From that successor: give up this worker's output, until `Bequeath`. Crosses releases."""
-
-    worker: int
 
 
 # From a template to the master.
@@ -163,7 +162,7 @@ class Done(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """The request was not. Crosses releases."""
+    """The request was not. Crosses protocols."""
 
     reason: str
     trace: str = ""
@@ -192,19 +191,13 @@ class Suspended(NamedTuple):
 
 
 class Exited(NamedTuple):
-    """The worker and its process group have ended. Crosses releases."""
+    """The worker and its process group have ended. Crosses protocols."""
 
     worker: int
     code: int
     forced: bool = False  # the template had to cancel or kill it
-    left_some: bool = False  # it is a batch, and the template had to end what it left running
-
-
-class Reclaimed(NamedTuple):
-    """The answer to `Reclaim`. Crosses releases."""
-
-    worker: int
-    output: list[Fd]
+    left_some: bool = False  # it left processes running, which the template had to end
+    is_a_daemon: bool = False  # it is a service's program, and did so as it exited with 0, unasked
 
 
 # From the master to a worker.
@@ -308,7 +301,7 @@ class Profile(NamedTuple):
     preloaded: list[float]  # the cost of those
 
 
-TO_TEMPLATE = (Setup, Define, Forget, Fork, Deadlines, Bequeath, Dismiss, Reclaim)
+TO_TEMPLATE = (Setup, Define, Forget, Fork, Deadlines, Bequeath, Dismiss)
 FROM_TEMPLATE = (Done, Failed, Forked, ForkFailed, Suspended, Exited)
 TO_WORKER = (PleaseDrain, Reprieve, Page, Bequeath)
 FROM_WORKER = (

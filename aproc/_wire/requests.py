@@ -4,6 +4,7 @@ After an upgrade the command is newer than the master, so all of these cross rel
 be added if it has a default, and none may change its meaning.
 """
 
+from enum import Enum
 from typing import Any, NamedTuple
 
 
@@ -47,10 +48,18 @@ class Step(NamedTuple):
     group: str | None = None
 
 
+class Verb(Enum):
+    """What can be done to some groups of an instance."""
+
+    START = "start"
+    STOP = "stop"
+    RELOAD = "reload"
+
+
 class Single(NamedTuple):
     """Stop, start or reload only these groups. A master that does not know this refuses it."""
 
-    verb: str
+    verb: Verb
     groups: list[str]
     force: bool = False
 
@@ -85,6 +94,7 @@ class Error(NamedTuple):
     message: str
     code: int = 1
     is_done: bool = False  # it was carried out, but at a loss
+    ask_again: bool = False  # the master is restarting, and the new one can carry it out
 
 
 REQUESTS = (Status, Health, Dump, Stop, Reload, Restart, Scale, Step, Single, Trigger, Logs)

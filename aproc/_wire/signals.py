@@ -22,7 +22,7 @@ MASTER_SIGNALS = frozenset(
 
 
 def by_name(name: str) -> int:
-    return signal.Signals[f"SIG{name}"]
+    return int(signal.Signals[f"SIG{name}"])
 
 
 def heeded(*numbers: int) -> list[int]:

@@ -12,9 +12,11 @@ from aproc._host.instance import Running, locate
 from aproc._wire import channel, requests
 from aproc._wire.channel import Message
 from aproc.cli.commands import Given
-from aproc.errors import AprocError, NotRunning
+from aproc.errors import AprocError, NotRunning, Restarting
 
-_PATIENCE = 5.0
+_FOR_A_SOCKET = 2.0  # seconds, for a master that is starting or is mending its files
+_FOR_A_RESTART = 60.0
+_FOR_AN_ANSWER = 5.0
 
 
 class NoSocket(AprocError):
@@ -28,8 +30,8 @@ def find(given: Given) -> Running:
     return locate(name, pidfile)
 
 
-def _connect(instance: Running) -> socket.socket:
-    give_up = time.monotonic() + 2  # for a master that is starting, or mending its files
+def _connect(instance: Running, timeout: float) -> socket.socket:
+    give_up = time.monotonic() + timeout
     while True:
         holder = instance.pidfile.holder()
         if not holder:
@@ -37,7 +39,7 @@ def _connect(instance: Running) -> socket.socket:
         if holder.survivor:
             raise NotRunning(f"the master is dead, and PID {holder.pid} is still draining")
         sock = socket.socket(socket.AF_UNIX)
-        sock.settimeout(_PATIENCE)
+        sock.settimeout(_FOR_AN_ANSWER)
         try:
             with system.socket_address(instance._replace(holder=holder).socket) as address:
                 sock.connect(address)
@@ -66,6 +68,18 @@ def _replies(sock: socket.socket, waiting: Callable[[], None]) -> Iterator[Messa
 
 def ask(instance: Running, request: Message, waiting: Callable[[], None] = lambda: None) -> Any:
     """The outcome of a request, however long it takes. Calls `waiting` now and then meanwhile."""
+    timeout = _FOR_A_SOCKET
+    while True:
+        try:
+            return _ask_once(instance, request, waiting, timeout)
+        except Restarting:
+            timeout = _FOR_A_RESTART
+            time.sleep(0.05)
+
+
+def _ask_once(
+    instance: Running, request: Message, waiting: Callable[[], None], timeout: float
+) -> Any:
     accepted = False
 
     def on_silence() -> None:
@@ -73,14 +87,14 @@ def ask(instance: Running, request: Message, waiting: Callable[[], None] = lambd
             raise AprocError(f"the master (PID {instance.holder.pid}) does not answer")
         waiting()
 
-    with _connect(instance) as sock:
+    with _connect(instance, timeout) as sock:
         try:
             sock.sendall(channel.line(request))
             for reply in _replies(sock, on_silence):
                 if isinstance(reply, requests.Done):
                     return reply.result
                 if isinstance(reply, requests.Error):
-                    error = AprocError(reply.message)
+                    error = (Restarting if reply.ask_again else AprocError)(reply.message)
                     error.exit_code, error.is_done = reply.code, reply.is_done
                     raise error
                 accepted = True

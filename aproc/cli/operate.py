@@ -8,12 +8,18 @@ from contextlib import suppress
 from aproc._config import values
 from aproc._host import processes
 from aproc._host.instance import Running, running
-from aproc._text import cut_off
+from aproc._text import cut_off, one_line
 from aproc._wire import requests
+from aproc._wire.requests import Verb
 from aproc.cli.client import NoSocket, ask, find
 from aproc.cli.commands import Given
 from aproc.cli.progress import progress, report_old_workers
 from aproc.errors import AprocError, NotRunning, SettingsError
+
+
+def _say(instance: Running, outcome: str) -> None:
+    """The instance may have been found in a directory above, so each outcome names it."""
+    print(one_line(f"{instance.name}: {outcome}"))
 
 
 def _await_end(instance: Running) -> None:
@@ -26,15 +32,15 @@ def _await_end(instance: Running) -> None:
         time.sleep(0.001)
 
 
-def _single(verb: str, past: str, words: list[str], given: Given) -> int:
+def _single(verb: Verb, past: str, words: list[str], given: Given) -> int:
     instance = find(given)
     with progress(instance, f"waiting for {', '.join(words)}") as show:
         ask(instance, requests.Single(verb, words, bool(given.get("force"))), show)
-    print(past, ", ".join(words))
-    for group in ask(instance, requests.Status())["groups"] if verb == "reload" else ():
-        if group["name"] in words and group["state"] == "stopped":
-            print(f"{group['name']} is still stopped; `aproc start {group['name']}` runs it")
-    if verb == "reload":
+    _say(instance, f"{past} {', '.join(words)}")
+    if verb is Verb.RELOAD:
+        for group in ask(instance, requests.Status())["groups"]:
+            if group["name"] in words and group["state"] == "stopped":
+                print(f"{group['name']} is still stopped; `aproc start {group['name']}` runs it")
         report_old_workers(instance, words)
     return 0
 
@@ -42,19 +48,20 @@ def _single(verb: str, past: str, words: list[str], given: Given) -> int:
 def start_command(words: list[str], given: Given) -> int:
     if not words or ":" in words[0]:
         raise SettingsError("start is for a stopped group; to start a service, use `aproc run`")
-    return _single("start", "started", words, given)
+    return _single(Verb.START, "started", words, given)
 
 
 def trigger_command(words: list[str], given: Given) -> int:
     if len(words) != 1:
         raise SettingsError("name one cron group, like: aproc trigger nightly")
-    print(words[0], ask(find(given), requests.Trigger(words[0])))
+    instance = find(given)
+    _say(instance, f"{words[0]} {ask(instance, requests.Trigger(words[0]))}")
     return 0
 
 
 def stop_command(words: list[str], given: Given) -> int:
     if words:
-        return _single("stop", "stopped", words, given)
+        return _single(Verb.STOP, "stopped", words, given)
     try:
         instance = find(given)
     except NotRunning as error:
@@ -75,13 +82,13 @@ def stop_command(words: list[str], given: Given) -> int:
             _await_end(instance)
         raise
     _await_end(instance)
-    print("stopped")
+    _say(instance, "stopped")
     return 0
 
 
 def reload_command(words: list[str], given: Given) -> int:
     if words:
-        return _single("reload", "reloaded", words, given)
+        return _single(Verb.RELOAD, "reloaded", words, given)
     instance = find(given)
     try:
         with progress(instance, "reloading") as show:
@@ -92,7 +99,8 @@ def reload_command(words: list[str], given: Given) -> int:
         if error.is_done:
             raise
         raise AprocError(f"the reload failed: {error}") from None
-    print("reloaded:", ", ".join(f"{name} is at generation {n}" for name, n in generations.items()))
+    outcome = ", ".join(f"{name} is at generation {n}" for name, n in generations.items())
+    _say(instance, f"reloaded; {outcome}")
     with suppress(AprocError):
         for key in ask(instance, requests.Health()).get("needs_restart", ()):
             print(f"aproc: the change to {key} needs `aproc restart`", file=sys.stderr)
@@ -102,7 +110,7 @@ def reload_command(words: list[str], given: Given) -> int:
 
 def restart_command(words: list[str], given: Given) -> int:
     if words:
-        return _single("reload", "restarted", words, given)
+        return _single(Verb.RELOAD, "restarted", words, given)
     instance = find(given)
     with progress(instance, "restarting") as show:
         try:
@@ -132,7 +140,8 @@ def restart_command(words: list[str], given: Given) -> int:
         raise AprocError("\n".join(["the restart failed; any old workers go on", *now["failures"]]))
     if losses := old["losses"] + now.get("losses", []):
         raise AprocError(cut_off("restarted", losses))
-    print("restarted")
+    _say(instance, "restarted")
+    report_old_workers(instance)
     return 0
 
 
@@ -149,5 +158,5 @@ def scale_command(words: list[str], given: Given) -> int:
             name, count = ask(instance, requests.Step(count, group), show)
         else:
             name = ask(instance, requests.Scale(count, group), show)
-    print(f"{name} is scaled to {count}")
+    _say(instance, f"{name} is scaled to {count}")
     return 0

@@ -20,6 +20,7 @@ from aproc._host.instance import Instance
 from aproc._host.launcher import HANDOVER, TRIAL, Launcher
 from aproc._host.rundir import current_directory
 from aproc._master.io.spawn import Boot, Spawned, output_pipes, spawn_template
+from aproc._wire.messages import PROTOCOL
 from aproc._wire.signals import MASTER_SIGNALS
 from aproc.cli import daemon
 from aproc.cli.commands import Given
@@ -36,16 +37,17 @@ def run_command(words: list[str], given: Given) -> int:
         from aproc.cli.check import check_for_restart
 
         check_for_restart(sources.load(words, given, current_directory()))
-        print(token)
+        print(token, PROTOCOL)
         return 0
     here = current_directory()
     launcher = Launcher(here)
     handover = json.loads(os.environ.pop(HANDOVER, "null"))
-    listeners = None
+    listeners = handed = None
     if handover:
         from aproc._master.io.listeners import Listeners
 
         listeners = Listeners.taken_over(handover["sockets"])
+        handed = _read_handed(handover["estate"])
     systemd = {key: os.environ.pop(key) for key in _SYSTEMD if key in os.environ}
     loaded = sources.load(words, given, here)
     settings = loaded.master
@@ -66,6 +68,7 @@ def run_command(words: list[str], given: Given) -> int:
                     on_outcome = daemon.report_to(os.dup(2), lambda e: f"aproc: {e}\n" * bool(e))
                 daemon.open_log(log_file)
             limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            workers_limit = handover.get("descriptor_limit", limits[0]) if handover else limits[0]
             with suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (min(limits[1], 1 << 20), limits[1]))
             early = _spawn_early([] if settings.debug else loaded.groups, launcher.interpreter())
@@ -92,26 +95,28 @@ def run_command(words: list[str], given: Given) -> int:
                 loaded.directory,
                 instance,
                 early,
-                limits[0],
+                workers_limit,
                 systemd,
                 listeners,
-                _read_estate(handover["estate"]) if handover else None,
+                handed,
                 log_file,
                 lambda: daemon.open_log(log_file) if log_file else None,
                 on_outcome,
             )
 
-            async def supervise() -> tuple[int, tuple[dict[str, Any], object] | None]:
+            async def supervise() -> int:
                 master = Standalone(launch)
-                return await master.run(), master.hand_over() if master.restarting else None
+                code = await master.run()
+                if master.restarting:  # here, while the master's objects keep its descriptors open
+                    sockets, tree = master.hand_over()
+                    kept = {"sockets": sockets, "locks": instance.claim.hand_over()}
+                    more = {"log": default_log, "descriptor_limit": workers_limit}
+                    become_successor(launcher, systemd, kept | more, tree)
+                return code
 
             instance.claim.retitle(f"master {instance.name}")
             system.adopt_orphans()
-            code, left = asyncio.new_event_loop().run_until_complete(supervise())
-            if left:
-                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-                kept = {"sockets": left[0], "locks": instance.claim.hand_over(), "log": default_log}
-                become_successor(launcher, systemd, kept, left[1])
+            code = asyncio.new_event_loop().run_until_complete(supervise())
         finally:
             instance.release()
     except AprocError as error:
@@ -122,10 +127,15 @@ def run_command(words: list[str], given: Given) -> int:
     return code
 
 
-def _read_estate(fd: int) -> Any:
+def _read_handed(fd: int) -> Any:
+    """What the master before a restart has left. No child that we start may inherit any of it."""
     with open(fd, "rb") as file:
         file.seek(0)
-        return json.load(file)
+        handed = json.load(file)
+    if isinstance(handed, dict):
+        for kept in handed["descriptors"]:
+            os.set_inheritable(kept, False)
+    return handed
 
 
 def _instance(loaded: sources.Config, here: str) -> Instance:

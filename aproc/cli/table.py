@@ -108,8 +108,8 @@ def _percentile(counts: list[int], share: int) -> str:
 def _heading(group: dict[str, Any]) -> Iterator[str]:
     ready = sum(worker["state"] == "ready" for worker in group["workers"])
     facts = [f"{ready}/{group['count']} ready"] if group["next_run"] is None else []
-    if group.get("state") in ("stopped", "inherited"):
-        facts[:] = [group["state"], *facts * (group["state"] == "inherited")]
+    if group.get("state") == "stopped":
+        facts = ["stopped"]
     if group["backlog"] is not None:
         facts.append(f"backlog {group['backlog']:,}")
     facts += f"generation {group['generation']}", f"{brief(group['jobs'])} done"

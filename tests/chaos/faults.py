@@ -12,8 +12,6 @@ import psutil
 from lab import alive, kill, until
 from service import COUNTS
 
-from aproc._wire.messages import LIFELINE_FD
-
 WEIGHTS = {
     "kill_worker": 8,
     "kill_template": 4,
@@ -84,12 +82,6 @@ class Faults:
     def _workers_of(self, parent):
         return [pid for pid in self.service.titled("worker") if parent_of(pid) == parent]
 
-    def _is_inherited(self, template):
-        """Whether it is from before a restart. Then it alone holds its workers' lifelines."""
-        with suppress(OSError):
-            lifeline = os.readlink(f"/proc/{template}/fd/{LIFELINE_FD}")
-            return lifeline not in links_of(self.service.master.pid)
-
     def _pick(self, title):
         # One draw however many there are, so that the timing does not shift the later ones.
         found = until(lambda: self.service.titled(title), 90)
@@ -111,9 +103,7 @@ class Faults:
         self._kill(self._pick(f"worker {self._running()}"))
 
     def kill_template(self):
-        template = self._pick("template")
-        dependants = self._workers_of(template) if self._is_inherited(template) else ()
-        self._kill(template, dependants)
+        self._kill(self._pick("template"))
 
     def kill_master(self):
         master = self.service.master

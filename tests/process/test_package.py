@@ -3,6 +3,7 @@
 import ast
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 
 from lab import ROOT
 
@@ -49,6 +50,18 @@ def test_imports_run_one_way():
             if crosses or (name.startswith("typer") and path.name != "typer_app.py"):
                 wrong.append(f"{path.relative_to(ROOT)} imports {name}")
     assert not wrong
+
+
+def test_the_modules_of_the_master_import_one_another_in_no_circle():
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+        for path in ROOT.glob("aproc/_master/*/*.py")
+    }
+    graph = {
+        module: {each for name in imports_of(path) for each in (name, name.rpartition(".")[0])}
+        for module, path in paths.items()
+    }
+    assert len([each for each in TopologicalSorter(graph).static_order() if each in paths]) > 40
 
 
 def test_the_wheel_is_typed_and_runs_away_from_the_checkout(lab):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from lab import ROOT, Load, alive, fixed_port, kill, talk, until
+from lab import ROOT, Load, alive, fixed_port, kill, raise_protocol, talk, until
 
 from aproc import PidFile
 from aproc._master.io.listeners import Listeners
@@ -346,8 +346,7 @@ def test_after_an_upgrade_of_aproc_a_reload_is_refused_and_a_restart_works(lab):
     shutil.copytree(ROOT / "aproc", package, ignore=shutil.ignore_patterns("__pycache__"))
     lab.env["PYTHONPATH"] = str(package.parent)
     master = lab.run("app:worker", "-n", 1, "--bind", "unix:s.sock")
-    with open(package / "__init__.py", "a") as file:
-        file.write('__version__ = "99"\n')
+    raise_protocol(package)
     deploy(lab, "v2")
     assert "use `aproc restart`" in master.ask("reload").stderr
     assert talk(lab.dir / "s.sock") == "v1"
@@ -395,4 +394,4 @@ def test_a_daemon_restarts_behind_a_repointed_link_and_keeps_its_log(lab):
     finally:
         assert lab.aproc("stop", **inside).returncode == 0
     assert [note.version for note in lab.notes()] == ["v1", "v2"]
-    assert Path(log).read_text().count("is up") == 2
+    assert Path(log).read_text().count("starting app:worker") == 2

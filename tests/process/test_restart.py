@@ -1,13 +1,17 @@
 """`aproc restart`: the old workers serve until the new ones are ready, and on if they never are."""
 
+import itertools
+import os
+import resource
 import shutil
 import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
-from lab import ROOT, Load, alive, fixed_port, get, kill, until
+from lab import ROOT, Load, alive, fixed_port, get, kill, raise_protocol, until
 
 WEB = """
     async def web(scope, receive, send):
@@ -59,7 +63,7 @@ def test_the_old_workers_serve_and_count_as_ready_meanwhile(lab, master):
     slow, client = lab.flag("slow"), lab.start("restart")
     lab.noted("starting", 4)
     assert serving(port) in old and master.ask("health").returncode == 0
-    assert master.group()["state"] == "inherited" and master.pids() == old
+    assert master.group()["state"] == "running" and master.pids() == old
     slow.unlink()
     assert client.wait() == 0
     until(lambda: not any(map(alive, old)))
@@ -79,6 +83,10 @@ def test_a_start_that_fails_leaves_the_old_workers_serving(lab, master, then):
         master.signal(signal.SIGKILL)
     else:
         assert master.ask(then).returncode == 0
+    if then == "crash":
+        until(lambda: len(set(master.pids()) - {old[0]}) == 2)
+        assert old[1] in master.pids() and master.group()["generation"] == 1
+        return
     until(lambda: not any(map(alive, old)))
     assert then in ("stop", "kill") or serving(port) not in old
 
@@ -125,7 +133,7 @@ def test_a_batch_finishes_and_is_not_run_twice(lab):
     assert lab.noted("done")[0].pid == run.pid and lab.noted("run", 2)
 
 
-def test_an_inherited_batch_that_fails_shows_why(lab):
+def test_a_batch_from_before_that_fails_shows_why(lab):
     lab.app("""
         async def job():
             if not flag("go"):
@@ -136,11 +144,11 @@ def test_an_inherited_batch_that_fails_shows_why(lab):
     lab.noted("run")
     assert master.ask("restart").returncode == 0
     lab.flag("go")
-    until(lambda: "from before the restart, exited with code 1" in master.log)
-    until(lambda: master.log.count("ValueError: no such table") == 1)
+    until(lambda: "failed: ValueError" in master.log)
+    until(lambda: master.log.count("Traceback") == 1)
 
 
-def test_an_inherited_batch_keeps_its_timeout(lab):
+def test_a_batch_from_before_keeps_its_timeout(lab):
     lab.app("async def job():\n    note('run'); await asyncio.sleep(600)")
     master = lab.run("app:job", "--cron", "* * * * * *", "--job-timeout", 5, "--grace", 0)
     (run,) = lab.noted("run")
@@ -224,8 +232,7 @@ def test_an_upgraded_master_that_loses_something_restarts_by_itself(lab, install
     """)
     master = lab.spawn([sys.executable, "-m", "aproc", "run", "app:worker", "-n", 1]).up()
     lab.noted("sum")
-    source = (installed / "__init__.py").read_text()
-    (installed / "__init__.py").write_text(source.replace('__version__ = "', '__version__ = "9'))
+    raise_protocol(installed)
     kill((master.templates() if loss == "template" else master.pids())[0])
     lab.noted("sum", 2)
     assert "restarting: aproc itself has been upgraded" in master.log
@@ -246,16 +253,15 @@ def test_a_full_run_directory_does_not_end_the_service(lab, pid_namespace):
     assert "survived" in result.stdout, result.stderr
 
 
-def test_an_inherited_worker_that_finishes_is_not_run_again(lab):
+def test_a_kept_worker_that_finishes_is_not_run_again(lab):
     lab.app("async def once(ctx): note('run'); ctx.ready(); await wait_for_flag('go')")
     master = lab.run("app:once", "-n", 1, "--on-reload", "keep")
     assert master.ask("restart").returncode == 0
-    assert "inherited" in master.ask("scale", 2).stderr
     lab.flag("go")
     assert master.wait() == 0 and len(lab.notes("run")) == 1
 
 
-def test_a_forced_stop_of_an_inherited_group_kills_it_and_says_so(lab):
+def test_a_forced_stop_of_a_kept_group_kills_it_and_says_so(lab):
     lab.app("async def deaf(ctx): ctx.ready(); ctx.stopping; await asyncio.sleep(600)")
     master = lab.run("app:deaf", "-n", 1, "--on-reload", "keep", "--grace", 600)
     (pid,) = master.pids()
@@ -323,8 +329,8 @@ def test_a_lone_stop_first_group_that_fails_is_tried_again(lab):
 
 
 @pytest.fixture
-def held_up(lab, redis_server):
-    """A master, and a restart that is waiting for its batch."""
+def held_up(lab, redis_server, installed):
+    """A master, and an upgrade that is waiting for its batch."""
     lab.app("async def job():\n    note('run'); await wait_for_flag('go')")
     lab.write("aproc.toml", f"""
         [workers.n]
@@ -335,6 +341,7 @@ def held_up(lab, redis_server):
     """)  # fmt: skip
     master = lab.run()
     lab.noted("run")
+    raise_protocol(installed)
     client = lab.start("restart")
     until(lambda: master.group()["state"] == "stopping")
     return master, client
@@ -343,7 +350,6 @@ def held_up(lab, redis_server):
 def test_a_file_that_is_broken_while_a_restart_waits_refuses_it(lab, held_up):
     master, client = held_up
     lab.write("aproc.toml", "[workers")
-    time.sleep(2.1)
     lab.flag("go")
     assert client.wait() == 1 and "nothing was restarted" in client.log
     assert lab.noted("run", 2) and master.group()["state"] == "running"
@@ -352,7 +358,7 @@ def test_a_file_that_is_broken_while_a_restart_waits_refuses_it(lab, held_up):
 def test_a_group_that_is_stopped_while_a_restart_waits_stays_stopped(lab, held_up):
     master, client = held_up
     stop = lab.start("stop", "n", "--force")
-    assert client.wait() == 0 and stop.wait() is not None
+    assert client.wait() == stop.wait() == 0
     assert master.group()["state"] == "stopped"
 
 
@@ -367,3 +373,130 @@ def test_a_run_that_spans_a_restart_is_recorded(lab):
     until(lambda: master.group()["last_success"])
     assert master.ask("restart").returncode == 0
     assert (master.group()["last_outcome"], master.group()["jobs"]) == ("finished", 1)
+
+
+def test_a_kept_group_still_alerts_scales_and_is_watched_for_stalls(lab):
+    lab.app("""
+        def backlog(): return 1000 * flag("flood")
+        def page(alert): note("alert")
+        async def worker(ctx):
+            ctx.ready()
+            while not await ctx.wait_stop(0.02):
+                while flag(f"stall{os.getpid()}"): time.sleep(0.02)
+    """)
+    lab.write("aproc.toml", """
+        [workers.w]
+        run = "app:worker"
+        on_reload = "keep"
+        stall_timeout = 2
+        backlog_probe = "app:backlog"
+        scale = { min = 1, max = 3, per_worker = 10 }
+        alert = { above = 10, for = 0, call = "app:page" }
+    """)  # fmt: skip
+    master = lab.run()
+    (old,) = master.pids()
+    assert master.ask("restart").returncode == 0 and master.pids() == [old]
+    lab.flag("flood")
+    assert lab.noted("alert") and until(lambda: len(master.pids()) == 3)
+    lab.flag(f"stall{old}")
+    until(lambda: f"(PID {old}) was killed because its loop was blocked" in master.log)
+
+
+@pytest.mark.parametrize("has_a_lease", [False, True])
+def test_a_singleton_with_a_bug_goes_back_to_the_old_code(lab, redis_server, has_a_lease):
+    lab.app("one = idle")
+    lease = ["--lock", redis_server.url, "--lock-name", "one"] if has_a_lease else []
+    master = lab.run("app:one", "--singleton", *lease)
+    lab.app("async def one(ctx): undefined")
+    result = master.ask("restart")
+    assert result.returncode == 1 and "NameError" in result.stderr
+    assert [note.generation for note in lab.noted("start", 2)] == [1, 1]
+    until(lambda: master.ask("health").returncode == 0)
+
+
+def test_a_kept_singleton_holds_its_guard_and_its_lease_throughout(lab, redis_server):
+    lab.app()
+    lease = "--lock", redis_server.url, "--lock-name", "one", "--lock-ttl", 12
+    master = lab.run("app:idle", "--singleton", "--on-reload", "keep", *lease)
+    old, value = master.pids(), redis_server.client.get("aproc:{one}:lease")
+    assert master.ask("restart").returncode == 0
+    assert lab.aproc("once", "app:idle").returncode == 75
+    redis_server.client.pexpire("aproc:{one}:lease", 5000)
+    until(lambda: redis_server.client.pttl("aproc:{one}:lease") > 5000)
+    assert master.pids() == old and redis_server.client.get("aproc:{one}:lease") == value
+    assert master.stop() == 0 and not redis_server.client.exists("aproc:{one}:lease")
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_kept_workers_outlive_their_template(lab, when):
+    lab.app()
+    master = lab.run("app:idle", "-n", 2, "--on-reload", "keep")
+    old, (template,) = master.pids(), master.templates()
+    lab.app("raise SystemExit('the new code must not run')")
+    if when == "after":
+        assert master.ask("restart").returncode == 0
+    kill(template)
+    until(lambda: "a new one is starting" in master.log)
+    assert master.ask("restart").returncode == 0 and master.pids() == old
+    kill(old[0])
+    assert lab.noted("start", 3) and old[1] in master.pids() and master.stop() == 0
+
+
+def test_commands_that_come_during_a_restart_wait_for_it(lab):
+    lab.app("def job(): note('run')")
+    lab.write("aproc.toml", """
+        release = "touch releasing; while test -e slow; do sleep 0.02; done"
+        workers.nightly = { run = "app:job", cron = "@yearly" }
+        workers.w = { run = "app:idle", count = 1 }
+    """)  # fmt: skip
+    master = lab.run()
+    (lab.dir / "releasing").unlink()
+    slow, restart = lab.flag("slow"), lab.start("restart")
+    until((lab.dir / "releasing").exists)
+    others = [lab.start("trigger", "nightly"), lab.start("scale", 2)]
+    until(lambda: all(each.is_connected() for each in others))
+    slow.unlink()
+    assert [each.wait() for each in (restart, *others)] == [0, 0, 0]
+    assert len(lab.notes("run")) == 1 and len(master.pids("w")) == 2
+
+
+def test_a_restart_with_no_descriptors_left_names_the_cause(lab, master):
+    process = psutil.Process(master.pid)
+    limits, taken = process.rlimit(resource.RLIMIT_NOFILE), os.listdir(f"/proc/{master.pid}/fd")
+    free = (number for number in itertools.count() if str(number) not in taken)
+    process.rlimit(resource.RLIMIT_NOFILE, (next(itertools.islice(free, 3, None)), limits[1]))
+    result = master.ask("restart")
+    process.rlimit(resource.RLIMIT_NOFILE, limits)
+    assert "Too many open files" in result.stderr and "None" not in result.stderr
+    assert serving(master.port())
+
+
+def test_restarts_leave_the_master_with_the_same_descriptors_and_its_recent_output(lab, master):
+    def count():
+        until(lambda: len(master.group()["workers"]) == 2 and len(master.templates()) == 1)
+        return psutil.Process(master.pid).num_fds()
+
+    get(master.port(), "/before")
+    before = count()
+    for _ in range(2):
+        assert master.ask("restart").returncode == 0
+    until(lambda: count() <= before)
+    assert "served /before" in master.ask("logs").stdout
+
+
+def test_a_reload_works_across_versions_of_one_protocol(lab, installed, master):
+    with open(installed / "__init__.py", "a") as file:
+        file.write('__version__ = "99"\n')
+    assert master.ask("reload").returncode == 0 and serving(master.port())
+
+
+def test_an_upgrade_that_cannot_start_leaves_the_old_workers_serving(lab, installed, master):
+    port, old = master.port(), master.pids()
+    raise_protocol(installed)
+    down = lab.flag("down")
+    with Load(lambda: get(port)[0]) as load:
+        assert master.ask("restart").returncode == 1 and serving(port) in old
+        down.unlink()
+        assert master.ask("reload").returncode == 0
+        until(lambda: not any(map(alive, old)))
+    assert set(load.replies) == {200} and master.stop() == 0

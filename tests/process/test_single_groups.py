@@ -1,11 +1,14 @@
 """Stopping, starting, reloading, scaling, triggering and reading one group of a service."""
 
+import asyncio
+import gc
 import os
 import re
 import signal
 import socket
 import subprocess
 
+import psutil
 import pytest
 from lab import APROC, fixed_port, get, talk, until
 
@@ -48,7 +51,7 @@ def master(lab):
 
 def test_a_stopped_group_keeps_its_listener_and_stays_stopped(master):
     port, mail = master.port("web"), master.pids("mail")
-    assert master.ask("stop", "web", "nightly").stdout == "stopped web, nightly\n"
+    assert master.ask("stop", "web", "nightly").stdout.endswith(": stopped web, nightly\n")
     assert master.pids("mail") == mail and "web: stopped" in master.ask("status").stdout
     with socket.create_connection(("127.0.0.1", port), timeout=40) as waiting:
         for verb in ("reload", "restart", "reload", "health"):
@@ -74,9 +77,9 @@ def test_one_group_is_replaced_and_no_other(master, verb):
 
 
 def test_scale_takes_steps(master):
-    assert master.ask("scale", "+1", "-g", "mail").stdout == "mail is scaled to 3\n"
-    assert master.ask("scale", "-1", "-g", "mail").stdout == "mail is scaled to 2\n"
-    assert master.ask("scale", "-9", "-g", "mail").stdout == "mail is scaled to 0\n"
+    assert master.ask("scale", "+1", "-g", "mail").stdout.endswith(": mail is scaled to 3\n")
+    assert master.ask("scale", "-1", "-g", "mail").stdout.endswith(": mail is scaled to 2\n")
+    assert master.ask("scale", "-9", "-g", "mail").stdout.endswith(": mail is scaled to 0\n")
 
 
 def test_group_names_complete_in_the_shell(lab, master):
@@ -177,7 +180,7 @@ def test_a_group_that_a_restart_has_kept_can_be_stopped_and_started(lab):
     lab.app()
     lab.write("aproc.toml", KEPT)
     master = lab.run()
-    assert master.ask("restart").returncode == 0 and master.group("cache")["state"] == "inherited"
+    assert master.ask("restart").returncode == 0 and master.group("cache")["state"] == "running"
     assert master.ask("stop", "cache").returncode == master.ask("start", "cache").returncode == 0
     assert master.group("cache")["state"] == "running" and master.pids("cache")
 
@@ -261,3 +264,62 @@ def test_a_slot_that_the_new_code_finishes_during_a_reload_stays_done(lab):
     assert master.group("shard")["restarts"] == 0
     assert master.log.count("it will not be restarted") == 1
     assert [each["state"] for each in master.group("shard")["workers"]] == ["done", "ready"]
+
+
+def test_a_command_does_not_look_above_a_project_of_its_own(lab, master):
+    lab.write("staging/aproc.toml", CONFIG)
+    result = lab.aproc("stop", cwd=lab.dir / "staging")
+    assert result.returncode == 3 and "not running" in result.stderr
+    assert master.ask("stop").stdout == f"{lab.dir.name}: stopped\n"
+
+
+def test_a_verb_that_the_master_does_not_know_does_nothing(lab, master):
+    assert master.ask("stop", "mail").returncode == 0
+    (path,) = lab.run_dir.glob("*.sock")
+    reply = talk(path, b'{"op": "single", "verb": "pause", "groups": ["mail"]}\n')
+    assert "does not know that request" in reply and master.group("mail")["state"] == "stopped"
+
+
+def test_no_timeout_applies_under_debug(lab):
+    lab.app("""
+        async def worker(ctx):
+            async with ctx.job(timeout=0.01):
+                time.sleep(1.2)
+                await asyncio.sleep(0.1)
+    """)
+    result = lab.aproc("run", "app:worker", "--debug", "--kill-after", 0.1, "--restart", "never")
+    assert result.returncode == 0, result.stderr
+
+
+async def test_a_stop_during_the_start_of_an_embedded_group_leaves_it_stopped(lab):
+    lab.app()
+    async with aproc.Supervisor() as supervisor:
+        group = await supervisor.start("app:idle", count=1, chdir=lab.dir)
+        await group.stop()
+        await asyncio.gather(group.start(), group.stop())
+        assert not supervisor.status().groups
+
+
+@pytest.mark.parametrize("sort", ["Pool", "Supervisor"])
+async def test_an_opening_that_is_cancelled_at_any_moment_leaves_nothing(lab, sort):
+    async def open_one():
+        if sort == "Pool":
+            async with aproc.Pool(2):
+                return
+        async with aproc.Supervisor() as supervisor:
+            await supervisor.start("app:idle", count=2, chdir=lab.dir)
+
+    lab.app()
+    await open_one()
+    gc.collect()
+    gc.disable()
+    try:
+        before = psutil.Process().num_fds()
+        for delay in (0, 0.001, 0.03, 0.06, 0.1, 0.15, 0.25):
+            task = asyncio.create_task(open_one())
+            await asyncio.sleep(delay)
+            task.cancel()
+            await asyncio.wait([task])
+            assert psutil.Process().num_fds() == before and not lab.processes(), delay
+    finally:
+        gc.enable()

@@ -18,15 +18,15 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
-from aproc._child.worker.turns import Spot, Stance
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aproc._child.worker import turns
+from aproc._child.compat.tasks import How
+from aproc._child.drain import shapes
 from aproc._config import procfile, sources, values, variables
 from aproc._config.schedule import Schedule, check_expression, check_zone
 from aproc._config.settings import GroupSettings, MasterSettings
-from aproc._master.process.readiness import NotifySocket
+from aproc._master.process.wiring import NotifySocket
 from aproc._wire import channel, frames, messages, pinned, requests
 from aproc.errors import SettingsError
 
@@ -290,30 +290,28 @@ def test_any_time_zone_is_refused_or_can_be_used(name):
 
 # Reading loops from their source.
 
-HOW = {ast.Await: ["await"], ast.AsyncFor: ["next"], ast.AsyncWith: ["enter", "exit"]}
-HOW[ast.Yield] = ["yield"]
+HOW = {ast.Await: [How.AWAIT], ast.AsyncFor: [How.NEXT], ast.AsyncWith: [How.ENTER, How.EXIT]}
+HOW[ast.Yield] = [How.YIELD]
+
+
+def places_in(tree):
+    """Each point at which a task could be suspended, with what has run before it."""
+    for node in ast.walk(tree):
+        for child in ast.iter_child_nodes(node):
+            child.parent = node
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.AsyncFunctionDef)):
+        for node in shapes.walk(function.body):
+            for how in HOW.get(type(node), ()):
+                yield node, shapes.levels_of(node, how)
 
 
 def read_everywhere(tree):
-    """Check what is said of each point at which a task could be suspended. Returns how many."""
-    count = 0
-    for function in (node for node in ast.walk(tree) if isinstance(node, ast.AsyncFunctionDef)):
-        first = [*function.decorator_list, function][0].lineno
-        for node in ast.walk(function):
-            for how in HOW.get(type(node), ()):
-                for column in (node.col_offset, None):
-                    place = turns.read_frame(function, first, Spot(node.lineno, column, how))
-                    check_place(place, node.lineno)
-                    count += 1
-    return count
-
-
-def check_place(place, line):
-    for loop in place.loops:
-        assert loop.head.stop == loop.body.start and loop.head.start <= line < loop.body.stop
-    for is_consumer in (False, True):
-        stance, stops = turns.read_task([place, place], is_consumer)
-        assert isinstance(stance, Stance) and all(loop in place.loops for _, loop in stops)
+    """Check what is said of each such point. Returns how many there are."""
+    places = list(places_in(tree))
+    for node, (outermost, *inner) in places:
+        assert outermost.loop is None and shapes.is_last(node) in (True, False)
+        assert all(each.loop.lineno <= node.lineno <= each.loop.end_lineno for each in inner)
+    return len(places)
 
 
 @pytest.mark.parametrize("name", ["base_events", "streams", "tasks", "locks", "staggered"])
@@ -383,15 +381,9 @@ def test_every_await_in_any_function_can_be_read(body):
 def test_whatever_else_a_turn_does_the_work_on_its_item_is_in_hand(body, work):
     turn = ["item = await pop()", *body, work, "count()"]
     source = "\n".join(block("async def worker(ctx):", block("while True:", turn)))
-    place = turns.read_frame(ast.parse(source), 1, Spot(source.count("\n"), 8))
-    assert turns.read_task([place], True).stance is Stance.IN_HAND
-
-
-@given(BODY, st.integers(0, 20), st.sampled_from(["await", "next", "enter", "exit", "yield"]))
-def test_a_source_that_does_not_match_its_frame_can_be_read(body, line, how):
-    tree = ast.parse("\n".join(block("async def worker(ctx):", body)))
-    check_place(turns.read_frame(tree, 1, Spot(line, 0, how)), line)
-    assert turns.read_frame(tree, 99, Spot(line, 0, how)) == turns.Place([], Stance.IN_HAND)
+    last = source.count("\n")
+    (levels,) = [levels for node, levels in places_in(ast.parse(source)) if node.lineno == last]
+    assert ("item",) in levels[-1].awaited
 
 
 # What crosses between processes.

@@ -3,13 +3,17 @@
 import json
 import os
 import socket
+import zlib
+from enum import EnumType
+from typing import get_args
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from aproc._config.settings import GroupSettings
-from aproc._wire import channel, messages, requests
+from aproc._master.core.records import TreeRecord
+from aproc._wire import board, channel, messages, requests
 
 PLAIN = [*messages.FROM_TEMPLATE, *messages.TO_WORKER, *messages.FROM_WORKER, *requests.REQUESTS]
 JSON = st.recursive(
@@ -57,7 +61,7 @@ def test_descriptors_arrive_in_their_fields_even_behind_a_long_message():
     near, far = socket.socketpair()
     with near, far, open(read, "rb") as reading, open(write, "wb"):
         for env in ({"A": "x" * 100_000}, {}):
-            setup = messages.Setup("", write, [read], "", "", "", None, env, None)
+            setup = messages.Setup(0, write, [read], "", "", "", None, env, None)
             channel.send(near, *channel.encode(setup))
         decoder, received = channel.Decoder([messages.Setup]), []
         while len(received) < 2:
@@ -65,3 +69,20 @@ def test_descriptors_arrive_in_their_fields_even_behind_a_long_message():
         for each in received:
             with open(each.board, "wb", 0) as board, open(each.locks[0], "rb") as lock:
                 assert board.write(b"!") and os.path.sameopenfile(lock.fileno(), reading.fileno())
+
+
+def shape(schema):
+    if hasattr(schema, "_fields"):
+        return [schema.__name__, *((k, shape(v)) for k, v in schema.__annotations__.items())]
+    if isinstance(schema, EnumType):
+        return [(each.name, each.value) for each in schema]
+    return [shape(each) for each in get_args(schema)] or getattr(schema, "__name__", str(schema))
+
+
+def test_the_protocol_is_raised_when_what_it_covers_changes_shape():
+    """If this fails after a release, raise PROTOCOL. Then put the new pair of numbers here."""
+    covered = [*messages.TO_TEMPLATE, *messages.FROM_TEMPLATE, *messages.TO_WORKER]
+    covered += [*messages.FROM_WORKER, TreeRecord]
+    cells = {name: value for name, value in vars(board).items() if type(value) is int}
+    checksum = zlib.crc32(repr([[*map(shape, covered)], cells]).encode())
+    assert (messages.PROTOCOL, checksum) == (2, 3826307407)

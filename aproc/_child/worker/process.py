@@ -93,7 +93,7 @@ class WorkerProcess:
             else:
                 code, reason = 1, str(request.code)[:1000]
         except BaseException as error:
-            # An elder's own handler may have had the signal, with no word from a master.
+            # The app's own handler may have had the template's signal, with no word from a master.
             if (self._drain.begun or self._row[board.DISMISSED]) and _is_our_doing(error):
                 code = 128 + self._halted_by if self._kind.batch else 0
             else:

@@ -11,11 +11,28 @@ from aproc.reports import Alert
 HEALTHY_AFTER = 10.0  # a worker that lives this long clears its slot's failures
 PROBATION = 1.0  # a reload trusts a new worker that has run this long since its import
 PROGRAM_PROBATION = 5.0  # and its first new program, unless that has a ready_check
-START_TRIES = 3
+START_TRIES = 3  # crashes in a row, each soon after its start, make a crash loop
 
 
 def is_stop_first(settings: GroupSettings) -> bool:
     return not settings.cron and (settings.singleton or settings.surge == 0)
+
+
+def in_waves(groups: list[GroupSettings]) -> list[list[GroupSettings]]:
+    """In the order of a start: each wave is `after` only the earlier ones."""
+    waves = []
+    while groups:
+        waiting = {group.name for group in groups}
+        waves.append([group for group in groups if waiting.isdisjoint(group.after)] or groups)
+        groups = [group for group in groups if group not in waves[-1]]
+    return waves
+
+
+def with_dependants(names: set[str], groups: list[GroupSettings]) -> set[str]:
+    """These groups, and all that are `after` any of them, directly or not."""
+    while more := {group.name for group in groups if not names.isdisjoint(group.after)} - names:
+        names = names | more
+    return names
 
 
 def restarts(policy: str, failed: bool) -> bool:
@@ -27,6 +44,19 @@ def backoff(failures: int, cap: float, jitter: float) -> float:
     if failures <= 1:
         return 0.0
     return min(0.1 * 2.0 ** min(failures - 2, 64), cap) * (1 - jitter / 5)
+
+
+def short_life(settings: GroupSettings) -> float:
+    """A crash within this time counts towards a crash loop.
+
+    A program does not say when it has finished starting, so it is given all of `start_timeout`.
+    """
+    return max(settings.start_timeout, HEALTHY_AFTER) if settings.command else HEALTHY_AFTER
+
+
+def recovery_time(short_lives: list[float]) -> float:
+    """How long a slot's next worker must live to end a crash loop. It is 0 if there is none."""
+    return 1.5 * max(short_lives) + 0.5 if len(short_lives) >= START_TRIES else 0.0
 
 
 def recycling_width(count: int) -> int:

@@ -4,12 +4,14 @@ import asyncio
 import itertools
 import logging
 import os
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from aiorwlock import RWLock
 
@@ -22,12 +24,8 @@ from aproc._master.io.output import Output
 from aproc._master.io.spawn import Boot, Spawned, spawn_template
 from aproc._wire.kinds import Kind, kind_of
 from aproc._wire.messages import Caller
-from aproc.errors import AprocError
+from aproc.errors import AprocError, Restarting
 from aproc.timers import Timer, TimerWheel
-
-if TYPE_CHECKING:
-    from aproc._master.process.template import Template
-    from aproc._master.process.worker import Worker
 
 T = TypeVar("T")
 
@@ -39,10 +37,10 @@ SWEEP = 0.5  # seconds between looks at shared memory; this much is added to any
 class Attendant(Protocol):
     """Someone outside the core who deals with a group's workers directly, as a Pool does."""
 
-    def attach(self, worker: "Worker") -> list[int]:
+    def attach(self, worker: Any) -> list[int]:
         """Descriptors for a worker that is about to be forked. The caller closes them."""
 
-    def on_change(self, worker: "Worker", change: Change) -> None:
+    def on_change(self, worker: Any, change: Change) -> None:
         """Called after the group has counted the change, and before the slot acts on it."""
 
 
@@ -74,6 +72,14 @@ class Options:
     interpreter: Callable[[], str] = own_interpreter  # the Python for a generation that loads now
 
 
+class Mode(Enum):
+    """What a supervisor as a whole is doing. Only a running one starts processes."""
+
+    RUNNING = auto()
+    HANDING_OVER = auto()  # to the master that a restart will turn it into
+    STOPPING = auto()
+
+
 class Runtime:
     """The loop, the clock, the I/O and the live processes of one supervisor."""
 
@@ -85,13 +91,8 @@ class Runtime:
         self.listeners = Listeners()
         self.events = Events()
         self.serials = itertools.count(1)  # ids for workers and generations
-        # Work on one group shares this lock; a reload takes it alone.
-        self.lock = RWLock()
-        self.templates: set[Template] = set()
-        self.workers: set[Worker] = set()
         self.tasks: set[asyncio.Task[Any]] = set()  # those that a stop cancels
-        self.stopping = False
-        self.frozen = False  # it is being handed over, so it starts nothing more
+        self.mode = Mode.RUNNING
         self.on_trouble: Callable[[], None] = lambda: None  # a worker or a template has failed
         self.stop_by: tuple[float, float] | None = None  # when a stop's grace ends, and all of it
         self.cut_notes: dict[object, list[str]] = {}
@@ -99,8 +100,23 @@ class Runtime:
         self._on_fault = on_fault
         self._lasting: set[asyncio.Task[Any]] = set()
         self._traces: dict[str, float] = {}
-        self._swept_at = monotonic()
-        self.wheel.every(SWEEP, self._sweep)
+        self._lock = RWLock()
+        self._live: defaultdict[type, set[Any]] = defaultdict(set)
+
+    def live(self, sort: type[T]) -> set[T]:
+        """The workers, or the templates, that have not ended. Each adds and removes itself."""
+        return self._live[sort]
+
+    @asynccontextmanager
+    async def locked(self, *, alone: bool = False) -> AsyncIterator[None]:
+        """Work on one group shares the supervisor's lock, and a deploy takes it `alone`.
+
+        Raises Restarting if a restart has had the lock first.
+        """
+        async with self._lock.writer if alone else self._lock.reader:
+            if self.mode is Mode.HANDING_OVER:
+                raise Restarting("the master is restarting")
+            yield
 
     def spawn(self, boot: Boot) -> Spawned:
         early = self.options.early
@@ -130,9 +146,7 @@ class Runtime:
         failure = AprocError(f"aproc stopped on a fault of its own: {error!r}")
         self.loop.call_soon(self._on_fault, failure)
 
-    def launch(
-        self, duty: Coroutine[Any, Any, None], through_stop: bool = False
-    ) -> asyncio.Task[None]:
+    def launch(self, duty: Coroutine[Any, Any, T], through_stop: bool = False) -> asyncio.Task[T]:
         """Start a task that nobody awaits, so that any error in it is a fault."""
         task = self.loop.create_task(duty)
         task.add_done_callback(self._check)
@@ -150,8 +164,9 @@ class Runtime:
         task.add_done_callback(among.discard)
         return task
 
-    def _check(self, task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and (error := task.exception()):
+    def _check(self, task: asyncio.Task[Any]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if error and not isinstance(error, Restarting):  # the next master takes that duty up again
             self.fault(error)
 
     async def wind_down(self) -> None:
@@ -177,8 +192,12 @@ class Runtime:
         return timer
 
     @property
+    def stopping(self) -> bool:
+        return self.mode is Mode.STOPPING
+
+    @property
     def may_fork(self) -> bool:
-        return not (self.stopping or self.frozen)
+        return self.mode is Mode.RUNNING
 
     def time_left(self) -> tuple[float, float]:
         """The most grace and kill_after that a drain which begins now can have."""
@@ -214,11 +233,3 @@ class Runtime:
 
     def forget_traces(self) -> None:
         self._traces.clear()
-
-    def _sweep(self) -> None:
-        now = monotonic()
-        witnessed = min(now - self._swept_at, 2 * SWEEP)
-        self._swept_at = now
-        with self.vital():
-            for worker in list(self.workers):
-                worker.health.check(now, witnessed)

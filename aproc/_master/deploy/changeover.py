@@ -1,41 +1,51 @@
 """Bringing some groups of a tree to new specs: all of them, or none."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from aproc._config.settings import GroupSettings
 from aproc._master.core.rules import is_stop_first
 from aproc._master.core.runtime import Runtime, Spec, log
 from aproc._master.core.tasks import together
+from aproc._master.deploy import rollout
+from aproc._master.deploy.probation import await_first_workers
+from aproc._master.deploy.recycling import Recycler
 from aproc._master.deploy.rollout import explained, start_first_groups
 from aproc._master.groups.batch import Batch, Cron
 from aproc._master.groups.group import BaseGroup, Totals, Wanted
 from aproc._master.groups.service import Service
+from aproc._master.groups.tree import Tree
+from aproc._master.io.listeners import clash
 from aproc._master.process.generation import Generation
 from aproc._master.process.trial import run_trial
 from aproc._text import plural
 from aproc._wire.messages import Depth
 from aproc.errors import AprocError
 
-if TYPE_CHECKING:
-    from aproc._master.groups.tree import Tree
-
 
 class Changeover:
     """One attempt. A group stays and is rolled if it can be, and otherwise a new one is made.
 
-    The caller will remove the `outgoing` groups if it succeeds.
+    The caller will remove the `outgoing` groups if it succeeds. Only a restart `may_move_ports`,
+    since a port refuses connections while it is bound anew.
     """
 
-    def __init__(self, tree: "Tree", specs: list[Spec], outgoing: Iterable[BaseGroup]) -> None:
+    def __init__(
+        self, tree: Tree, specs: list[Spec], outgoing: Iterable[BaseGroup], may_move_ports: bool
+    ) -> None:
         self._tree = tree
         self._outgoing = list(outgoing)
         self._generations: dict[str, Generation] = {}
         self._groups: dict[str, BaseGroup] = {}
         self._new: set[BaseGroup] = set()
         self._displaced: list[BaseGroup] = []  # stopped to make way
+        self._in_the_way = [  # of a port
+            group
+            for group in tree.groups.values()
+            if may_move_ports and any(clash(group.settings, spec.settings) for spec in specs)
+        ]
         self._harmless = start_first_groups([spec.settings for spec in specs])
         self._up = {spec.settings.name: asyncio.Event() for spec in specs}
         for spec in specs:
@@ -44,22 +54,26 @@ class Changeover:
     def _plan(self, spec: Spec) -> None:
         tree, name = self._tree, spec.settings.name
         old = tree.groups.get(name)
-        made = Generation(tree.runtime, spec, old.generation.number + 1 if old else 1)
+        before = old.continuity() if old else tree.before_upgrade.get(name)
+        made = Generation(tree.runtime, spec, before.generation + 1 if before else 1)
         self._generations[name] = made
-        live = old if old and not old.finished.is_set() else None
-        if live and type(live) is _sort_of(spec):
-            self._groups[name] = live
+        has_finished = old and old.finished.is_set()
+        if old and not has_finished and type(old) is sort_of(spec) and old not in self._in_the_way:
+            self._groups[name] = old
             return
-        group = self._groups[name] = _sort_of(spec)(made, tree.totals[name])
+        group = self._groups[name] = make_group(made, tree.totals[name])
         self._new.add(group)
-        if live:
-            group.inherit(live.legacy())
+        if before and not has_finished:
+            group.carry_on_from(before)
 
     async def carry_out(self) -> None:
         """The caller holds the lock."""
         tree, generations = self._tree, self._generations.values()
         tree.incoming |= self._new
         try:
+            for group in self._in_the_way:
+                await self._displace(group)
+                group.generation.stop_listening()
             for generation in generations:
                 generation.listen()
             await together(map(_load, generations))
@@ -73,32 +87,43 @@ class Changeover:
 
     async def _bring_up(self, name: str) -> None:
         group, old = self._groups[name], self._tree.groups.get(name)
-        settings = self._generations[name].settings
+        generation = self._generations[name]
+        settings = generation.settings
         rivals = [old] if old else former_selves(settings, self._outgoing)
         trials = self._harmless if rivals and is_stop_first(settings) else ()
         for other in self._up.keys() & {*settings.after, *trials}:
             await self._up[other].wait()
         if group not in self._new:
-            await group.roll(self._generations[name])
+            await group.prepare(generation)
+            if isinstance(group, Service):
+                await rollout.roll(group, generation)
         elif group.is_wanted:
-            is_a_successor = any(
-                r.is_wanted and r.ready and not r.finished.is_set() for r in rivals
-            )
-            for rival in rivals:
-                if is_stop_first(rival.settings) or is_stop_first(settings):
-                    self._displaced += [rival] * rival.is_wanted
-                    rival.stop(Wanted.STOPPED, "reload", patient=True)
-                    await rival.close()
-            await group.start()
-            if is_a_successor:
-                await group.prove()
-            if type(group) is not Batch:
-                log.info("%s", _summary(group))
+            await self._start(group, rivals)
         self._up[name].set()
+
+    async def _start(self, group: BaseGroup, rivals: list[BaseGroup]) -> None:
+        were_serving = [each for each in rivals if each.is_wanted and not each.finished.is_set()]
+        is_a_successor = any(each.ready for each in were_serving)
+        is_a_successor |= group.name in self._tree.before_upgrade
+        for rival in rivals:
+            if is_stop_first(rival.settings) or is_stop_first(group.settings):
+                await self._displace(rival)
+        await group.start()
+        if is_a_successor and isinstance(group, Service):
+            await await_first_workers(group.slots, group.generation)
+        if type(group) is not Batch:
+            log.info("%s", _summary(group))
+
+    async def _displace(self, group: BaseGroup) -> None:
+        if group.is_wanted:
+            self._displaced.append(group)
+        group.stop(Wanted.STOPPED, "reload", patient=True)
+        await group.close()
 
     def _commit(self) -> None:
         tree = self._tree
         for name, group in self._groups.items():
+            tree.before_upgrade.pop(name, None)
             if group in self._new:
                 if old := tree.groups.get(name):
                     tree.remove(old, "reload", patient=True)
@@ -113,19 +138,37 @@ class Changeover:
         is_a_deploy = tree.state == "reloading"  # which cuts no job short
         closing = [tree.remove(group, "the start failed", is_a_deploy) for group in new]
         # But a long job is not waited for, unless the old workers cannot come back beside it.
-        is_bounded = is_a_deploy and not any(is_stop_first(group.settings) for group in new)
-        patience = max((group.settings.grace for group in new), default=0) if is_bounded else None
+        is_exclusive = self._in_the_way or any(is_stop_first(group.settings) for group in new)
+        grace = max((group.settings.grace for group in new), default=0)
+        rolled = [each for each in self._groups.values() if each not in new]
         try:
             if not tree.runtime.stopping:
-                await together(group.roll_back() for group in set(self._groups.values()) - new)
+                await together(rollout.roll_back(e) for e in rolled if isinstance(e, Service))
                 if closing:
-                    await asyncio.wait(closing, timeout=patience)
+                    is_bounded = is_a_deploy and not is_exclusive
+                    await asyncio.wait(closing, timeout=grace if is_bounded else None)
         finally:
             for generation in self._generations.values():
                 generation.retire()
-        for old in () if tree.runtime.stopping else self._displaced:
-            with suppress(AprocError):
+        if not tree.runtime.stopping:
+            await self._bring_back()
+
+    async def _bring_back(self) -> None:
+        for old in self._in_the_way:
+            with _logged(old):
+                old.generation.stop_listening()
+                old.generation.listen()
+        for old in self._displaced:
+            with _logged(old):
                 await old.start()
+
+
+@contextmanager
+def _logged(group: BaseGroup) -> Iterator[None]:
+    try:
+        yield
+    except AprocError as error:
+        log.error("cannot bring %s back as it was: %s", group.name, error.message)
 
 
 async def try_out(
@@ -135,7 +178,7 @@ async def try_out(
     generations = [Generation(runtime, spec, 1) for spec in specs]
     try:
         for generation in generations:
-            _sort_of(generation.spec)(generation, Totals())
+            make_group(generation, Totals())
         await together(generation.load() for generation in generations)
         for generation in generations:  # in turn, since two imports may want the same port or lock
             await examine(generation)
@@ -168,8 +211,15 @@ async def _load(generation: Generation) -> None:
         await try_ahead(generation)
 
 
-def _sort_of(spec: Spec) -> type[BaseGroup]:
+def sort_of(spec: Spec) -> type[BaseGroup]:
     return Cron if spec.settings.cron else Batch if spec.kind.batch else Service
+
+
+def make_group(generation: Generation, totals: Totals) -> BaseGroup:
+    group = sort_of(generation.spec)(generation, totals)
+    if isinstance(group, Service):
+        group.on_retiring = Recycler(group).add
+    return group
 
 
 def _summary(group: BaseGroup) -> str:

@@ -3,41 +3,35 @@
 from collections.abc import Sequence
 
 from aproc._config.settings import GroupSettings
-from aproc._master.core.elders import Elders
+from aproc._master.core.rules import in_waves
 from aproc._master.core.tasks import together
 from aproc._master.deploy.changeover import former_selves
-from aproc._master.groups.group import BaseGroup
 from aproc._master.groups.service import Service
 from aproc._master.groups.tree import Tree
 from aproc._text import cut_off
 from aproc.errors import AprocError, SettingsError
 
 
-def _in_order(tree: Tree, names: list[str]) -> list[list[BaseGroup]]:
-    """In waves, each of which is `after` only earlier ones."""
-    left, waves = list(map(tree.find, dict.fromkeys(names))), []
-    while left:
-        waiting = {group.name for group in left}
-        waves.append([group for group in left if waiting.isdisjoint(group.settings.after)] or left)
-        left = [group for group in left if group not in waves[-1]]
-    return waves
+def _in_order(tree: Tree, names: list[str]) -> list[list[GroupSettings]]:
+    return in_waves([tree.find(name).settings for name in dict.fromkeys(names)])
 
 
 async def stop_groups(tree: Tree, names: list[str], force: bool = False) -> None:
     """They keep their code and their listeners. Raises if work had to be cut off."""
     running = {group for group in map(tree.find, names) if group.state != "stopped"}
-    for group in running if force else ():  # at once, since a reload or a stop may hold a lock
-        group.pause()
-        group.kill("the stop was forced by `aproc stop --force`")
+    if force:  # at once, since a reload or a stop may hold a lock
+        for group in running:
+            group.pause()
+            group.kill("the stop was forced by `aproc stop --force`")
 
     async def stop(name: str) -> None:
-        async with tree.turns[name]:
+        async with tree.group_locks[name]:
             if (group := tree.find(name)).is_wanted:
                 running.add(group)
             group.pause()
             await group.close()
 
-    async with tree.runtime.lock.reader:
+    async with tree.runtime.locked():
         for wave in reversed(_in_order(tree, names)):
             await together(stop(group.name) for group in wave)
     own_up([loss for group in running for loss in group.losses])
@@ -52,19 +46,15 @@ def own_up(losses: list[str], done: str = "stopped") -> None:
 
 async def start_groups(tree: Tree, names: list[str]) -> None:
     async def start(name: str) -> None:
-        async with tree.turns[name]:
+        async with tree.group_locks[name]:
             if (group := tree.find(name)).is_wanted and not group.finished.is_set():
                 if isinstance(group, Service):
                     group.reopen()
                 return
             group.pause()  # one that is done has slots to clear
-            if isinstance(group, Elders):
-                group.legacy()["stopped"] = False
-                await supplant(tree, group)
-            else:
-                await group.start()
+            await group.start()
 
-    async with tree.runtime.lock.reader:
+    async with tree.runtime.locked():
         for wave in _in_order(tree, names):
             await together(start(group.name) for group in wave)
 
@@ -80,9 +70,3 @@ def refuse_doubles(tree: Tree, in_file: list[GroupSettings], names: Sequence[str
                     f"{new.name} may be {old.name} renamed, and would run beside it;"
                     f" reload all groups, or first stop {old.name}"
                 )
-
-
-async def supplant(tree: Tree, elders: Elders) -> None:
-    """Start their heir, which may have another name. The caller holds the lock and their turn."""
-    await tree.apply([elders.heir], outgoing=[elders])
-    tree.remove(elders, "restart", patient=True)

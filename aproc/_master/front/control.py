@@ -16,7 +16,7 @@ from aproc._master.core.runtime import log
 from aproc._master.core.tasks import hang_up
 from aproc._wire import channel, requests
 from aproc._wire.channel import Message
-from aproc.errors import AprocError
+from aproc.errors import AprocError, Restarting
 
 REQUEST_LIMIT = 4096
 _PATIENCE = 5.0
@@ -85,7 +85,8 @@ class Control:
         try:
             return requests.Done(await self._carry_out(request))
         except AprocError as error:
-            return requests.Error(str(error), error.exit_code, error.is_done)
+            ask_again = isinstance(error, Restarting)
+            return requests.Error(str(error), error.exit_code, error.is_done, ask_again)
         except Exception as error:
             log.exception("a control request failed")
             return requests.Error(f"the request failed: {error!r}")

@@ -1,13 +1,14 @@
 """The requests that concern groups and workers, and leave the master itself as it is."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from aproc._config import values
 from aproc._config.settings import GroupSettings
 from aproc._master.deploy import singles
 from aproc._master.groups.group import BaseGroup
 from aproc._master.groups.tree import Tree
+from aproc._master.process.worker import Worker
 from aproc._wire import requests
 from aproc._wire.channel import Message
 
@@ -19,6 +20,12 @@ async def _scale(tree: Tree, name: str | None, count: Callable[[int], int]) -> B
     return group
 
 
+async def _trigger(tree: Tree, name: str) -> Awaitable[str]:
+    """The lock makes it wait for a deploy, so that the run has the new code."""
+    async with tree.runtime.locked():
+        return tree.find(name).trigger()
+
+
 async def answer(tree: Tree, request: Message) -> object:
     match request:
         case requests.Scale(count, name):
@@ -27,17 +34,17 @@ async def answer(tree: Tree, request: Message) -> object:
         case requests.Step(change, name):
             group = await _scale(tree, name, lambda now: values.stepped(now, change))
             return group.name, group.status().count
-        case requests.Single("stop", names, force):
+        case requests.Single(requests.Verb.STOP, names, force):
             await tree.operate(singles.stop_groups(tree, names, force))
             return None
-        case requests.Single(_, names):
+        case requests.Single(requests.Verb.START, names):
             await tree.operate(singles.start_groups(tree, names))
             return None
         case requests.Trigger(name):
-            return await tree.find(name).trigger()
+            return await (await tree.operate(_trigger(tree, name)))
         case requests.Logs(name, lines, cursor):
             name = name if cursor or name is None else tree.find(name).name
             return tree.runtime.output.recent.since(cursor, name, lines)
-    workers = sorted(tree.runtime.workers, key=lambda each: (each.settings.name, each.index))
+    workers = sorted(tree.runtime.live(Worker), key=lambda each: (each.settings.name, each.index))
     stacks = await asyncio.gather(*(worker.stacks() for worker in workers))
     return [(str(worker), text) for worker, text in zip(workers, stacks, strict=True)]

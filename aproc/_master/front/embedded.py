@@ -13,6 +13,7 @@ from aproc._config.settings import GroupSettings
 from aproc._host.claim import pack_args
 from aproc._master.core.runtime import Options, Spec
 from aproc._master.core.tasks import shielded
+from aproc._master.deploy import deploys
 from aproc._master.groups.group import BaseGroup, Wanted
 from aproc._master.groups.tree import Tree
 from aproc._wire.messages import MAIN_ALIAS, Caller
@@ -26,6 +27,7 @@ class Group:
     def __init__(self, tree: Tree, group: BaseGroup) -> None:
         self._tree = tree
         self._group = group
+        self._starting_or_stopping = asyncio.Lock()
         self.name = group.name
 
     def _spec(self) -> Spec:
@@ -50,11 +52,14 @@ class Group:
 
     async def start(self) -> None:
         """After `stop`: run it again, from the code that is on disk now."""
-        if self._group.wanted is Wanted.GONE:
-            count = self._group.legacy()["count"]
-            await self._tree.start([self._spec()])
+        async with self._starting_or_stopping:
+            if self._group.wanted is not Wanted.GONE:
+                return
+            await shielded(self._tree.remove(self._group))  # it may still be draining
+            count = self._group.continuity().group_count
+            await deploys.start(self._tree, [self._spec()])
             self._group = group = self._tree.groups[self.name]
-            if count != group.legacy()["count"] and not group.settings.scale:
+            if count != group.continuity().group_count and not group.settings.scale:
                 await self.scale(count)
 
     async def reload(self) -> None:
@@ -65,7 +70,7 @@ class Group:
             return [self._spec()]
 
         self._check_running()
-        await self._tree.reload(read, only=self.name)
+        await deploys.reload(self._tree, read, only=self.name)
         self._group = self._tree.groups.get(self.name, self._group)
 
     async def restart(self) -> None:
@@ -74,7 +79,8 @@ class Group:
 
     async def stop(self) -> None:
         """Drain this group alone."""
-        await shielded(self._tree.remove(self._group))
+        async with self._starting_or_stopping:
+            await shielded(self._tree.remove(self._group))
 
     async def wait(self) -> None:
         """Return when every worker is done or the group is stopped; raise if it has failed."""
@@ -167,7 +173,7 @@ class Supervisor:
         tree = self._tree
         if tree.runtime.stopping:
             raise AprocError("this Supervisor has stopped")
-        await tree.start([spec])
+        await deploys.start(tree, [spec])
         return Group(tree, tree.groups[spec.settings.name])
 
     def status(self) -> Status:

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Callable
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._host.instance import Instance
 from aproc._host.launcher import Launcher
 from aproc._master.core.runtime import Spec
-from aproc._master.groups.group import Legacy
 from aproc._master.io.listeners import Listeners
 from aproc._master.io.spawn import Boot, Spawned
 from aproc._wire.kinds import RELEASE
@@ -29,7 +28,7 @@ class Launch(NamedTuple):
     descriptor_limit: int
     systemd: dict[str, str]  # its variables, which children must not see
     listeners: Listeners | None  # from the master before a restart
-    estate: list[Legacy] | None  # likewise, unless that stopped its workers first
+    handed: dict[str, Any] | list[Any] | None  # likewise: its tree, or across protocols an estate
     log_file: str | None
     reopen_log: Callable[[], None]
     on_outcome: Callable[[AprocError | None], None]  # of the start

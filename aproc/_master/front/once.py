@@ -12,6 +12,7 @@ from aproc._host.claim import Claim
 from aproc._life.life import Drain
 from aproc._master.core.rules import Interrupts
 from aproc._master.core.runtime import Options, Spec, log
+from aproc._master.deploy import deploys
 from aproc._master.front.terminal import Terminal
 from aproc._master.groups.batch import Batch, Run
 from aproc._master.groups.tree import Tree
@@ -52,7 +53,7 @@ class Once:
         if claim:
             runtime.wheel.every(1, claim.mend)
         try:
-            await tree.start([self._spec])
+            await deploys.start(tree, [self._spec])
             if not guard:
                 guard = await open_guard(runtime, self._spec)
                 await _acquire(guard, wait)

@@ -1,22 +1,27 @@
 """Both sides of `aproc restart` in one master: making way for a successor, and being one.
 
-Whatever can refuse a restart does so before any worker is touched, and again after a long wait.
+A restart is a check, an exec and then an ordinary reload. Whatever can refuse it does so in the
+check, before any worker is touched.
 """
 
 import asyncio
 import os
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
-from aproc._master.core import succession
+from aproc._host import processes
+from aproc._master.core.records import TreeRecord
 from aproc._master.core.runtime import Spec, log
 from aproc._master.core.tasks import shielded
+from aproc._master.deploy import deploys, handover, upgrade
 from aproc._master.front.launch import Launch
 from aproc._master.front.successor import is_upgraded, try_successor
-from aproc._master.front.systemd import Notifier
 from aproc._master.groups.tree import Tree
 from aproc._master.io.listeners import port_of
+from aproc._wire import channel
 from aproc._wire.kinds import RELEASE
+from aproc._wire.messages import PROTOCOL
 from aproc.errors import AprocError
 
 _UPGRADE_PAUSE = 30.0  # between looks at the aproc on disk
@@ -25,63 +30,107 @@ _UPGRADE_PAUSE = 30.0  # between looks at the aproc on disk
 class Restarts:
     """`make_way` is called once the tree can be handed over."""
 
-    def __init__(
-        self, tree: Tree, launch: Launch, notifier: Notifier, make_way: Callable[[], None]
-    ) -> None:
+    def __init__(self, tree: Tree, launch: Launch, make_way: Callable[[], None]) -> None:
         self.token = os.urandom(8).hex()  # a restart keeps the PID, and changes this
-        self.is_succeeding = launch.estate is not None
-        self.failures: list[AprocError] = []  # of the groups that could not be started
-        self.losses: list[str] = []  # the programs that were cut off to make way
+        self.is_under_way = launch.handed is not None  # the reload after the exec has not ended
+        self.failure: AprocError | None = None  # of that reload
+        self.losses: list[str] = []  # the programs that it cut off
         self.metrics_port = ""  # which this master holds
-        self.testament = succession.Testament(tree)
+        self.old_workers: upgrade.Arrival | None = None  # from a master of another protocol
+        self.strangers: frozenset[int] = frozenset()  # children that aproc has not started
         self._tree = tree
         self._runtime = tree.runtime
         self._launch = launch
-        self._notifier = notifier
         self._make_way = make_way
+        self._departure: upgrade.Departure | None = None
         self._task: asyncio.Task[None] | None = None
         self._look_for_upgrade_at = 0.0
 
-    async def succeed(self, specs: list[Spec]) -> None:
-        """In place of a start. A group that fails keeps its elders, or is tried again."""
-        tree, groups = self._tree, [spec for spec in specs if spec.kind is not RELEASE]
+    # After the exec.
+
+    def take_over(self) -> None:
+        """Before any child is reaped."""
+        handed, early = self._launch.handed, {each.pid for _, each in self._launch.early}
+        self.strangers = frozenset(processes.children() - early)
+        if isinstance(handed, dict):
+            self.strangers = frozenset(handed["strangers"])
+            handover.adopt(self._tree, channel.from_data(TreeRecord, handed["tree"]))
+        elif handed is not None:
+            self.old_workers = upgrade.Arrival(self._tree, handed)
+
+    async def reload(self, specs: list[Spec]) -> None:
+        """In place of a start. If it fails, the workers from before the restart go on."""
+        tree = self._tree
+        groups = [spec for spec in specs if spec.kind is not RELEASE]  # the check has run that
         with self._runtime.noting_cuts() as self.losses:
-            self.failures = await succession.succeed(tree, groups)
-        self.is_succeeding = False
-        for error in self.failures:
-            trace = self._runtime.unseen(error.trace)
-            log.error("the restart failed, and any old workers go on: %s%s", error.message, trace)
+            async with tree.reloading():
+                try:
+                    if self.old_workers:
+                        await self.old_workers.make_way([spec.settings for spec in groups])
+                    await deploys.move_to(tree, lambda: groups, is_a_restart=True)
+                except AprocError as error:
+                    self.failure = error
+        tree.expects_groups, self.is_under_way = True, False
+
+    def after_a_reload(self) -> None:
+        """The workers from before an upgrade serve until some reload has started the new ones."""
+        if self.old_workers and self._tree.groups:
+            self.old_workers.dismiss_all()
+
+    # Before the exec.
 
     async def restart(self, why: str) -> None:
         """Requests that overlap share one restart."""
         if not self._task or self._task.done():
-            self._task = self._runtime.track(self._runtime.loop.create_task(self._prepare(why)))
+            self._task = self._tree.begin(self._prepare(why))
         await self._tree.operate(shielded(self._task))
 
     async def _prepare(self, why: str) -> None:
-        await self._vet()
-        log.info("restarting: %s", why)
-        self._notifier.reloading()
-        try:
-            await self.testament.prepare(self._vet)
-        except AprocError:
-            self._notifier.ready()
-            raise
+        async with self._tree.reloading():
+            if self.old_workers and not self._tree.groups:
+                raise AprocError("the upgrade has not started its groups yet; use `aproc reload`")
+            await deploys.run_release(self._tree, self._read())
+            protocol = await self._check()
+            log.info("restarting: %s", why)
+            if self.old_workers:  # the next master would not know of them
+                await self.old_workers.await_end()
+            if protocol == PROTOCOL:
+                handover.freeze(self._tree)
+            else:
+                departure = upgrade.Departure(self._tree)
+                await departure.prepare(self._check)
+                self._departure = departure
         self._make_way()
 
-    async def _vet(self) -> None:
-        launch, listeners = self._launch, self._runtime.listeners
-        settings, groups = launch.reread(True)
-        async with self._runtime.lock.reader:
-            await self._tree.release(launch.specs(settings, groups, listeners))
-        await try_successor(launch.launcher)
+    def _read(self) -> list[Spec]:
+        return self._launch.specs(*self._launch.reread(True), self._runtime.listeners)
+
+    async def _check(self) -> int:
+        """Raises what would keep the next master from starting. Returns its protocol."""
+        settings, groups = self._launch.reread(True)
+        protocol = await try_successor(self._launch.launcher)
         addresses = [address for group in groups for address in group.bind]
         if settings.metrics and port_of(settings.metrics) != self.metrics_port:
             addresses.append(settings.metrics)
-        listeners.try_out(addresses)
+        self._runtime.listeners.try_out(addresses)
+        return protocol
+
+    def hand_over(self) -> object:
+        """What the next master finds as `Launch.handed`. The loop must not run again."""
+        if self._departure:
+            return self._departure.estate()
+        descriptors: list[int] = []
+
+        def keep(fd: int) -> int:
+            os.set_inheritable(fd, True)
+            descriptors.append(fd)
+            return fd
+
+        tree: Any = channel.to_data(handover.record(self._tree), keep)
+        return {"tree": tree, "descriptors": descriptors, "strangers": list(self.strangers)}
 
     def restart_if_upgraded(self) -> None:
-        """This master can start no template of the new release, and that may be the trouble."""
+        """This master can start no template of another protocol, and that may be the trouble."""
 
         async def restart() -> None:
             try:

@@ -14,18 +14,19 @@ from typing import Any
 from aproc._config import values
 from aproc._config.settings import GroupSettings
 from aproc._host import processes
-from aproc._master.core import rules, succession
+from aproc._master.core import rules
 from aproc._master.core.runtime import Options, Spec, log
+from aproc._master.deploy import deploys, handover
 from aproc._master.deploy.singles import own_up, refuse_doubles
 from aproc._master.front import desk
 from aproc._master.front.control import Control
 from aproc._master.front.launch import Launch, has_terminal
 from aproc._master.front.restarts import Restarts
 from aproc._master.front.systemd import Notifier, activated_sockets
-from aproc._master.groups.group import Legacy
 from aproc._master.groups.tree import Tree
 from aproc._master.io.listeners import port_of
 from aproc._master.io.output import PATIENCE, describe_loss
+from aproc._master.process.worker import Worker
 from aproc._wire import requests
 from aproc._wire.channel import Message
 from aproc._wire.kinds import RELEASE
@@ -62,7 +63,7 @@ class Standalone:
         self._changed = asyncio.Event()
         self._interrupts = rules.Interrupts()
         self._had_terminal = any(map(os.isatty, range(3))) and has_terminal()
-        self._restarts = Restarts(self._tree, launch, self._notifier, self._make_way)
+        self._restarts = Restarts(self._tree, launch, self._make_way)
         self._flush_by = math.inf
         self._code = 0
         self._up = False
@@ -77,7 +78,9 @@ class Standalone:
         self._tree.on_reload = self._note_reload
         self._tree.on_fault = self._fail
         runtime.loop.set_exception_handler(self._on_loop_error)
-        inherited = frozenset(processes.children() - {each.pid for _, each in launch.early})
+        runtime.listeners = launch.listeners or runtime.listeners
+        with runtime.vital():
+            self._restarts.take_over()
         self._handle_signals()
         self._tree.reap()  # any that ended during a restart
         async with AsyncExitStack() as services:
@@ -91,19 +94,21 @@ class Standalone:
                 runtime.launch(self._supervise())
             await self._ending.wait()
             if not self.restarting:
-                await self._shut_down(inherited)
+                await self._shut_down()
         if self.restarting:
-            await runtime.output.flush(PATIENCE)
+            await handover.settle(self._tree)
         if not self.restarting and not self._stopped.is_set():  # a stop has overtaken it
-            await self._shut_down(inherited)
+            await self._shut_down()
         # Closing the loop restores the defaults.
         signal.pthread_sigmask(signal.SIG_BLOCK, MASTER_SIGNALS)
         return self._code or int(bool(runtime.losses))
 
-    async def _shut_down(self, inherited: frozenset[int]) -> None:
+    async def _shut_down(self) -> None:
         runtime = self._runtime
+        if self._restarts.old_workers:
+            await self._restarts.old_workers.stop()
         await self._tree.stop()
-        processes.end_children(kept=inherited)
+        processes.end_children(kept=self._restarts.strangers)
         if self._up:
             log.info("stopped, with work cut off" if runtime.losses else "stopped")
         await runtime.output.flush(until=lambda: self._flush_by)
@@ -116,15 +121,12 @@ class Standalone:
         lines = self._runtime.output.dropped_lines(at_the_end=True)
         return describe_loss(lines) if lines else None
 
-    def hand_over(self) -> tuple[dict[str, Any], list[Legacy]]:
-        return self._runtime.listeners.hand_over(), self._restarts.testament.estate()
+    def hand_over(self) -> tuple[dict[str, Any], object]:
+        return self._runtime.listeners.hand_over(), self._restarts.hand_over()
 
     async def _open(self, services: AsyncExitStack) -> None:
         launch, runtime = self._launch, self._runtime
-        if launch.listeners:
-            runtime.listeners = launch.listeners
-            succession.inherit(self._tree, launch.estate or [])
-        else:
+        if not launch.listeners:
             runtime.listeners.activated = activated_sockets(launch.systemd)
         await self._control.open()
         services.push_async_callback(self._control.close)
@@ -151,7 +153,7 @@ class Standalone:
         log.info("starting %s as PID %d", launch.instance.name, os.getpid())
         try:
             specs = launch.specs(launch.settings, launch.groups, self._runtime.listeners)
-            await (restarts.succeed if restarts.is_succeeding else tree.start)(specs)
+            await (restarts.reload(specs) if restarts.is_under_way else deploys.start(tree, specs))
         except AprocError as error:
             if self._runtime.stopping:
                 return
@@ -160,6 +162,8 @@ class Standalone:
                 return
             self._report(error)
             log.info("waiting for a file to change")
+        if self._runtime.stopping:
+            return
         self._up = True
         self._runtime.on_trouble = restarts.restart_if_upgraded
         self._runtime.dismiss_early()
@@ -170,7 +174,7 @@ class Standalone:
             groups = list(tree.groups.values())
             ended = [group for group in groups if group.finished.is_set()]
             gave_up = any(group.failure for group in ended)
-            if gave_up or (len(ended) == len(groups) and tree.state == "running"):
+            if gave_up or (groups and ended == groups and tree.state == "running"):
                 for failure in filter(None, (group.outcome() for group in ended)):
                     self._fail(failure)
                 self._end("every worker is done")
@@ -257,6 +261,8 @@ class Standalone:
         self._on_stop(f"received {why}")
         self._flush_by = monotonic()
         self._tree.kill(f"the stop was forced by {why}")
+        if self._restarts.old_workers:
+            self._restarts.old_workers.kill()
 
     def _in_background(self, work: Coroutine[Any, Any, object]) -> None:
         async def quietly() -> None:
@@ -285,11 +291,14 @@ class Standalone:
 
     def _note_reload(self, begun: bool) -> None:
         self._changed.set()
-        if not self._runtime.stopping:
-            self._notifier.reloading() if begun else self._notifier.ready()
+        if begun and self._runtime.may_fork:
+            self._notifier.reloading()
+        elif self._runtime.may_fork:  # after a handover, the next master says that it is ready
+            self._restarts.after_a_reload()
+            self._notifier.ready()
 
     def _summary(self) -> str:
-        workers = [worker for worker in self._runtime.workers if not worker.kind.helper]
+        workers = [worker for worker in self._runtime.live(Worker) if not worker.kind.helper]
         ready = sum(worker.is_ready for worker in workers)
         return f"{self._tree.state}: {ready} of {len(workers)} workers ready"
 
@@ -308,7 +317,7 @@ class Standalone:
             case requests.Restart():
                 await self._restarts.restart("received `aproc restart`")
                 return {"token": self._restarts.token, "losses": []}
-            case requests.Single("reload", names):
+            case requests.Single(requests.Verb.RELOAD, names):
                 return await self._reload(names)
             case _:
                 return await desk.answer(self._tree, request)
@@ -325,9 +334,9 @@ class Standalone:
             "down": [name for name, group in tree.groups.items() if not group.ready],
             "token": restarts.token,
             "needs_restart": self._needs_restart,
-            "restarting": restarts.is_succeeding,
+            "restarting": restarts.is_under_way,
             "losses": restarts.losses,
-            "failures": list(map(str, restarts.failures)),
+            "failures": [str(restarts.failure)] if restarts.failure else [],
         }
 
     async def _stop(self, force: bool) -> object:
@@ -355,6 +364,6 @@ class Standalone:
             return [s for s in specs if s.settings.name in (names or known) or s.kind is RELEASE]
 
         with self._runtime.noting_cuts() as losses:
-            await self._tree.reload(read, only=", ".join(names) or None)
+            await deploys.reload(self._tree, read, only=", ".join(names) or None)
         own_up(losses, "reloaded")
         return {name: group.generation.number for name, group in self._tree.groups.items()}

@@ -7,32 +7,33 @@ and some descriptors. docs/reference.md has their format.
 import asyncio
 import json
 import os
+import re
 import signal
 import subprocess
 from contextlib import suppress
 from typing import Any, NoReturn
 
-import aproc
 from aproc._host import system
 from aproc._host.launcher import HANDOVER, TRIAL, WAY, Launcher
+from aproc._wire import messages
 from aproc.errors import AprocError
 
 
 def is_upgraded() -> bool:
-    """Whether the aproc on disk is another release than the one that is running."""
+    """Whether the aproc on disk is of another protocol than the one that is running."""
     try:
-        with open(aproc.__file__, "rb") as source:
-            return f'"{aproc.__version__}"'.encode() not in source.read()
+        with open(messages.__file__, "rb") as source:
+            return f"\nPROTOCOL = {messages.PROTOCOL}\n".encode() not in source.read()
     except OSError:
         return False
 
 
-async def try_successor(launcher: Launcher) -> None:
-    """Have the new aproc read the settings and import every target. Raises what it would."""
-    token = os.urandom(8).hex()
+async def try_successor(launcher: Launcher) -> int:
+    """Have the new aproc check the settings. Raises what it would, and returns its protocol."""
+    token, command = os.urandom(8).hex(), launcher.command_line()
     try:
         trial = subprocess.Popen(
-            launcher.command_line(),
+            command,
             cwd=launcher.directory,
             env={**os.environ, "PWD": launcher.directory, TRIAL: token},
             stdin=subprocess.DEVNULL,
@@ -41,16 +42,17 @@ async def try_successor(launcher: Launcher) -> None:
             process_group=0,
         )
     except OSError as error:
-        raise AprocError(f"cannot run {error.filename}: {error.strerror}") from None
+        raise AprocError(f"cannot run {command[0]}: {error.strerror}") from None
     try:
         output, errors = await asyncio.to_thread(trial.communicate)
     except asyncio.CancelledError:
         system.signal_group(trial.pid, signal.SIGKILL)
         raise
     # Not its exit code, which this master's own reaping may have taken.
-    if token.encode() not in output:
+    if not (found := re.search(rf"{token}( \d+)?".encode(), output)):
         text = errors.decode(errors="replace")[-20_000:].strip()
         raise AprocError(text.removeprefix("aproc: ") or "the new master ended without a word")
+    return int(found[1] or 1)
 
 
 def become_successor(

@@ -2,20 +2,30 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import datetime
+from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple
 
 from aproc._life.life import Change
 from aproc._life.verdicts import Exit
-from aproc._master.core.runtime import log
+from aproc._master.core.records import GroupRecord
+from aproc._master.core.runtime import Mode, log
 from aproc._master.core.tasks import shielded
-from aproc._master.groups.group import BaseGroup, Legacy, Totals, Wanted, report_exit, worker_status
-from aproc._master.guards.guard import Guard, open_guard
+from aproc._master.groups.group import (
+    Adopt,
+    BaseGroup,
+    Continuity,
+    Totals,
+    Wanted,
+    report_exit,
+    worker_status,
+)
+from aproc._master.guards.guard import Guard, adopt_guard, make_guard, open_guard
 from aproc._master.process.generation import Generation
-from aproc._master.process.worker import Post, Worker
+from aproc._master.process.worker import Owner, Post, Worker
 from aproc._text import seconds
-from aproc._wire.messages import Deadlines
 from aproc.errors import AlreadyRunning, AprocError, StartError
 from aproc.timers import Timer
 
@@ -35,39 +45,39 @@ class Batch(BaseGroup):
         """Runs begin with `launch`."""
 
     def launch(self, guard: Guard | None) -> tuple[Worker, "asyncio.Future[Run]"]:
+        post = Post(self.generation.spec.kind, guards=guard.descriptors if guard else ())
+        return self._follow(partial(self.spawn, self.generation, post), guard)
+
+    def _follow(
+        self, get_worker: Callable[[Owner], Worker], guard: Guard | None
+    ) -> tuple[Worker, "asyncio.Future[Run]"]:
+        """Hold a run's worker to its guard and its timeout. The future gives the outcome."""
         outcome: asyncio.Future[Run] = self.runtime.loop.create_future()
         timer: Timer | None = None
 
         def on_change(worker: Worker, change: Change) -> None:
             if change is Change.EXITED and worker.exit:
-                took = time.monotonic() - worker.life.born
+                took = monotonic() - worker.life.born
                 timed_out = bool(timer and not timer.active and worker.exit.forced)
                 if timer:
                     timer.cancel()
                 if not outcome.done():
                     outcome.set_result(Run(worker.exit, timed_out, took))
 
-        post = Post(self.generation.spec.kind, guards=guard.descriptors if guard else ())
-        worker = self.spawn(self.generation, post, on_change)
+        worker = get_worker(on_change)
         if guard:
             guard.protect(worker)
-        if limit := self.settings.job_timeout:
+        if limit := worker.settings.job_timeout:
+            left = max(worker.life.born + limit - monotonic(), 0)
             reason = f"it ran past its timeout of {seconds(limit)}"
-            timer = self.runtime.wheel.call_later(limit, worker.cut, reason)
+            timer = self.runtime.wheel.call_later(left, worker.cut, reason)
         return worker, outcome
-
-    def members(self) -> list[dict[str, Any]]:
-        for worker in self.workers:
-            if limit := worker.settings.job_timeout:  # which only its template can keep now
-                at = worker.life.born + limit
-                worker.template.link.send(Deadlines(worker.id, at, at + worker.settings.kill_after))
-        return super().members()
 
     async def run_as_gate(self) -> None:
         """Load it and run it once. Raises StartError unless it succeeds."""
         await self.generation.load()
         log.info("running %s", self.name)
-        began = time.monotonic()
+        began = monotonic()
         run = await self.launch(None)[1]
         if run.exit.failed:
             last_words = self.runtime.last_words(self.name, began)
@@ -84,7 +94,8 @@ class Cron(Batch):
     def __init__(self, generation: Generation, totals: Totals) -> None:
         super().__init__(generation, totals)
         self._timer: Timer | None = None
-        self._running: asyncio.Task[None] | None = None
+        self._running: asyncio.Task[Run | AprocError] | None = None
+        self._guard_of_the_run: Guard | None = None  # a reload may replace the group's meanwhile
         self._plan()
 
     def _plan(self) -> None:
@@ -99,7 +110,7 @@ class Cron(Batch):
         self._guard = await open_guard(self.runtime, self.generation.spec)
         self._timer = self.runtime.wheel.call_later(0, self._look)
 
-    async def roll(self, generation: Generation) -> None:
+    async def prepare(self, generation: Generation) -> None:
         self._next_guard = await open_guard(self.runtime, generation.spec)
 
     def commit(self, generation: Generation) -> None:
@@ -109,25 +120,53 @@ class Cron(Batch):
         if before != (self.settings.cron, self.settings.timezone):
             self._plan()
 
-    def legacy(self) -> Legacy:
-        return super().legacy() | {"next_run": self._schedule.next}
+    def continuity(self) -> Continuity:
+        return super().continuity()._replace(next_run=self._schedule.next)
 
-    def inherit(self, legacy: Legacy) -> None:
-        super().inherit(legacy)
-        before = legacy["settings"]["cron"], legacy["settings"]["timezone"]
-        if legacy["next_run"] and before == (self.settings.cron, self.settings.timezone):
-            self._schedule.next = legacy["next_run"]
+    def carry_on_from(self, old: Continuity) -> None:
+        super().carry_on_from(old)
+        before, now = old.settings, self.settings
+        if old.next_run and (before.cron, before.timezone) == (now.cron, now.timezone):
+            self._schedule.next = old.next_run
+
+    @property
+    def _is_running(self) -> bool:
+        return bool(self._running and not self._running.done())
+
+    @property
+    def is_settled(self) -> bool:
+        """Not while it takes or releases its guard."""
+        return bool(self.workers) or not self._is_running
+
+    def hand_over(self) -> GroupRecord:
+        guard = self._guard_of_the_run if self.workers else None
+        held = guard.hand_over() if guard else None
+        return super().hand_over()._replace(next_run=self._schedule.next, guard=held)
+
+    def adopt(self, record: GroupRecord, adopt_worker: Adopt) -> None:
+        super().adopt(record, adopt_worker)
+        self._schedule.next = record.next_run or self._schedule.next
+        self._guard = make_guard(self.runtime, self.generation.spec)
+        if self.is_wanted:
+            self._timer = self.runtime.wheel.call_later(0, self._look)
+        if record.guard:
+            (run,) = record.workers
+            worker, outcome = self._follow(
+                lambda owner: self._add(adopt_worker(run, self._before(owner))), None
+            )
+            guard = adopt_guard(self.runtime, worker.generation.spec, record.guard)
+            guard.protect(worker)
+            self._begin(self._see_out(worker, outcome), guard)
 
     def _look(self) -> None:
         with self.runtime.vital():
-            if self.runtime.frozen:  # the next master makes up for it
+            if self.runtime.mode is Mode.HANDING_OVER:  # the next master takes this tick
                 return
             if (tick := self._schedule.due(time.time())) is not None:
-                if self._running and not self._running.done():
+                if self._is_running:
                     self._skip("its last run is still going")
-                else:  # a stop drains the run, and this task sees it out
-                    run = self._run(tick, self._guard)
-                    self._running = self.runtime.launch(run, through_stop=True)
+                else:
+                    self._begin(self._run(tick, self._guard), self._guard)
             assert self._timer
             # Timers follow the monotonic clock, so look often enough to see a step of the wall's.
             self._timer.reset(min(self._schedule.next - time.time(), 1))
@@ -136,27 +175,41 @@ class Cron(Batch):
         self.totals.past["skipped"] += 1
         log.warning("skipped a run of %s: %s", self.name, why)
 
-    async def trigger(self) -> str:
+    def trigger(self) -> Awaitable[str]:
         if not self.is_wanted:
             raise AprocError(f"{self.name} is stopped; use `aproc start` first")
-        if self._running and not self._running.done():
+        if self._is_running:
             raise AlreadyRunning(f"{self.name} is already running")
-        outcomes: list[Run | AprocError] = []
-        work = self._run(None, self._guard, outcomes.append)
-        self._running = self.runtime.launch(work, through_stop=True)
-        await shielded(self._running)
-        if isinstance(run := next(iter(outcomes), AprocError(f"{self.name} did not start")), Run):
-            if not run.exit.failed:
-                return f"finished in {seconds(run.took)}"
-            code = run.exit.code or 1
-            error = AprocError(f"{self.name} {run.exit.reason}", run.exit.trace)
-            error.exit_code = 124 if run.timed_out else code if code > 0 else 128 - code
-            raise error
-        raise run
+        return self._report_on(self._begin(self._run(None, self._guard), self._guard))
 
-    async def _run(
-        self, tick: float | None, guard: Guard, tell: Callable[[Run | AprocError], object] = id
-    ) -> None:
+    async def _report_on(self, running: "asyncio.Task[Run | AprocError]") -> str:
+        run = await shielded(running)
+        if isinstance(run, AprocError):
+            raise run
+        if not run.exit.failed:
+            return f"finished in {seconds(run.took)}"
+        code = run.exit.code or 1
+        error = AprocError(f"{self.name} {run.exit.reason}", run.exit.trace)
+        error.exit_code = 124 if run.timed_out else code if code > 0 else 128 - code
+        raise error
+
+    def _begin(
+        self, run: Awaitable[Run | AprocError], guard: Guard
+    ) -> "asyncio.Task[Run | AprocError]":
+        """A stop drains the run, and does not cancel this task, which then releases the guard."""
+
+        async def run_and_release() -> Run | AprocError:
+            try:
+                return await run
+            finally:
+                await guard.release()
+
+        self._guard_of_the_run = guard
+        self._running = self.runtime.launch(run_and_release(), through_stop=True)
+        return self._running
+
+    async def _run(self, tick: float | None, guard: Guard) -> Run | AprocError:
+        """Returns the outcome, or why there was no run."""
         try:
             if not await guard.acquire(tick):
                 log.info("another host runs %s this time", self.name)
@@ -164,18 +217,17 @@ class Cron(Batch):
                 self._skip("it has no template")
             elif self.is_wanted and not self.runtime.stopping:
                 log.info("%s started", self.name)
-                worker, outcome = self.launch(guard)
-                self._record(worker, run := await outcome)
-                tell(run)
-        except AlreadyRunning as refusal:
-            self._skip(refusal)
-            tell(refusal)
+                return await self._see_out(*self.launch(guard))
         except AprocError as error:
-            self.totals.last_outcome = f"did not start: {error}"
+            if not isinstance(error, AlreadyRunning):
+                self.totals.last_outcome = f"did not start: {error}"
             self._skip(error)
-            tell(error)
-        finally:
-            await guard.release()
+            return error
+        return AprocError(f"{self.name} did not start")
+
+    async def _see_out(self, worker: Worker, outcome: "asyncio.Future[Run]") -> Run:
+        self._record(worker, run := await outcome)
+        return run
 
     def _next_in_words(self) -> str:
         zone = self._schedule.zone

@@ -5,16 +5,18 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from enum import Enum, auto
-from typing import Any, TypedDict
+from typing import Any, NamedTuple
 
 from aproc._config.settings import GroupSettings
 from aproc._life.life import Change
+from aproc._master.core.records import GroupRecord, WorkerRecord
 from aproc._master.core.runtime import log
 from aproc._master.process.generation import Generation
-from aproc._master.process.worker import Post, Worker
+from aproc._master.process.worker import Owner, Post, Worker
 from aproc._wire import board
+from aproc._wire.messages import Milestone
 from aproc.errors import AprocError, SettingsError
 from aproc.reports import EventKind, GroupState, GroupStatus, WorkerStatus
 
@@ -37,19 +39,19 @@ class Wanted(Enum):
     GONE = auto()
 
 
-class Legacy(TypedDict):
-    """What a group leaves to the master after a restart. Crosses releases, so it may only grow."""
+class Continuity(NamedTuple):
+    """What a group passes on to a new group of the same name that replaces it."""
 
-    settings: dict[str, Any]
+    settings: GroupSettings
     generation: int
-    count: int
-    bar: int  # the Milestone that its workers reached
-    stopped: bool
-    gone: bool  # it has been removed, and its workers are draining
-    next_run: float | None
-    last_outcome: str | None
-    totals: Counter[str]
-    workers: list[dict[str, Any]]
+    group_count: int
+    is_stopped: bool
+    milestone: Milestone = Milestone.NONE  # how far its workers are known to get
+    next_run: float | None = None
+
+
+# Builds the master's end of a worker from before a restart, and gives it an owner.
+Adopt = Callable[[WorkerRecord, Owner], Worker]
 
 
 class Totals:
@@ -68,8 +70,9 @@ class Totals:
         self.past["timed_out" if timed_out else "failed" if failed else "jobs"] += 1
         self.last_outcome = outcome
         # Times never fall either, so they are kept as the counters are.
-        for key in ("last_run", *["last_success"] * (not failed)):
-            self.past[key] = int(time.time())
+        self.past["last_run"] = int(time.time())
+        if not failed:
+            self.past["last_success"] = self.past["last_run"]
         self.past[f"bucket {board.bucket_of(seconds) - board.BUCKETS.start}"] += 1
         self.past["microseconds"] += int(seconds * 1e6)
 
@@ -89,7 +92,6 @@ class BaseGroup(ABC):
         self.name = generation.settings.name
         self.totals = totals
         self.wanted = Wanted.RUNNING
-        self.resumes = False  # it is stopped only for a restart, and not at the user's word
         self.workers: dict[Worker, None] = {}  # every live one, oldest first; no helper
         self.failure: AprocError | None = None
         self.losses: list[str] = []  # the workers that have ended badly since it was stopped
@@ -107,15 +109,12 @@ class BaseGroup(ABC):
     async def start(self) -> None:
         """Return once it is up, or raise StartError."""
 
-    async def prove(self) -> None:
-        """After `start`, in place of workers that were serving: pass a reload's test, or raise."""
+    def fill(self) -> None:
+        """Start any worker that is missing and can be started."""
         return None
 
-    async def roll(self, generation: Generation) -> None:
-        """Move to a generation, or raise StartError. `commit` or `roll_back` must follow."""
-        return None
-
-    async def roll_back(self) -> None:
+    async def prepare(self, generation: Generation) -> None:
+        """Do what could fail in a move to this generation. `commit` may follow."""
         return None
 
     def commit(self, generation: Generation) -> None:
@@ -143,11 +142,10 @@ class BaseGroup(ABC):
         """Stop it at the user's word, until `start`."""
         if self.is_wanted:
             self.losses.clear()
-        self.resumes = False
         self.stop(Wanted.STOPPED, "stop")
 
-    async def trigger(self) -> str:
-        """Run it now, and say how that went. Raises with the exit code of a run that fails."""
+    def trigger(self) -> Awaitable[str]:
+        """Begin a run now. The result says how it went, or raises with the run's exit code."""
         raise SettingsError(f"{self.name} has no cron schedule, so it cannot be triggered")
 
     def kill(self, reason: str) -> None:
@@ -155,38 +153,32 @@ class BaseGroup(ABC):
         for worker in list(self.workers):
             worker.kill(reason)
 
-    def legacy(self) -> Legacy:
-        return Legacy(
-            settings=vars(self.settings),
-            generation=self.generation.number,
-            count=1,
-            bar=0,
-            stopped=self.wanted is Wanted.STOPPED and not self.resumes,
-            gone=False,
-            next_run=None,
-            last_outcome=None,
-            totals=Counter(),
-            workers=[],
+    def continuity(self) -> Continuity:
+        return Continuity(self.settings, self.generation.number, 1, self.wanted is Wanted.STOPPED)
+
+    def carry_on_from(self, old: Continuity) -> None:
+        """For a new group, before it is started."""
+        self.wanted = Wanted.STOPPED if old.is_stopped else Wanted.RUNNING
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether nothing is under way that a restart could not hand over."""
+        return True
+
+    def hand_over(self) -> GroupRecord:
+        return GroupRecord(
+            generation=self.generation.id,
+            wanted=self.wanted.name,
+            totals=dict(self.totals.past),
+            last_outcome=self.totals.last_outcome,
+            workers=[worker.hand_over() for worker in self.workers],
         )
 
-    def members(self) -> list[dict[str, Any]]:
-        """Its workers, for a legacy. This keeps their templates' channels open through an exec."""
-        return [
-            {
-                "line": worker.template.link.hand_over(),
-                "id": worker.id,
-                "pid": worker.pid,
-                "index": worker.index,
-                "born": worker.life.born,
-                "draining": bool(worker.life.drained),
-            }
-            for worker in self.workers
-            if worker.template.alive
-        ]
-
-    def inherit(self, legacy: Legacy) -> None:
-        """Carry on from the group of this name that it replaces."""
-        self.wanted = Wanted.STOPPED if legacy["stopped"] else Wanted.RUNNING
+    def adopt(self, record: GroupRecord, adopt_worker: Adopt) -> None:
+        """In place of `start`: go on from where the group was before a restart."""
+        self.wanted = Wanted[record.wanted]
+        self.totals.past = Counter(record.totals)
+        self.totals.last_outcome = record.last_outcome
 
     async def await_vacant(self, index: int | None = None) -> None:
         """Wait until no worker is left, or none with this index."""
@@ -203,22 +195,26 @@ class BaseGroup(ABC):
         """Once it has finished: what went wrong, if anything did."""
         return self.failure
 
-    def spawn(
-        self, generation: Generation, post: Post, owner: Callable[[Worker, Change], None]
-    ) -> Worker:
-        """Fork a worker. Of each change the group hears first, then an attendant, then `owner`."""
+    def spawn(self, generation: Generation, post: Post, owner: Owner) -> Worker:
+        worker = self._add(Worker(generation, post, self._before(owner)))
+        worker.fork()
+        return worker
+
+    def _add(self, worker: Worker) -> Worker:
+        self.workers[worker] = None
+        self.totals.live.add(worker)
+        return worker
+
+    def _before(self, owner: Owner) -> Owner:
+        """Of each change in a worker the group hears first, then an attendant, and then `owner`."""
 
         def on_change(worker: Worker, change: Change) -> None:
             self._account(worker, change)
-            if generation.spec.attendant:
-                generation.spec.attendant.on_change(worker, change)
+            if attendant := worker.generation.spec.attendant:
+                attendant.on_change(worker, change)
             owner(worker, change)
 
-        worker = Worker(generation, post, on_change)
-        self.workers[worker] = None
-        self.totals.live.add(worker)
-        worker.fork()
-        return worker
+        return on_change
 
     def _account(self, worker: Worker, change: Change) -> None:
         life = worker.life
@@ -227,11 +223,7 @@ class BaseGroup(ABC):
             self.totals.fold_in(worker)
             if life.exit.failed:
                 self.runtime.on_trouble()
-            # These had nothing to lose: a successor called off, and a program that cannot start.
-            is_stillborn = worker.kind.program and not life.was_ready and not life.exit.forced
-            matters = not (worker.called_off or is_stillborn) or life.seen.open_jobs
-            matters = matters and (life.exit.forced or not worker.kind.batch)  # or it just failed
-            if life.exit.failed and matters:
+            if _may_have_lost_work(worker):
                 was_cut = life.exit.forced and life.patient and life.was_ready
                 self._note_loss(f"{worker} {life.exit.reason}", was_cut)
         if change in _EVENTS:
@@ -239,8 +231,9 @@ class BaseGroup(ABC):
             self.runtime.events.emit(_EVENTS[change], self.name, detail, worker.pid, worker.index)
 
     def _note_loss(self, text: str, was_cut: bool) -> None:
-        for notes in self.runtime.cut_notes.values() if was_cut and self.settings.command else ():
-            notes.append(text)
+        if was_cut and self.settings.command:
+            for notes in self.runtime.cut_notes.values():
+                notes.append(text)
         if self.runtime.stopping:
             self.runtime.losses.append(text)
         elif self.wanted is Wanted.STOPPED:
@@ -279,6 +272,16 @@ class BaseGroup(ABC):
         """The fields of GroupStatus that depend on the sort of group."""
 
 
+def _may_have_lost_work(worker: Worker) -> bool:
+    life = worker.life
+    if not life.exit or not life.exit.failed:
+        return False
+    if worker.kind.batch and not life.exit.forced:  # the run has simply failed
+        return False
+    could_not_start = worker.kind.program and not life.was_ready and not life.exit.forced
+    return bool(life.seen.open_jobs) or not (worker.called_off or could_not_start)
+
+
 def report_exit(worker: Worker, outlook: str) -> None:
     assert worker.exit
     level = logging.ERROR if worker.exit.failed else logging.INFO
@@ -290,7 +293,7 @@ def report_exit(worker: Worker, outlook: str) -> None:
 def _counts(worker: Worker) -> dict[str, int]:
     cells = _COUNTERS | _BUCKETS
     counts = {key: worker.health.count(cell) for key, cell in cells.items()}
-    return counts | {"microseconds": int(board.read(worker.row, board.SECONDS) * 1e6)}
+    return counts | {"microseconds": int(board.read(worker.health.row, board.SECONDS) * 1e6)}
 
 
 def worker_status(worker: Worker, restarts: int = 0, last_exit: str | None = None) -> WorkerStatus:
@@ -302,5 +305,5 @@ def worker_status(worker: Worker, restarts: int = 0, last_exit: str | None = Non
         worker.generation.number,
         restarts,
         last_exit,
-        **worker.health.figures(),
+        **worker.health.figures(worker.life, worker.pid),
     )

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import Callable
 
+from aproc._master.core.records import GuardRecord
 from aproc._master.core.runtime import Spec, log
 from aproc._master.groups.group import BaseGroup
-from aproc._master.guards.guard import Guard, guard_key, open_guard
+from aproc._master.guards.guard import Guard, adopt_guard, guard_key, make_guard, open_guard
 from aproc._master.process.worker import Worker
 from aproc.errors import AlreadyRunning, AprocError, StartError
 
 _POLL = 0.25
+_RELEASED = ""  # equal to no guard's key, so whatever is followed next starts afresh
 
 
 class Keeper:
@@ -21,7 +23,7 @@ class Keeper:
         self._group = group
         self._on_taken = on_taken
         self._guard: Guard | None = None
-        self._key: object = None
+        self._key: str | None = None
         self._task: asyncio.Task[None] | None = None
 
     @property
@@ -60,11 +62,29 @@ class Keeper:
         """Release the guard, once the last worker has gone."""
         if self._task:
             self._task.cancel()
-        self._key = self._guard  # equal to no key, so whatever is followed next starts afresh
+        if self._guard:
+            self._key = _RELEASED
         await self._group.await_vacant()
         self.standby = self.trouble = None
         if self._guard:
             await self._guard.release()
+
+    def hand_over(self) -> tuple[GuardRecord | None, str | None]:
+        """The guard, if it is held or a worker still depends on it, and its key."""
+        is_in_use = self._guard and (self._guard.held or self._group.workers)
+        return self._guard.hand_over() if self._guard and is_in_use else None, self._key
+
+    def adopt(self, record: GuardRecord | None, key: str | None) -> None:
+        group, spec = self._group, self._group.generation.spec
+        if record:
+            self._guard = adopt_guard(group.runtime, spec, record)
+        elif key:
+            self._guard = make_guard(group.runtime, spec)
+        self._key = key
+        for worker in group.workers:
+            self.protect(worker)
+        if self._guard and key:
+            self._task = group.runtime.launch(self._keep(self._guard))
 
     def _stand_by(self, why: AprocError) -> None:
         if self.standby != str(why):
@@ -79,7 +99,7 @@ class Keeper:
             if group.finished.is_set():
                 await guard.release()
                 return
-            if guard.held:
+            if guard.held or not group.runtime.may_fork:
                 continue
             if not self.standby:
                 await group.await_vacant()

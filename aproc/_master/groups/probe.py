@@ -6,27 +6,27 @@ The helper is no worker of the group. It has no slot, and no count or status inc
 import logging
 import random
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from aproc._life.life import Change
 from aproc._master.core import rules
 from aproc._master.core.runtime import log
-from aproc._master.groups.group import report_exit
+from aproc._master.groups.group import BaseGroup, report_exit
 from aproc._master.process.generation import Generation
 from aproc._master.process.worker import Post, Worker
 from aproc._wire import kinds, messages
 from aproc._wire.channel import Message
 from aproc.timers import Timer
 
-if TYPE_CHECKING:
-    from aproc._master.groups.service import Service
-
 
 class Probe:
     """What is known of a group's backlog. It outlives each helper and each generation."""
 
-    def __init__(self, group: "Service") -> None:
+    def __init__(
+        self, group: BaseGroup, count: Callable[[], int], set_count: Callable[[int], None]
+    ) -> None:
+        self._count, self._set_count = count, set_count
         self.size: int | None = None
         self._group = group
         self._generation: Generation | None = None
@@ -35,8 +35,7 @@ class Probe:
         self._pause: Timer | None = None
         self._failures = 0
         self._scaler = rules.Scaler()
-        past = group.totals.past  # which a restart keeps
-        self._alarm = rules.Alarm(group.name, past["dead"], bool(past["firing"]))
+        self._alarm: rules.Alarm | None = None
         self._unsent: deque[messages.Page] = deque(maxlen=10)
         self._failing = False
         self._wanted: int | None = None
@@ -45,13 +44,17 @@ class Probe:
         """Run the probe of this generation from now on, or none."""
         helper, self._helper, self.size = self._helper, None, None
         self._generation = generation if generation and generation.settings.backlog_probe else None
+        if not self._alarm:
+            totals = self._group.totals.read()  # which a restart keeps
+            self._alarm = rules.Alarm(self._group.name, totals["dead"], bool(totals["firing"]))
         if helper:
             helper.drain("reload" if generation else "stop")
         self.ensure()
 
     def ensure(self) -> None:
         generation, paused = self._generation, self._pause and self._pause.active
-        if generation and generation.template and not (self._helper or paused):
+        is_needed = self._group.runtime.may_fork and not (self._helper or paused)
+        if is_needed and generation and generation.template:
             self._helper = helper = Worker(generation, Post(kinds.PROBE), self._on_change)
             helper.on_message = lambda message: self._hear(helper, message)
             self._alive.add(helper)
@@ -90,13 +93,17 @@ class Probe:
         self._failing = isinstance(reading, str)
         self.size = None if isinstance(reading, str) else min(max(reading, 0), 2**53)
         if settings.scale and self.size is not None:
-            wanted = self._scaler.count(settings.scale, group.count, self.size, now)
-            if self._wanted is None and wanted != group.count:
+            wanted = self._scaler.count(settings.scale, self._count(), self.size, now)
+            if self._wanted is None and wanted != self._count():
                 group.runtime.launch(self._scale())
-            if self._wanted is not None or wanted != group.count:
+            if self._wanted is not None or wanted != self._count():
                 self._wanted = wanted
         dead = group.totals.read()["dead"] if settings.alert else 0
-        if settings.alert and (alert := self._alarm.observe(settings.alert, reading, now, dead)):
+        if (
+            settings.alert
+            and self._alarm
+            and (alert := self._alarm.observe(settings.alert, reading, now, dead))
+        ):
             group.totals.past["firing"] = int(alert.firing)
             log.log(logging.WARNING if alert.firing else logging.INFO, "%s", alert)
             group.runtime.events.emit("alert", group.name, alert.message)
@@ -104,10 +111,10 @@ class Probe:
             self._deliver()
 
     async def _scale(self) -> None:
-        async with self._group.runtime.lock.reader:
+        async with self._group.runtime.locked():
             wanted, self._wanted = self._wanted, None
             if wanted is not None and self._group.settings.scale:
-                await self._group.set_count(wanted)
+                self._set_count(wanted)
 
     def _deliver(self) -> None:
         while self._unsent and self._helper and self._helper.is_ready:

@@ -5,20 +5,21 @@ A singleton is a service of one slot that has a guard, and whose workers are rep
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
 from aproc._life.life import Change
 from aproc._master.core import rules
+from aproc._master.core.records import GroupRecord
 from aproc._master.core.runtime import log
-from aproc._master.deploy import rollout
-from aproc._master.groups.group import BaseGroup, Legacy, Totals, Wanted, worker_status
+from aproc._master.groups.group import Adopt, BaseGroup, Continuity, Totals, Wanted, worker_status
 from aproc._master.groups.keeper import Keeper
 from aproc._master.groups.probe import Probe
-from aproc._master.groups.slot import Slot
+from aproc._master.groups.slot import Slot, SlotState
 from aproc._master.process.generation import Generation
 from aproc._master.process.template import start_error
-from aproc._master.process.worker import Post, Worker
+from aproc._master.process.worker import Owner, Post, Worker
 from aproc._text import plural, redact, seconds
 from aproc._wire.messages import BACKLOG, Milestone
 from aproc.errors import AprocError, SettingsError, StartError
@@ -31,27 +32,27 @@ class Service(BaseGroup):
         super().__init__(generation, totals)
         self.slots: list[Slot] = []
         self.count = generation.settings.count
-        self.probe = Probe(self)
-        self.keeper = Keeper(self, self._fill)
-        self.recycler = rollout.Recycler(self)
-        self._bar = Milestone.NONE  # how far its workers are known to get
+        self.probe = Probe(self, lambda: self.count, self.set_count)
+        self.keeper = Keeper(self, self.fill)
+        self.on_retiring: Callable[[Slot], None] = lambda _: None
+        self._milestone = Milestone.NONE  # how far its workers are known to get
         self._occupants: Counter[int] = Counter()  # live workers, by index
         self._budget = rules.RestartBudget()
-        generation.on_revival = self._fill
+        generation.on_revival = self.fill
 
     async def start(self) -> None:
         self.wanted = Wanted.RUNNING
         await self.keeper.follow(self.generation.spec)
         self._resize(self.count, "start")
         self.probe.follow(self.generation)
-        slots = [] if self.keeper.standby else self.slots.copy()
+        slots = self._slots_to_fill()
         for slot in slots:
             await slot.decided.wait()
         if slots and not any(slot.served for slot in slots):
             raise self._never_ready(slots[0])
 
-    async def prove(self) -> None:
-        await rollout.await_probation(self.slots, self.generation)
+    def _slots_to_fill(self) -> list[Slot]:
+        return [] if self.keeper.standby else self.slots.copy()
 
     def _never_ready(self, slot: Slot) -> StartError:
         if (ending := slot.failed_import) and ending.reason:
@@ -66,18 +67,18 @@ class Service(BaseGroup):
             await super().scale(count)
         if self.settings.scale:
             raise SettingsError(f"{self.name} follows its backlog; change its scale rule")
-        await self.set_count(wanted)
+        self.set_count(wanted)
 
-    async def set_count(self, count: int) -> None:
+    def set_count(self, count: int) -> None:
         if count != self.count and self.wanted is not Wanted.GONE:
             log.info("scaling %s from %d to %d", self.name, self.count, count)
             self.runtime.events.emit("scaled", self.name, f"from {self.count} to {count}")
             self._resize(count, "scaled down" if count < self.count else "scaled up")
 
     async def await_scaled(self) -> None:
-        for slot in [] if self.keeper.standby else self.slots.copy():
+        for slot in self._slots_to_fill():
             await slot.decided.wait()
-            if not slot.served and slot in self.slots[slot.index : slot.index + 1]:
+            if not slot.served and slot.state is not SlotState.CLOSED:
                 raise self._never_ready(slot)
         for worker in [worker for worker in self.workers if worker.index >= self.count]:
             await worker.gone.wait()
@@ -104,11 +105,11 @@ class Service(BaseGroup):
     def reopen(self) -> None:
         """Fill the slots that are done, as a group that is all done is started anew."""
         for slot in self.slots:
-            slot.done = False
+            slot.reopen()
         self._check_finished()
-        self._fill()
+        self.fill()
 
-    def _fill(self) -> None:
+    def fill(self) -> None:
         for slot in self.slots:
             slot.ensure()
         self.probe.ensure()
@@ -119,6 +120,10 @@ class Service(BaseGroup):
         self.shed(0, reason, patient)
         self.probe.follow(None)
         super().stop(wanted, reason, patient)
+
+    def pause(self) -> None:
+        super().pause()
+        self._milestone = Milestone.NONE  # so that code which says less can be brought in
 
     async def close(self) -> None:
         await self.keeper.let_go()
@@ -142,27 +147,42 @@ class Service(BaseGroup):
         return [worker for worker in self.workers if worker.group_count != count]
 
     def spawn_for(self, slot: Slot, generation: Generation) -> Worker:
+        if slot.worker and slot.worker.generation is self.generation:
+            self._milestone = max(self._milestone, slot.worker.life.reached)
+        count, guards = self.count_for(generation), self.keeper.descriptors
+        post = Post(
+            generation.spec.kind, slot.index, count, self._milestone_for(generation), guards
+        )
+        self._occupants[slot.index] += 1
+        worker = self.spawn(generation, post, self._owner_in(slot))
+        self.keeper.protect(worker)
+        return worker
+
+    def _milestone_for(self, generation: Generation) -> Milestone:
+        """How far a new worker must get to be ready. Nothing is known of another target."""
+        return self._milestone if generation.settings.job == self.settings.job else Milestone.NONE
+
+    def _owner_in(self, slot: Slot) -> Owner:
         def on_change(worker: Worker, change: Change) -> None:
-            if generation is self.generation:
-                self._bar = max(self._bar, worker.life.reached)
+            if worker.generation is self.generation and self.is_wanted:
+                self._milestone = max(self._milestone, worker.life.reached)
             if change is Change.READY:
-                _restore_queues(generation, slot.index)
+                _restore_queues(worker.generation, slot.index)
             elif change is Change.EXITED:
                 self._occupants[slot.index] -= 1
             slot.on_change(worker, change)
             if change is Change.EXITED:
-                for heir in self.slots[slot.index : slot.index + 1] if self.workers else self.slots:
-                    heir.ensure()  # one that is replaced stop-first has been waiting for this
+                # Under stop-first, the slot with this index was waiting for this worker to end, and
+                # every slot may have been waiting for the last worker.
+                waiting = self.slots[slot.index : slot.index + 1] if self.workers else self.slots
+                for each in waiting:
+                    each.ensure()
                 self._check_finished()
 
-        if slot.worker:
-            self._bar = max(self._bar, slot.worker.life.reached)
-        count = self.count_for(generation)
-        post = Post(generation.spec.kind, slot.index, count, self._bar, self.keeper.descriptors)
-        self._occupants[slot.index] += 1
-        worker = self.spawn(generation, post, on_change)
-        self.keeper.protect(worker)
-        return worker
+        return on_change
+
+    def recycle(self, slot: Slot) -> None:
+        self.on_retiring(slot)
 
     def may_restart(self, slot: Slot) -> bool:
         limit, window = self.settings.max_restarts, self.settings.restart_window
@@ -184,77 +204,109 @@ class Service(BaseGroup):
         return [each for each in found if each not in (slot.worker, slot.successor)]
 
     def _check_finished(self) -> None:
-        done = self.is_wanted and self.slots and all(slot.done for slot in self.slots)
+        done = self.is_wanted and self.slots and all(slot.is_done for slot in self.slots)
         if not (done or self.wanted is Wanted.GONE):
             self.finished.clear()
         elif not self.workers:
             self.finished.set()
 
     def outcome(self) -> AprocError | None:
-        for slot in () if self.failure else self.slots:
-            if slot.done and slot.last_exit and slot.last_exit.failed:
+        if self.failure:
+            return self.failure
+        for slot in self.slots:
+            if slot.is_done and slot.last_exit and slot.last_exit.failed:
                 text = f"{self.name}.{slot.index} {slot.last_exit.reason}"
                 return StartError(text, slot.last_exit.trace)
-        return self.failure
+        return None
 
     # Reloading.
 
     def count_for(self, generation: Generation) -> int:
         return rules.next_count(self.count, self.settings.count, generation.settings)
 
-    def legacy(self) -> Legacy:
-        bar = max([self._bar, *(worker.life.reached for worker in self.workers)])
-        return super().legacy() | {"count": self.count, "bar": bar}
+    def continuity(self) -> Continuity:
+        reached = max([self._milestone, *(worker.life.reached for worker in self.workers)])
+        return super().continuity()._replace(group_count=self.count, milestone=reached)
 
-    def inherit(self, legacy: Legacy) -> None:
-        super().inherit(legacy)
-        before, now = legacy["settings"], self.settings
-        is_alike = (before["run"], before["command"]) == (now.run, now.command)
-        if is_alike and not rules.is_stop_first(now):  # or no old worker is left to keep
-            self._bar = Milestone(legacy["bar"])
-        self.count = rules.next_count(legacy["count"], legacy["settings"]["count"], self.settings)
+    def carry_on_from(self, old: Continuity) -> None:
+        super().carry_on_from(old)
+        if old.settings.job == self.settings.job:
+            self._milestone = old.milestone
+        self.count = rules.next_count(old.group_count, old.settings.count, self.settings)
 
-    async def roll(self, generation: Generation) -> None:
-        generation.on_revival = self._fill
-        if self.is_wanted:
-            count = self.count_for(generation)
-            for slot in self.extend(count):
-                slot.held = True
-            await rollout.move(self, self.slots[:count], generation, "reload")
-
-    async def roll_back(self) -> None:
-        if not self.is_wanted:
-            return
-        self.shed(self.count, "the reload failed")
-        moved = [slot for slot in self.slots if slot.generation is not self.generation]
-        try:
-            await rollout.move(self, moved, self.generation, "the reload failed")
-        except StartError as error:
-            log.error("cannot bring the old code back, so the new workers stay: %s", error.message)
-        self._stand_on(self.generation, self.count, "the reload failed")
-        refused = [each for each in self.workers if each.generation is not self.generation]
-        await rollout.see_off(each.gone for each in refused)
+    async def prepare(self, generation: Generation) -> None:
+        generation.on_revival = self.fill
 
     def commit(self, generation: Generation) -> None:
-        count = self.count_for(generation)
+        count, self._milestone = self.count_for(generation), self._milestone_for(generation)
         super().commit(generation)
-        for slot in self.slots:  # those that the old code finished; `roll` has passed them over
-            slot.done &= slot.generation is generation
-        self._stand_on(generation, count, "reload")
+        for slot in self.slots:
+            if slot.generation is not generation:  # the old code finished there
+                slot.reopen()
+        self.settle_on(generation, count, "reload")
         self.probe.follow(generation if self.is_wanted else None)
 
-    def _stand_on(self, generation: Generation, count: int, reason: str) -> None:
+    def settle_on(self, generation: Generation, count: int, reason: str) -> None:
+        """At the end of a deploy, every slot is refilled from this generation."""
         for slot in self.slots:
-            slot.generation, slot.held = generation, False
+            slot.generation = generation
+            slot.release()
         self._resize(count, reason)
-        self._fill()
+        self.fill()
+
+    # Restarting.
+
+    def hand_over(self) -> GroupRecord:
+        guard, guard_key = self.keeper.hand_over()
+        return (
+            super()
+            .hand_over()
+            ._replace(
+                group_count=self.count,
+                milestone=int(self._milestone),
+                slots=[slot.hand_over() for slot in self.slots],
+                guard=guard,
+                guard_key=guard_key,
+            )
+        )
+
+    def adopt(self, record: GroupRecord, adopt_worker: Adopt) -> None:
+        super().adopt(record, adopt_worker)
+        self.count, self._milestone = record.group_count, Milestone(record.milestone)
+        slots, workers = record.slots or [], {}
+        self.extend(len(slots))
+        for each in record.workers:
+            self._occupants[each.slot] += 1
+            owner = self._before(self._owner_in(self._slot_at(each.slot)))
+            workers[each.id] = self._add(adopt_worker(each, owner))
+        for slot, state in zip(self.slots, slots, strict=True):
+            slot.adopt(state, workers[state.worker] if state.worker else None)
+        self.keeper.adopt(record.guard, record.guard_key)
+        self.probe.follow(self.generation if self.is_wanted else None)
+        self._check_finished()
+
+    def _slot_at(self, index: int) -> Slot:
+        """A worker may still be draining in a slot that has been closed."""
+        if index < len(self.slots):
+            return self.slots[index]
+        closed = Slot(self, self.generation, index)
+        closed.close("scaled down")
+        return closed
 
     # Reporting.
 
     @property
     def trouble(self) -> str | None:
-        found = [slot.worker.trouble for slot in self.slots if slot.worker and slot.worker.is_ready]
-        return self.keeper.trouble or (found[0] if found and all(found) else None)
+        """Why the group as a whole cannot do its work."""
+        if self.keeper.trouble:
+            return self.keeper.trouble
+        reports = [slot.worker.trouble for slot in self.slots if slot.worker and slot.is_ready]
+        if reports:
+            return reports[0] if all(reports) else None
+        for slot in self.slots:
+            if slot.is_crash_looping and slot.last_exit:
+                return f"it is in a crash loop; its last worker {slot.last_exit.reason}"
+        return None
 
     @property
     def ready(self) -> bool:
@@ -262,19 +314,21 @@ class Service(BaseGroup):
             return False
         if not (self.is_wanted and self.count) or self.keeper.standby or self.finished.is_set():
             return super().ready
-        return any(slot.worker and slot.worker.is_ready for slot in self.slots)
+        return any(slot.is_ready for slot in self.slots)
 
     def _details(self) -> dict[str, Any]:
         rows = []
         for worker in self.workers:
             slot = self.slots[worker.index] if worker.index < len(self.slots) else None
             last = slot.last_exit.reason if slot and slot.last_exit else None
-            rows.append(worker_status(worker, slot.restarts if slot else 0, last))
+            row = worker_status(worker, slot.restarts if slot else 0, last)
+            is_unproved = slot and slot.worker is worker and slot.is_crash_looping
+            rows.append(replace(row, state="starting") if is_unproved else row)
         standby = self.keeper.standby
         rows += [
             slot.vacancy()
             for slot in self.slots
-            if not (self._occupants[slot.index] or slot.held or standby)
+            if not (self._occupants[slot.index] or slot.state is SlotState.HELD or standby)
         ]
         rows.sort(key=lambda row: row.index)
         return {

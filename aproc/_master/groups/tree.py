@@ -1,14 +1,13 @@
-"""The supervisor's core: a set of groups, and the operations on it.
+"""The supervisor's core: a set of groups, and the operations on it that are not deploys.
 
-A start or a reload applies to every group that it names or to none. A stop wins over everything,
-and neither it nor `status` ever waits for the lock.
+A stop wins over everything, and neither it nor `status` ever waits for the lock.
 """
 
 import asyncio
 import logging
 import os
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import Any, Literal, TypeVar
@@ -16,15 +15,12 @@ from typing import Any, Literal, TypeVar
 from aproc._config.settings import MasterSettings
 from aproc._config.values import nearest
 from aproc._logs import Formatter
-from aproc._master.core.runtime import Options, Runtime, Spec, log
-from aproc._master.core.tasks import shielded
-from aproc._master.deploy.changeover import Changeover
-from aproc._master.groups.batch import Batch
-from aproc._master.groups.group import BaseGroup, Totals, Wanted
+from aproc._master.core.runtime import SWEEP, Mode, Options, Runtime, log
+from aproc._master.groups.group import BaseGroup, Continuity, Totals, Wanted
 from aproc._master.groups.service import Service
 from aproc._master.io.output import SinkHandler
-from aproc._master.process.generation import Generation
-from aproc._wire.kinds import RELEASE
+from aproc._master.process.template import Template
+from aproc._master.process.worker import Worker
 from aproc._wire.messages import Exited
 from aproc.errors import AprocError, SettingsError
 from aproc.reports import GroupStatus, Status
@@ -44,12 +40,24 @@ class Tree:
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)
         self.incoming: set[BaseGroup] = set()  # started, and not yet committed
         # For who starts or stops one group while sharing the runtime's lock; by name.
-        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.group_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # Reloads that are waiting for the lock, by the groups that they are for.
+        self.waiting_reloads: dict[str | None, asyncio.Task[None]] = {}
+        # Groups that ran before an upgrade, and have not yet been started again.
+        self.before_upgrade: dict[str, Continuity] = {}
+        self.phase: Literal["starting", "running", "reloading"] = "running"
+        self.expects_groups = False  # so if it has none, a start has failed
         self._leaving: dict[BaseGroup, asyncio.Task[None]] = {}
-        self._waiting_reloads: dict[str | None, asyncio.Task[None]] = {}
-        self._phase: Literal["starting", "running", "reloading"] = "running"
-        self._asked = False  # for any group; if it then has none, a start has failed
-        self._born = monotonic()
+        self._born = self._swept_at = monotonic()
+        self.runtime.wheel.every(SWEEP, self._sweep)
+
+    def _sweep(self) -> None:
+        now = monotonic()
+        witnessed = min(now - self._swept_at, 2 * SWEEP)
+        self._swept_at = now
+        with self.runtime.vital():
+            for worker in list(self.runtime.live(Worker)):
+                worker.check_health(now, witnessed)
 
     def log_to_stderr(self, settings: MasterSettings, label: str) -> None:
         """Set up logging. Only for a process that is ours alone."""
@@ -66,111 +74,30 @@ class Tree:
             self.on_fault(fault)
             self.begin_stop()
 
-    def _begin(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def begin(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         return self.runtime.track(self.runtime.loop.create_task(work))
 
     async def operate(self, work: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
         """Await work that a stop cancels, and then raise an error that says so."""
         try:
-            return await (work if asyncio.isfuture(work) else self._begin(work))
+            return await (work if asyncio.isfuture(work) else self.begin(work))
         except asyncio.CancelledError:
             caller = asyncio.current_task()
             if self.runtime.stopping and caller and not caller.cancelling():
                 raise self.fault or AprocError("it was overtaken by a stop") from None
             raise
 
-    async def start(self, specs: list[Spec]) -> None:
-        """Add groups, and return once they are ready."""
-
-        async def add() -> None:
-            async with self.runtime.lock.reader:
-                for spec in specs:
-                    if any(group.name == spec.settings.name for group in self.all_groups()):
-                        raise SettingsError(f"there is already a group {spec.settings.name!r}")
-                await self.apply(specs)
-
-        self._asked = True
-        if not self.groups:
-            self._phase = "starting"
-        try:
-            await self.operate(add())
-        finally:
-            self._phase = "running" if self._phase == "starting" else self._phase
-
     @asynccontextmanager
     async def reloading(self) -> AsyncIterator[None]:
-        async with self.runtime.lock.writer:
-            self._phase = "reloading"
+        async with self.runtime.locked(alone=True):
+            self.phase = "reloading"
             self.runtime.forget_traces()
             self.on_reload(True)
             try:
                 yield
             finally:
-                self._phase = "running"
+                self.phase = "running"
                 self.on_reload(False)
-
-    async def reload(self, read: Callable[[], list[Spec]], only: str | None = None) -> None:
-        """Move to the code and settings as they are now. Requests that overlap share one reload."""
-
-        async def carry_out() -> None:
-            async with self.reloading():
-                del self._waiting_reloads[only]  # a later request may mean later code
-                try:
-                    await self._reload(read(), complete=only is None)
-                except AprocError as error:
-                    message, trace = error.message, self.runtime.unseen(error.trace)
-                    log.error("the reload failed, and has been rolled back: %s%s", message, trace)
-                    self.runtime.events.emit("failed", only or "", f"reload: {message}")
-                    raise
-                except Exception as error:  # it has been rolled back like any other
-                    log.exception("the reload failed on a fault of aproc's own")
-                    raise AprocError(f"aproc has a fault of its own: {error!r}") from None
-
-        if only not in self._waiting_reloads:
-            task = self._waiting_reloads[only] = self._begin(carry_out())
-            task.add_done_callback(lambda _: task.cancelled() or task.exception())
-        await self.operate(shielded(self._waiting_reloads[only]))
-
-    async def _reload(self, specs: list[Spec], complete: bool) -> None:
-        log.info("reloading")
-        wanted = {spec.settings.name for spec in specs}
-        kept = {name for name in wanted if complete and self.is_kept(name, specs)}
-        for new in (spec.settings for spec in specs if spec.settings.name in kept):
-            is_behind = new.env != self.groups[new.name].settings.env
-            note = f"; `aproc reload {new.name}` would give it the new variables" * is_behind
-            log.info("keeping %s as it is (on_reload)%s", new.name, note)
-        outgoing = [group for name, group in self.groups.items() if complete and name not in wanted]
-        await self.apply([spec for spec in specs if spec.settings.name not in kept], outgoing)
-        for group in outgoing:
-            log.info("removing %s", group.name)
-            self.remove(group, "reload", patient=True)
-        for name in (wanted - kept) & set(self.groups):
-            number = self.groups[name].generation.number
-            log.info("reloaded %s; it is at generation %d", name, number)
-            self.runtime.events.emit("reloaded", name, f"generation {number}")
-
-    def is_kept(self, name: str, specs: list[Spec]) -> bool:
-        new = next(spec.settings for spec in specs if spec.settings.name == name)
-        is_needed = any(name in spec.settings.after for spec in specs)
-        keep = new.on_reload == "keep" if new.on_reload else bool(new.command and is_needed)
-        old = self.groups.get(name)
-        return keep and bool(old and not old.finished.is_set() and old.settings.is_like(new))
-
-    async def release(self, specs: list[Spec]) -> list[Spec]:
-        """Run the release command, if one is among these, and return the others."""
-        for spec in specs:
-            if spec.kind is RELEASE:
-                self.incoming.add(batch := Batch(Generation(self.runtime, spec, 1), Totals()))
-                try:
-                    await batch.run_as_gate()
-                finally:
-                    self.incoming.discard(batch)
-                    self.remove(batch)
-        return [spec for spec in specs if spec.kind is not RELEASE]
-
-    async def apply(self, specs: list[Spec], outgoing: Iterable[BaseGroup] = ()) -> None:
-        """Bring all these groups to these specs, or none. The caller holds the lock."""
-        await Changeover(self, await self.release(specs), outgoing).carry_out()
 
     def find(self, name: str | None) -> BaseGroup:
         """The group of that name, or with no name the only one that can be scaled."""
@@ -188,10 +115,10 @@ class Tree:
         """Change a group's count, given as a function of the present one, and await the outcome."""
 
         async def carry_out() -> BaseGroup:
-            if self._phase == "starting":
-                async with self.runtime.lock.writer:
+            if self.phase == "starting":
+                async with self.runtime.locked(alone=True):  # which waits for the start
                     pass
-            async with self.runtime.lock.reader:
+            async with self.runtime.locked():
                 group = self.find(name)
                 await group.scale(count)
             await group.await_scaled()
@@ -217,13 +144,17 @@ class Tree:
             self.totals.pop(group.name, None)
             self.runtime.output.recent.forget(group.name)
 
+    @property
+    def leaving(self) -> list[BaseGroup]:
+        return list(self._leaving)
+
     def all_groups(self) -> list[BaseGroup]:
         return list(dict.fromkeys([*self.groups.values(), *self.incoming, *self._leaving]))
 
     def begin_stop(self) -> None:
         runtime = self.runtime
         if not runtime.stopping:
-            runtime.stopping = True
+            runtime.mode = Mode.STOPPING
             runtime.output.make_room()
             for task in runtime.tasks:
                 task.cancel()
@@ -254,7 +185,7 @@ class Tree:
         for group in self.all_groups():
             group.stop(Wanted.GONE, reason)
             group.kill(reason)
-        for worker in list(self.runtime.workers):
+        for worker in list(self.runtime.live(Worker)):
             worker.kill(reason)
 
     async def stop(self) -> None:
@@ -263,8 +194,8 @@ class Tree:
         self.begin_stop()
         while pending := {*runtime.tasks, *self._leaving.values()}:
             await asyncio.wait(pending)
-        while runtime.templates:
-            await next(iter(runtime.templates)).gone.wait()
+        while templates := runtime.live(Template):
+            await next(iter(templates)).gone.wait()
         await runtime.wind_down()
 
     def reap(self) -> None:
@@ -272,18 +203,18 @@ class Tree:
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, code = found[0], os.waitstatus_to_exitcode(found[1])
-                for template in [each for each in self.runtime.templates if each.pid == pid]:
+                for template in [each for each in self.runtime.live(Template) if each.pid == pid]:
                     template.reaped(code)
-                for worker in [each for each in self.runtime.workers if each.pid == pid]:
+                for worker in [each for each in self.runtime.live(Worker) if each.pid == pid]:
                     worker.feed(Exited(worker.id, code))
 
     @property
     def state(self) -> Literal["starting", "running", "reloading", "stopping"]:
-        return "stopping" if self.runtime.stopping else self._phase
+        return "stopping" if self.runtime.stopping else self.phase
 
     @property
     def ready(self) -> bool:
-        up = self.state in ("running", "reloading") and bool(self.groups or not self._asked)
+        up = self.state in ("running", "reloading") and bool(self.groups or not self.expects_groups)
         return up and all(group.ready for group in self.groups.values())
 
     def status(self) -> Status:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from aproc._extras import check_version, missing_extra
 from aproc._host.claim import Claim, directory_names, job_claim, require_lock_name
+from aproc._master.core.records import GuardRecord
 from aproc._master.core.runtime import Runtime, Spec
 from aproc._master.process.worker import Worker
 
@@ -26,6 +27,9 @@ class Guard(Protocol):
         """End this worker before the guard can pass to anyone else."""
 
     async def release(self) -> None: ...
+
+    def hand_over(self) -> GuardRecord:
+        """For a guard that is held, so that `adopt_guard` can hold it after a restart."""
 
 
 class HostGuard:
@@ -51,12 +55,15 @@ class HostGuard:
         self.held = False
         self._claim.release()
 
+    def hand_over(self) -> GuardRecord:
+        return GuardRecord(self._claim.hand_over())
 
-def guard_key(spec: Spec) -> object:
+
+def guard_key(spec: Spec) -> str:
     """Two versions of a group with the same key can use one guard."""
     settings = spec.settings
     place = settings.lock_ttl, directory_names(settings.chdir), settings.has_a_twin
-    return settings.job, settings.lock, settings.lock_name, place
+    return repr((settings.job, settings.lock, settings.lock_name, place))
 
 
 class Both:
@@ -89,18 +96,43 @@ class Both:
         await self._host.release()
         await self._lease.release()
 
+    def hand_over(self) -> GuardRecord:
+        return self._lease.hand_over()._replace(files=self._host.hand_over().files)
+
 
 async def open_guard(runtime: Runtime, spec: Spec) -> Guard:
+    if spec.settings.lock:
+        try:
+            redis = await asyncio.to_thread(__import__, "redis.asyncio")  # too slow for the loop
+        except ImportError:
+            raise missing_extra("lock", "redis") from None
+        check_version("redis", redis.__version__)
+    return make_guard(runtime, spec)
+
+
+def make_guard(runtime: Runtime, spec: Spec) -> Guard:
     settings = spec.settings
     require_lock_name(settings, spec.caller.args)
     host = HostGuard(job_claim(settings, spec.caller.args, supervised=True))
     if not settings.lock:
         return host
-    try:
-        redis = await asyncio.to_thread(__import__, "redis.asyncio")  # too slow for the loop
-    except ImportError:
-        raise missing_extra("lock", "redis") from None
-    check_version("redis", redis.__version__)
     from aproc._master.guards.lease import Lease
 
     return Both(host, Lease(runtime, spec))
+
+
+def adopt_guard(runtime: Runtime, spec: Spec, record: GuardRecord) -> Guard:
+    """The locks of its files have lasted through the exec, and its lease is renewed from here."""
+    settings = spec.settings
+    claim = Claim(
+        record.files, settings.lock_name or settings.job, may_stay_blank=True, supervised=True
+    )
+    claim.acquire(dict(record.files))
+    host = HostGuard(claim, held=True)
+    if record.lease is None:
+        return host
+    from aproc._master.guards.lease import Lease
+
+    lease = Lease(runtime, spec)
+    lease.hold(record.lease, record.renewed_at)
+    return Both(host, lease)

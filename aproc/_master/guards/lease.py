@@ -20,6 +20,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
+from aproc._master.core.records import GuardRecord
 from aproc._master.core.runtime import Runtime, Spec, log
 from aproc._master.process.worker import Worker
 from aproc._redis import connect, hang_up
@@ -134,9 +135,17 @@ class Lease:
                 self._seen = more[0], monotonic() + more[1] / 1000
             raise self._refusal(more[0])
         if answer == b"ours":
-            self._extend(asked_at)
-            self._renewing = self._runtime.launch(self._renew(), through_stop=True)
+            self.hold(self._value, asked_at)
         return bool(answer == b"ours")
+
+    def hold(self, value: str, renewed_at: float) -> None:
+        """Go on renewing a key that Redis has given this value."""
+        self._value = value
+        self._extend(renewed_at)
+        self._renewing = self._runtime.launch(self._renew(), through_stop=True)
+
+    def hand_over(self) -> GuardRecord:
+        return GuardRecord({}, self._value, self._renewed_at or 0.0)
 
     async def _let_holder_return(self) -> None:
         await self._ask("PING")
@@ -154,7 +163,8 @@ class Lease:
     async def _renew(self) -> None:
         pause, warned = min(self._ttl / 10, 1), False
         while True:
-            await asyncio.sleep(_RETRY if warned else pause)
+            since_renewal = monotonic() - (self._renewed_at or 0)
+            await asyncio.sleep(_RETRY if warned else pause - since_renewal)
             if not self.held or self._renewing is not asyncio.current_task():
                 return
             asked_at = monotonic()

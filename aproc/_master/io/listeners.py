@@ -6,8 +6,10 @@ import socket
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
+from aproc._config.settings import GroupSettings
 from aproc._wire.messages import BACKLOG
 from aproc.errors import StartError
 
@@ -109,6 +111,16 @@ def _identify(path: str) -> tuple[int, int]:
 
 def port_of(address: str) -> str:
     return address.rpartition(":")[2]
+
+
+def clash(old: GroupSettings, new: GroupSettings) -> bool:
+    """Whether the old group holds a port that the new one is to bind in another way."""
+    return any(
+        port_of(ours) == port_of(theirs) != "0"
+        and (ours, old.reuse_port) != (theirs, new.reuse_port)
+        for ours, theirs in product(old.bind, new.bind)
+        if not ours.startswith(("unix:", "systemd"))
+    ) or (old.name == new.name and old.reuse_port != new.reuse_port and bool(old.bind))
 
 
 def resolve(address: str) -> tuple[socket.AddressFamily, Any]:

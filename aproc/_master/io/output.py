@@ -15,7 +15,7 @@ import select
 import threading
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import cycle
 from time import monotonic
@@ -32,6 +32,7 @@ _PAUSE_AT_WHEN_STOPPING = 64 << 20  # so that a stuck reader does not hold up a 
 _DROP_AT = 96 << 20  # for the master's own records, which cannot wait
 _CHUNK = 1 << 16
 _PACE = 0.001
+_HELD_PACE = 0.05
 _WIDE_PIPE = 1 << 18
 _WIDE_PIPES = 32  # Linux gives each user 64 MiB for pipes, and tiny ones after that
 _COLOURS = (36, 33, 32, 35, 34, 96, 93, 92, 95, 94)
@@ -146,6 +147,7 @@ class Pipe:
         source: tuple[str, str],
         output: "Output",
         on_pause: Callable[[], None],
+        unfinished_line: bytes = b"",
     ) -> None:
         """`source` is a group and a label. `on_pause` is called when `is_paused` changes."""
         self._on_pause = on_pause
@@ -154,7 +156,7 @@ class Pipe:
         self._fd = fd
         self._sink = sink
         self._output = output
-        self._partial = bytearray()
+        self._partial = bytearray(unfinished_line)
         self._read_at = 0.0
         self._prefix = _prefix(source[1]) if sink.is_terminal else b""
         os.set_blocking(fd, False)
@@ -173,7 +175,12 @@ class Pipe:
         self._on_pause()
 
     def _on_readable(self) -> None:
-        count, output = self._read(), self._output
+        output = self._output
+        if output.is_held:
+            output.loop.remove_reader(self._fd)
+            output.loop.call_later(_HELD_PACE, self.listen)
+            return
+        count = self._read()
         if self._fd < 0:
             return
         last, self._read_at = self._read_at, monotonic()
@@ -236,6 +243,14 @@ class Pipe:
         if self._fd >= 0:
             self._end()
 
+    @property
+    def is_open(self) -> bool:
+        return self._fd >= 0
+
+    def hand_over(self) -> tuple[int, str]:
+        """Its descriptor and the line that it has begun, for `Output.adopt` after a restart."""
+        return self._fd, self._partial.decode("latin-1")
+
 
 def describe_loss(lines: int) -> str:
     return f"{plural(lines, 'line')} of output could not be written, and had to be dropped"
@@ -256,6 +271,7 @@ class Output:
     def __init__(self, capture: bool = True) -> None:
         self.loop = asyncio.get_running_loop()
         self.pause_at = _PAUSE_AT
+        self.is_held = False  # output waits in the pipes, for the next master to read
         self.wide: set[Pipe] = set()
         self.recent = Recent()
         self._sinks = [Sink(fd, self) for fd in (1, 2)[-output_pipes() :]]
@@ -273,10 +289,24 @@ class Output:
         muted: Muted | None = None,
         on_pause: Callable[[], None] = lambda: None,
     ) -> list[Pipe]:
-        pairs = zip(fds, cycle(self._sinks))  # an elder may have two, where we now have one
+        pairs = zip(fds, self._sinks, strict=False)
         return [Pipe(fd, muted or sink, source, self, on_pause) for fd, sink in pairs]
 
+    def adopt(
+        self,
+        handed: Iterable[tuple[int, str]],
+        source: tuple[str, str],
+        on_pause: Callable[[], None] = lambda: None,
+    ) -> list[Pipe]:
+        """The same for pipes from before a restart, which may be two where we now have one sink."""
+        pairs = zip(handed, cycle(self._sinks))
+        return [
+            Pipe(fd, sink, source, self, on_pause, line.encode("latin-1"))
+            for (fd, line), sink in pairs
+        ]
+
     def make_room(self) -> None:
+        self.is_held = False
         self.pause_at = _PAUSE_AT_WHEN_STOPPING
         for sink in self._sinks:
             sink.resume()

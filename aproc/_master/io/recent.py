@@ -17,8 +17,8 @@ class Recent:
         self._sizes: Counter[str] = Counter()
         self._lost_until: dict[str, float] = {}
 
-    def add(self, group: str, label: str, lines: bytes) -> None:
-        pieces, now = self._pieces[group], monotonic()
+    def add(self, group: str, label: str, lines: bytes, at: float | None = None) -> None:
+        pieces, now = self._pieces[group], at or monotonic()
         if len(lines) > _KEPT:
             tail = lines[-_KEPT:]
             lines, self._lost_until[group] = tail.partition(b"\n")[2] or tail, now
@@ -32,6 +32,18 @@ class Recent:
     def forget(self, group: str) -> None:
         for table in (self._pieces, self._sizes, self._lost_until):
             table.pop(group, None)
+
+    def hand_over(self) -> list[list[Any]]:
+        """As JSON data, for `adopt` after a restart."""
+        return [
+            [at, group, label, lines.decode("latin-1")]
+            for group, pieces in self._pieces.items()
+            for at, label, lines in pieces
+        ]
+
+    def adopt(self, pieces: list[list[Any]]) -> None:
+        for at, group, label, lines in pieces:
+            self.add(group, label, lines.encode("latin-1"), at)
 
     def since(self, cursor: float, group: str | None, most: int) -> dict[str, Any]:
         """The cursor is a time on the monotonic clock, so it holds through a restart."""

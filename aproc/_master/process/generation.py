@@ -1,6 +1,10 @@
 """One version of a group: its settings, its listeners, its sources, and a template.
 
 The sources are pinned when it loads. If its template dies, another is made from those same sources.
+
+A running template is used again if it was made for the same key (the list in `preload`, and the
+environment), and if every file that it imported is unchanged. Only the template knows the second,
+so it is asked.
 """
 
 import asyncio
@@ -9,15 +13,17 @@ import random
 from collections.abc import Callable
 from itertools import count
 
+from aproc._config.settings import GroupSettings
 from aproc._host import system
 from aproc._master.core import rules
+from aproc._master.core.records import GenerationRecord
 from aproc._master.core.runtime import Runtime, Spec, log
 from aproc._master.io.listeners import Listener
 from aproc._master.io.spawn import Boot
-from aproc._master.process import housing
 from aproc._master.process.template import Template, start_error
 from aproc._text import seconds
 from aproc._wire import messages, pinned
+from aproc._wire.kinds import KINDS
 from aproc.errors import StartError
 from aproc.reports import Preload
 
@@ -38,7 +44,6 @@ class Generation:
         self.directory = os.path.realpath(spec.settings.chdir)  # a deploy may repoint the link
         self.preload = _preload_of(spec)
         self.sources: int | None = None  # the file of its pinned sources
-        self.key = self._template_key()
         self._tls: dict[str, str] = {}
         self._reviving: asyncio.Task[None] | None = None
 
@@ -57,11 +62,63 @@ class Generation:
             found = self.runtime.listeners.take(settings.name, address, settings.reuse_port)
             self.listeners += found
 
+    def stop_listening(self) -> None:
+        self.runtime.listeners.release(self.listeners)
+        self.listeners = []
+
     async def load(self) -> None:
         """Get a template ready. Raises StartError."""
         self._open_sources()
         self._read_tls()
-        self.template = await housing.house(self)
+        key = self._template_key()
+        while running := self._running_template(key):
+            if await self._move_in(running):
+                return
+        name, kill_after = self.settings.name, self.settings.kill_after
+        try:
+            template = Template.start(self.runtime, name, kill_after, self.boot, self._setup)
+        except OSError as error:
+            raise start_error(name, str(error.strerror)) from None
+        template.key = key
+        if not await self._move_in(template):
+            raise start_error(name, "its template ended as soon as it had loaded")
+
+    def _running_template(self, key: object) -> Template | None:
+        templates = self.runtime.live(Template)
+        return next((each for each in templates if each.key == key and each.is_open), None)
+
+    async def _move_in(self, template: Template) -> bool:
+        """Returns whether the template can fork our workers, and then it is ours."""
+        template.users.add(self)
+        try:
+            done = await template.ask(
+                self._definition(), self.settings.name, self.settings.start_timeout
+            )
+            if done.outdated:
+                log.debug("%s is not used again, since %s", template, done.outdated)
+                template.is_outdated = True
+            elif template.alive:
+                self.template = template
+            for module, leftover in (done.leftovers or {}).items():
+                log.warning("importing %s left %s, which will not work in a fork", module, leftover)
+        finally:
+            if self.template is not template:
+                template.release(self)
+        return self.template is template
+
+    def _setup(self, board: int) -> messages.Setup:
+        settings, options = self.settings, self.runtime.options
+        return messages.Setup(
+            protocol=messages.PROTOCOL,
+            board=board,
+            locks=options.locks,
+            kind=self.spec.kind.name,
+            directory=self.directory,
+            pwd=settings.chdir,
+            user=settings.user,
+            env=settings.env,
+            descriptor_limit=options.descriptor_limit,
+        )
 
     def _read_tls(self) -> None:
         """A key that only root may read is read here, before the workers give root up."""
@@ -84,7 +141,7 @@ class Generation:
         except OSError as error:
             raise start_error(self.settings.name, str(error.strerror)) from None
 
-    def definition(self) -> messages.Define:
+    def _definition(self) -> messages.Define:
         options, output = self.runtime.options, self.runtime.output
         labelled = bool(output.pipes) and output.errors.is_terminal
         return messages.Define(
@@ -105,7 +162,16 @@ class Generation:
         text = "the template of %s (PID %d) %s; its workers go on, and a new one is starting"
         log.error(text, self.settings.name, template.pid, how)
         self.template = None
-        self._reviving = self.runtime.launch(self._revive())
+        self.revive()
+
+    def revive(self) -> None:
+        """Go on trying for a new template, if it has none."""
+        if not self.template and self.runtime.may_fork:
+            self._reviving = self.runtime.launch(self._revive())
+
+    def stop_reviving(self) -> None:
+        if self._reviving:
+            self._reviving.cancel()
 
     async def _revive(self) -> None:
         for failures in count(2):
@@ -126,16 +192,43 @@ class Generation:
                 return
 
     def retire(self) -> None:
-        if self._reviving:
-            self._reviving.cancel()
+        self.stop_reviving()
         template, self.template = self.template, None
         if template:
             template.release(self)
-        self.runtime.listeners.release(self.listeners)
-        self.listeners = []
+        self.stop_listening()
         sources, self.sources = self.sources, None
         if sources is not None:
             os.close(sources)
+
+    def hand_over(self) -> GenerationRecord:
+        return GenerationRecord(
+            id=self.id,
+            number=self.number,
+            settings=vars(self.settings),
+            kind=self.spec.kind.name,
+            python=self.boot.python,
+            environment=self.boot.environment,
+            directory=self.directory,
+            template=self.template.pid if self.template else None,
+            sources=self.sources,
+            tls=self._tls,
+        )
+
+    @classmethod
+    def adopt(
+        cls, runtime: Runtime, record: GenerationRecord, templates: dict[int, Template]
+    ) -> "Generation":
+        """It keeps its sources and its Python, so any new worker of it runs the old code."""
+        spec = Spec(GroupSettings.restore(record.settings), KINDS[record.kind])
+        self = cls(runtime, spec, record.number)
+        self.id, self.directory = record.id, record.directory
+        self.boot = Boot(record.python, record.environment, self.boot.warm)
+        self.sources, self._tls = record.sources, record.tls
+        if record.template:
+            self.template = templates[record.template]
+            self.template.users.add(self)
+        return self
 
 
 def _preload_of(spec: Spec) -> Preload:

@@ -2,18 +2,17 @@
 
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from aproc._config.settings import GroupSettings
 from aproc._host import processes
-from aproc._life.life import Observed, Phase
+from aproc._life.life import Condemn, Cut, Event, Life, Observed, Phase
 from aproc._master.core.rules import Lateness
 from aproc._master.core.runtime import log
+from aproc._master.io.output import Pipe
 from aproc._text import seconds
 from aproc._wire import board
-from aproc._wire.messages import Waiting
-
-if TYPE_CHECKING:
-    from aproc._master.process.worker import Worker
+from aproc._wire.messages import Retire, Waiting
 
 _LONG_WAIT = 2.0  # seconds of a drain, after which the log says what it is waiting for
 
@@ -21,129 +20,116 @@ _LONG_WAIT = 2.0  # seconds of a drain, after which the log says what it is wait
 class Health:
     """Finds out that a worker is stuck or spent, and measures it for `status`."""
 
-    def __init__(self, worker: "Worker") -> None:
-        self._worker = worker
+    def __init__(self, settings: GroupSettings, born: float, pipes: list[Pipe]) -> None:
+        self.row = board.private_row()  # until the worker has one on its template's board
+        self.drain_began_at = born  # or, until a drain has begun, the latest look
+        self._settings = settings
+        self._pipes = pipes
         self._loop_late = Lateness()
         self._job_late = Lateness()
-        self._sample = (worker.life.born, 0.0)  # a time, and the CPU seconds used by then
+        self._sample = (born, 0.0)  # a time, and the CPU seconds used by then
         self._cpu = 0.0
-        self._asked_at = worker.life.born  # to drain
         self._waiting = Waiting()
         self._has_named_its_wait = False
         self._weight = 0  # its own memory, when it was last ready
 
-    def hear(self, waiting: Waiting) -> None:
-        worker, before = self._worker, self._waiting
+    def hear(self, waiting: Waiting, life: Life, name: str) -> None:
+        before, lasted = self._waiting, self._draining_for(life)
         self._waiting = waiting._replace(place=waiting.place and waiting.place[:500])
-        if not self._has_named_its_wait and waiting.place and self._draining_for >= _LONG_WAIT:
+        if not self._has_named_its_wait and waiting.place and lasted >= _LONG_WAIT:
             self._has_named_its_wait = True
-            log.info("the drain of %s is waiting at %s", worker, self._waiting.place)
+            log.info("the drain of %s is waiting at %s", name, self._waiting.place)
         if waiting.overstays and not before.overstays:
             log.warning(
                 "%s is still taking new work, %s into its drain, at %s. To end it, have its loop"
                 " look at `ctx.stopping`",
-                *(worker, seconds(round(self._draining_for)), self._waiting.place),
+                *(name, seconds(round(lasted)), self._waiting.place),
             )
 
-    @property
-    def _draining_for(self) -> float:
-        return monotonic() - self._asked_at if self._worker.life.phase is Phase.DRAINING else 0.0
+    def _draining_for(self, life: Life) -> float:
+        return monotonic() - self.drain_began_at if life.phase is Phase.DRAINING else 0.0
 
     def count(self, cell: int) -> int:
-        return int(board.read(self._worker.row, cell))
-
-    @property
-    def running(self) -> int:
-        return board.running(self._worker.row)
+        return int(board.read(self.row, cell))
 
     @property
     def is_blocked(self) -> bool:
         """Whether it may be waiting for the reader of the log, through no fault of its own."""
-        return any(pipe.is_paused for pipe in self._worker.pipes)
+        return any(pipe.is_paused for pipe in self._pipes)
 
     def note_blocking(self) -> None:
-        self._worker.row[board.BLOCKED_AT] = inf if self.is_blocked else monotonic()
+        self.row[board.BLOCKED_AT] = inf if self.is_blocked else monotonic()
 
-    def note_a_programs_work(self) -> None:
+    def note_a_programs_work(self, life: Life, pid: int | None) -> None:
         """Before a deploy's signal. A program that handles it and stays is finishing its work.
 
         A server is not given that credit: it may be waiting for an idle client, with its port shut.
         """
-        worker, settings = self._worker, self._worker.settings
-        if worker.kind.program and worker.is_ready and worker.pid and not settings.has_own_grace:
-            heeds = processes.catches(worker.pid, worker.life.terms.stop_signal)
-            worker.row[board.TURN] = heeds and not processes.listens(worker.pid)
+        is_a_ready_program = life.terms.kind.program and life.phase is Phase.READY
+        if is_a_ready_program and pid and not self._settings.has_own_grace:
+            heeds = processes.catches(pid, life.terms.stop_signal)
+            self.row[board.TURN] = heeds and not processes.listens(pid)
 
-    def observe(self) -> Observed:
-        worker = self._worker
-        if worker.life.phase is not Phase.DRAINING:
-            self._asked_at = monotonic()
-        until = board.busy_until(worker.row, self._asked_at, worker.settings.kill_after)
-        return Observed(self.running, inf if worker.kind.batch else until, self.is_blocked)
+    def observe(self, life: Life) -> Observed:
+        if life.phase is not Phase.DRAINING:
+            self.drain_began_at = monotonic()
+        until = board.busy_until(self.row, self.drain_began_at, self._settings.kill_after)
+        is_one_job = life.terms.kind.batch
+        return Observed(board.running(self.row), inf if is_one_job else until, self.is_blocked)
 
-    def check(self, now: float, witnessed: float) -> None:
-        worker = self._worker
-        settings, row = worker.settings, worker.row
+    def check_time(self, life: Life, now: float, witnessed: float) -> Event | None:
+        """The event that ends the worker, if it is stuck or has reached `max_age`."""
+        settings, row = self._settings, self.row
         deadline, beat = row[board.OVERDUE] or row[board.DEADLINE], row[board.BEAT]
         if 0 < deadline < now or 0 < beat < now:
-            self._judge_lateness(deadline, beat, now, 0.0 if self.is_blocked else witnessed)
-        if settings.max_age and worker.is_ready and now - worker.life.born >= settings.max_age:
-            worker.retire(f"it reached max_age ({seconds(settings.max_age)})")
-        if settings.max_memory and not worker.kind.helper and not self._is_starting:
-            self._weigh(settings.max_memory)
+            witnessed = 0.0 if self.is_blocked else witnessed
+            if self._job_late.measure(deadline, now, witnessed) >= settings.kill_after:
+                return Condemn("a job ran past its timeout and could not be cancelled")
+            # A job that has a later deadline may block the loop until then, and a worker that is
+            # still starting is covered by `start_timeout`.
+            is_excused = now < deadline < inf or life.phase is Phase.STARTING
+            limit = None if is_excused else settings.stall_timeout
+            if limit and self._loop_late.measure(beat, now, witnessed) >= limit:
+                return Condemn(f"its loop was blocked for {seconds(limit)} (stall_timeout)")
+        if settings.max_age and life.phase is Phase.READY and now - life.born >= settings.max_age:
+            return Retire(f"it reached max_age ({seconds(settings.max_age)})")
+        return None
 
-    @property
-    def _is_starting(self) -> bool:
-        """Then `start_timeout` covers it."""
-        return self._worker.life.phase is Phase.STARTING
-
-    def _judge_lateness(self, deadline: float, beat: float, now: float, witnessed: float) -> None:
-        worker, settings = self._worker, self._worker.settings
-        # A job that has been given longer may block the loop for that long.
-        limit = None if now < deadline < inf or self._is_starting else settings.stall_timeout
-        if self._job_late.measure(deadline, now, witnessed) >= settings.kill_after:
-            worker.condemn("a job ran past its timeout and could not be cancelled")
-        elif limit and self._loop_late.measure(beat, now, witnessed) >= limit:
-            worker.condemn(f"its loop was blocked for {seconds(limit)} (stall_timeout)")
-
-    def _weigh(self, limit: int) -> None:
-        worker = self._worker
-        if not worker.pid:
-            return
-        used = processes.own_memory(worker.pid, worker.template.pid, worry=limit)
-        if worker.is_ready:
+    def check_memory(self, life: Life, pid: int, template: int) -> Event | None:
+        """The event that ends the worker, if it has outgrown `max_memory`."""
+        limit = self._settings.max_memory
+        if not limit or life.terms.kind.helper or life.phase is Phase.STARTING:
+            return None
+        used = processes.own_memory(pid, template, worry=limit)
+        if life.phase is Phase.READY:
             self._weight = used
             if used > limit:
-                worker.retire(f"it uses {used >> 20} MiB, above max_memory")
+                return Retire(f"it uses {used >> 20} MiB, above max_memory")
         elif used > max(self._weight, limit) + limit:  # it may finish, but not sink the host
-            worker.cut(f"it grew by max_memory again as it drained, to {used >> 20} MiB")
+            return Cut(f"it grew by max_memory again as it drained, to {used >> 20} MiB")
+        return None
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self, life: Life, pid: int | None) -> dict[str, Any]:
         """The measured fields of a WorkerStatus."""
-        worker, now = self._worker, monotonic()
-        process = processes.look_up(worker.pid) if worker.pid else None
+        now, process = monotonic(), processes.look_up(pid) if pid else None
         if process and now - self._sample[0] >= 0.5:
             self._cpu = 100 * (process.cpu - self._sample[1]) / (now - self._sample[0])
             self._sample = now, process.cpu
-        counts = {
+        beat = board.read(self.row, board.BEAT)
+        kind = "cooperative" if self.count(board.COOPERATIVE) else "plain"
+        return {
             "jobs": self.count(board.DONE),
-            "running": self.running,
+            "running": board.running(self.row),
             "failed": self.count(board.FAILED),
             "timed_out": self.count(board.TIMED_OUT),
-        }
-        beat = board.read(worker.row, board.BEAT)
-        kind = "plain"
-        if worker.kind.program or self.count(board.COOPERATIVE):
-            kind = "program" if worker.kind.program else "cooperative"
-        return counts | {
-            "kind": kind,
-            "draining_for": round(self._draining_for, 3),
+            "kind": "program" if life.terms.kind.program else kind,
+            "draining_for": round(self._draining_for(life), 3),
             "waiting_at": self._waiting.place,
             "takes_work": self._waiting.takes_work,
             "overstays": self._waiting.overstays,
-            "uptime": round(now - worker.life.born, 3),
+            "uptime": round(now - life.born, 3),
             "cpu": round(self._cpu, 1),
             "cpu_seconds": process.cpu if process else 0.0,
             "memory": process.memory if process else 0,
-            "lag": round(max(board.read(worker.row, board.LAG), now - beat if beat else 0), 4),
+            "lag": round(max(board.read(self.row, board.LAG), now - beat if beat else 0), 4),
         }

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from aproc._host import system
+from aproc._master.core.records import LinkRecord
 from aproc._wire import channel
 from aproc._wire.channel import Message
 
@@ -20,7 +21,6 @@ class Link:
         types: Iterable[type],
         on_message: Callable[[Message], None],
         on_close: Callable[[], None] = lambda: None,
-        takes_descriptors: bool = False,
     ) -> None:
         sock.setblocking(False)
         self._sock = sock
@@ -28,7 +28,6 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self._on_message = on_message
         self._on_close = on_close
-        self._takes_descriptors = takes_descriptors
         self._decoder = channel.Decoder(types)
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
         self.closed = False
@@ -68,7 +67,7 @@ class Link:
 
     def _read(self) -> bool:
         try:
-            messages = self._decoder.receive(self._sock, self._takes_descriptors)
+            messages = self._decoder.receive(self._sock, with_descriptors=False)
         except BlockingIOError:
             return False
         except (OSError, ValueError):
@@ -86,17 +85,41 @@ class Link:
             if self.closed or not self._read():
                 break
 
-    def hand_over(self) -> int:
-        """The descriptor, which will stay open through an exec."""
-        self._sock.set_inheritable(True)
-        return self._fd
+    @property
+    def has_descriptors_to_send(self) -> bool:
+        return any(fds for _, fds in self._outbox)
+
+    def hand_over(self) -> LinkRecord | None:
+        if self.closed:
+            return None
+        unsent = [data.decode("latin-1") for data, _ in self._outbox]
+        return LinkRecord(self._fd, self._decoder.unfinished_line.decode("latin-1"), unsent)
+
+    @classmethod
+    def adopt(
+        cls,
+        record: LinkRecord | None,
+        types: Iterable[type],
+        on_message: Callable[[Message], None],
+        on_close: Callable[[], None] = lambda: None,
+    ) -> "Link":
+        """Go on where the master before a restart left off. With no record, the link is closed."""
+        sock = socket.socket(fileno=record.fd) if record else socket.socket(socket.AF_UNIX)
+        link = cls(sock, types, on_message, on_close)
+        if not record:
+            link.close()
+            return link
+        link._decoder.feed(record.unread.encode("latin-1"))
+        link._outbox += ((data.encode("latin-1"), []) for data in record.unsent)
+        link._loop.add_writer(link._fd, link._write)
+        link.listen()
+        return link
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
             self._loop.remove_reader(self._fd)
-            if self._outbox:
-                self._loop.remove_writer(self._fd)
+            self._loop.remove_writer(self._fd)
             while self._outbox:
                 close_all(self._outbox.pop()[1])
             self._sock.close()

@@ -6,15 +6,20 @@ A template lives while a generation uses it or a worker of it is alive, and no l
 import asyncio
 import os
 import signal
+import socket
 from collections import deque
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Protocol
 
-import aproc
 from aproc._host import system
-from aproc._life.life import Notice
+from aproc._life.life import Event, Notice
 from aproc._life.verdicts import describe_code
+from aproc._master.core.records import PipeRecord, TemplateRecord
+from aproc._master.core.runtime import Runtime
 from aproc._master.core.tasks import shielded
+from aproc._master.io.output import Pipe
+from aproc._master.io.spawn import Boot
 from aproc._master.process.link import ExitWatch, Link
 from aproc._text import seconds
 from aproc._wire import board, messages
@@ -22,54 +27,121 @@ from aproc._wire.channel import Message
 from aproc._wire.messages import Done, Failed
 from aproc.errors import StartError
 
-if TYPE_CHECKING:
-    from aproc._master.process.generation import Generation
-    from aproc._master.process.worker import Worker
+
+class TemplateUser(Protocol):
+    """What a template needs of a generation that it forks workers for."""
+
+    id: int
+
+    def lose_template(self, template: "Template", how: str) -> None: ...
+
+
+class TemplateChild(Protocol):
+    """What a template needs of a worker that it has forked."""
+
+    id: int
+
+    def hear_of(self, message: Message) -> None: ...
+
+    def feed(self, event: Event) -> None: ...
 
 
 class Template:
-    """One template process, made for `first` and then open to other generations."""
+    """One template process. Use `start` or `adopt` to get one."""
 
-    def __init__(self, first: "Generation") -> None:
-        """Raises OSError if the system is out of processes or descriptors."""
-        self._runtime = runtime = first.runtime
-        self.key = first.key
+    link: Link
+
+    def __init__(self, runtime: Runtime, name: str, kill_after: float, board_fd: int) -> None:
+        self.pid = 0
+        self.key: object = None  # a generation with an equal key may share it
         self.is_outdated = False  # a file that it imported has changed
         self.gone = asyncio.Event()
-        self.users: set[Generation] = set()
-        self.workers: dict[int, Worker] = {}
+        self.board = board.Board(board_fd)
+        self.users: set[TemplateUser] = set()
+        self.workers: dict[int, TemplateChild] = {}
+        self._runtime = runtime
+        self._name = name
+        self._kill_after = kill_after
+        self._board_fd: int | None = board_fd
+        self._lifeline: int | None = None
+        self._pipes: list[Pipe] = []
         self._rows: dict[int, int] = {}  # by worker id
         self._free_rows: deque[int] = deque()
         self._answers: deque[asyncio.Future[Done | Failed]] = deque()
+        self._set_up: asyncio.Future[Done | Failed] | None = None
         self._failure: Failed | None = None
-        self._kill_after = first.settings.kill_after
         self._code: int | None = None
-        memory = system.nameless_file()
-        try:
-            os.ftruncate(memory, board.SIZE)
-            system.seal_size(memory)
-            self.board = board.Board(memory)
-            self.pid, sock, self._lifeline, output = runtime.spawn(first.boot)
-            self.link = Link(sock, messages.FROM_TEMPLATE, self._hear, self._on_hangup)
-            self._set_up = self._request(_setup(first, memory))
-        finally:
-            os.close(memory)
-        self.link.listen()
-        self._pipes = runtime.output.relay(output, (first.settings.name, first.settings.name))
-        self._watch = ExitWatch(self.pid, self._ended, self._try_reap)
-        runtime.templates.add(self)
 
-    @property
-    def alive(self) -> bool:
-        return not self.gone.is_set()
+    @classmethod
+    def start(
+        cls,
+        runtime: Runtime,
+        name: str,
+        kill_after: float,
+        boot: Boot,
+        setup: Callable[[int], messages.Setup],
+    ) -> "Template":
+        """Raises OSError if the system is out of processes or descriptors."""
+        with ExitStack() as on_failure:
+            on_failure.callback(os.close, board_fd := system.nameless_file())
+            os.ftruncate(board_fd, board.SIZE)
+            system.seal_size(board_fd)
+            self = cls(runtime, name, kill_after, board_fd)
+            self.pid, sock, self._lifeline, output = runtime.spawn(boot)
+            on_failure.pop_all()
+        self._connect(sock)
+        self._pipes = runtime.output.relay(output, (name, name))
+        self._watch_for_exit()
+        self._set_up = self._request(setup(board_fd))
+        return self
+
+    def _connect(self, sock: socket.socket) -> None:
+        self.link = Link(sock, messages.FROM_TEMPLATE, self._hear, self._on_hangup)
+        self.link.listen()
+
+    def _watch_for_exit(self) -> None:
+        self._watch = ExitWatch(self.pid, self._ended, self._try_reap)
+        self._runtime.live(Template).add(self)
+
+    def hand_over(self) -> TemplateRecord:
+        assert self._board_fd is not None
+        pipes = [PipeRecord(*pipe.hand_over()) for pipe in self._pipes if pipe.is_open]
+        link = self.link.hand_over()
+        return TemplateRecord(
+            self.pid, self._name, self._kill_after, self._board_fd, link, self._lifeline, pipes
+        )
+
+    @classmethod
+    def adopt(cls, runtime: Runtime, record: TemplateRecord) -> "Template":
+        """It has no key, so it goes on serving its generations and takes no new one."""
+        self = cls(runtime, record.name, record.kill_after, record.board)
+        self.pid, self._lifeline = record.pid, record.lifeline
+        self.link = Link.adopt(record.link, messages.FROM_TEMPLATE, self._hear, self._on_hangup)
+        self._pipes = runtime.output.adopt(record.pipes, (record.name, record.name))
+        if record.lifeline is None:
+            self.gone.set()
+        else:
+            self._watch_for_exit()
+            if not record.link:
+                self._on_hangup()
+        return self
 
     def __str__(self) -> str:
         return f"the template with PID {self.pid}"
 
     @property
+    def alive(self) -> bool:
+        return not self.gone.is_set()
+
+    @property
     def is_open(self) -> bool:
         """Whether another generation may try it."""
         return bool(self.users) and not (self.is_outdated or self._failure or self.link.closed)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether no request to it is under way, so that a restart can hand it over."""
+        return not (self._answers or self.link.has_descriptors_to_send)
 
     def _request(self, message: Message) -> "asyncio.Future[Done | Failed]":
         self.link.send(message)
@@ -78,19 +150,18 @@ class Template:
             self._fail(self._failure)
         return answer
 
-    async def ask(self, generation: "Generation", message: Message) -> Done:
-        """Send a request that has an answer. Raises StartError, in the generation's name."""
-        settings = generation.settings
-        limit = f"its import took over {seconds(settings.start_timeout)} (start_timeout)"
-        timer = self._runtime.deadline(settings.start_timeout, lambda: self._give_up(limit))
+    async def ask(self, message: Message, group: str, timeout: float) -> Done:
+        """Send a request that has an answer. Raises StartError, in the group's name."""
+        limit = f"its import took over {seconds(timeout)} (start_timeout)"
+        timer = self._runtime.deadline(timeout, lambda: self._give_up(limit))
         try:
             answer = await shielded(self._request(message))
         finally:
             timer.cancel()
-        if isinstance(first := self._set_up.result(), Failed):
+        if self._set_up and isinstance(first := self._set_up.result(), Failed):
             answer = first
         if isinstance(answer, Failed):
-            raise start_error(settings.name, *answer)
+            raise start_error(group, *answer)
         return answer
 
     def _give_up(self, reason: str) -> None:
@@ -102,8 +173,8 @@ class Template:
         while self._answers:
             self._answers.popleft().set_result(self._failure)
 
-    def enrol(self, worker: "Worker") -> int:
-        """Give a worker a row on the board."""
+    def add_worker(self, worker: TemplateChild) -> int:
+        """Give a new worker a row on the board."""
         row = self._free_rows.popleft() if self._free_rows else len(self._rows)
         if row >= board.ROWS:
             raise OSError(0, f"{board.ROWS} workers of this template are still running")
@@ -111,25 +182,40 @@ class Template:
         self.board.clear(row)
         return row
 
-    def discharge(self, worker: "Worker") -> None:
+    def adopt_worker(self, worker: TemplateChild, row: int) -> None:
+        """A worker from before a restart keeps its row. Any gap below that row is free."""
+        self._free_rows += range(len(self._rows) + len(self._free_rows), row + 1)
+        self._free_rows.remove(row)
+        self.workers[worker.id], self._rows[worker.id] = worker, row
+
+    def row_of(self, worker: TemplateChild) -> int:
+        return self._rows[worker.id]
+
+    def remove_worker(self, worker: TemplateChild) -> None:
         if self.workers.pop(worker.id, None):
             self._free_rows.append(row := self._rows.pop(worker.id))
             self.board.row(row)[board.PEERS] = 0  # or the others would leave connections to it
             self._end_if_unused()
 
-    def release(self, generation: "Generation") -> None:
+    def release(self, generation: TemplateUser) -> None:
         self.users.discard(generation)
         self.link.send(messages.Forget(generation.id))
         self._end_if_unused()
 
     def _end_if_unused(self) -> None:
         if not self.alive and not self.workers:
-            vars(self).pop("board", None)  # the mapping holds a descriptor
+            self._close_board()
         elif self._answers and not (self.users or self.workers):
             self.kill()  # nobody wants what it is importing
         elif not (self.users or self.workers or self.link.closed):
             self.link.close()
             self._runtime.deadline(self._kill_after, self.kill)  # its exit hooks may hang
+
+    def _close_board(self) -> None:
+        if self._board_fd is not None:
+            os.close(self._board_fd)
+            self._board_fd = None
+            del self.board  # the mapping holds a descriptor of its own
 
     def kill(self) -> None:
         if self.alive:
@@ -170,11 +256,12 @@ class Template:
         self.link.close()
         self._watch.close()
         system.signal_group(self.pid, signal.SIGKILL)  # whatever the import started
-        with suppress(OSError):
+        if self._lifeline is not None:
             os.close(self._lifeline)
+            self._lifeline = None
         for pipe in self._pipes:
             pipe.close()
-        self._runtime.templates.discard(self)
+        self._runtime.live(Template).discard(self)
         how = describe_code(self._code) if self._code is not None else "ended"
         self._fail(Failed(f"the process {how} while it imported the app"))
         for generation in list(self.users):
@@ -182,21 +269,6 @@ class Template:
         self._end_if_unused()
         for worker in list(self.workers.values()):
             worker.feed(Notice.TEMPLATE_LOST)
-
-
-def _setup(first: "Generation", memory: int) -> messages.Setup:
-    settings, options = first.settings, first.runtime.options
-    return messages.Setup(
-        version=aproc.__version__,
-        board=memory,
-        locks=options.locks,
-        kind=first.spec.kind.name,
-        directory=first.directory,
-        pwd=settings.chdir,
-        user=settings.user,
-        env=settings.env,
-        descriptor_limit=options.descriptor_limit,
-    )
 
 
 def start_error(group: str, reason: str, trace: str = "", code: int | None = 1) -> StartError:

@@ -1,22 +1,19 @@
 """The master's end of the helper that tries a generation's code apart from its workers."""
 
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from aproc._master.core.tasks import wait_briefly
+from aproc._master.process.generation import Generation
 from aproc._master.process.template import start_error
 from aproc._master.process.worker import Post, Worker
 from aproc._wire import kinds
 from aproc._wire.channel import Message
 from aproc._wire.messages import Depth
 
-if TYPE_CHECKING:
-    from aproc._master.process.generation import Generation
-
 _EXIT_HOOKS = 1.0  # seconds for the helper's exit hooks, once its work is done
 
 
-async def run_trial(generation: "Generation", depth: Depth) -> tuple[str | None, list[Message]]:
+async def run_trial(generation: Generation, depth: Depth) -> tuple[str | None, list[Message]]:
     """Returns the helper's warning and its reports. Raises StartError if the code fails."""
     name = generation.settings.name
     if not generation.template:

@@ -8,34 +8,34 @@ its owner hears `Change.EXITED` once, and last.
 import asyncio
 import os
 import signal
-import socket
-import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from aproc._host import processes, system
 from aproc._life import life, lifecycle
-from aproc._life.life import Action, Change, Event, Notice, Phase, Terms
-from aproc._life.verdicts import Exit
+from aproc._life.life import Action, Change, Event, Force, Notice, Phase, Terms
+from aproc._life.verdicts import IN_THE_FOREGROUND, Exit
+from aproc._master.core.records import WorkerRecord
 from aproc._master.core.runtime import log
-from aproc._master.io.output import Muted, Pipe
-from aproc._master.io.spawn import open_to_all
-from aproc._master.process import readiness
+from aproc._master.core.tasks import wait_briefly
 from aproc._master.process.dumps import StackReader
+from aproc._master.process.generation import Generation
 from aproc._master.process.health import Health
-from aproc._master.process.link import ExitWatch, Link, close_all
-from aproc._wire import board, messages, signals
+from aproc._master.process.link import ExitWatch, close_all
+from aproc._master.process.template import Template
+from aproc._master.process.wiring import NotifySocket, Wiring
+from aproc._wire import board, kinds, messages, signals
 from aproc._wire.channel import Malformed, Message
 from aproc._wire.kinds import Kind, Ready
 from aproc._wire.messages import Milestone
 
-if TYPE_CHECKING:
-    from aproc._master.process.generation import Generation
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0  # between two runs of a ready_check
+
+Owner = Callable[["Worker", Change], None]
 
 
 class Post(NamedTuple):
@@ -53,40 +53,39 @@ class Worker:
     """One process, from the request for its fork until it is gone."""
 
     def __init__(
-        self, generation: "Generation", post: Post, owner: Callable[["Worker", Change], None]
+        self, generation: Generation, post: Post, owner: Owner, template: Template | None = None
     ) -> None:
-        template = generation.template
+        """`template` is given only for a worker from before a restart."""
+        template = template or generation.template
         assert template
+        self._runtime = runtime = generation.runtime
+        self.id = next(runtime.serials)
         self.generation = generation
         self.template = template
-        self.settings = generation.settings
-        self.kind = post.kind
+        self.settings = settings = generation.settings
+        self.kind = kind = post.kind
         self.index = post.slot
         self.group_count = post.group_count
-        self.label = post.kind.label.format(group=self.settings.name, index=post.slot)
+        self.label = kind.label.format(group=settings.name, index=post.slot)
         self.life = lifecycle.begin(_terms(generation, post), monotonic())
         self.pid: int | None = None
-        self.row = board.private_row()
-        self.pipes: list[Pipe] = []
-        self.health = Health(weakref.proxy(self))
+        # The output of a trial or a check would be noise, so it is shown only if that fails.
+        self.wiring = Wiring(
+            runtime.output, (settings.name, self.label), kind.helper and kind.batch
+        )
+        self.health = Health(settings, self.life.born, self.wiring.pipes)
         self.on_message: Callable[[Message], object] = lambda _: None  # for what is not ours
         self.trouble: str | None = None
         self.called_off = False  # it was a successor that never got to be ready
         self.decided = asyncio.Event()  # it is no longer starting
         self.gone = asyncio.Event()
-        self._runtime = runtime = generation.runtime
-        self.id = next(runtime.serials)
         self._post = post
         self._owner = owner
         self._stacks = StackReader()
-        self._muted = Muted(runtime.output) if post.kind.helper and post.kind.batch else None
-        self._link: Link | None = None
         self._watch: ExitWatch | None = None
-        self._notify: readiness.NotifySocket | None = None
-        self._held: list[int] = []  # the lifeline, and until the fork the output
         self._unsent: list[life.Signal] = []
         self._actions: deque[Action] = deque()
-        self._timer = runtime.wheel.call_later(self.settings.start_timeout, self.feed, Notice.TICK)
+        self._timer = runtime.wheel.call_later(settings.start_timeout, self.feed, Notice.TICK)
 
     def __str__(self) -> str:
         return f"{self.label} (PID {self.pid})" if self.pid else self.label
@@ -100,61 +99,100 @@ class Worker:
         return self.life.phase is Phase.READY
 
     def fork(self) -> None:
-        """Ask the template for the process. A failure comes as an exit, in a later turn."""
-        runtime, generation, post = self._runtime, self.generation, self._post
-        runtime.workers.add(self)
+        """Ask the template for the process. A failure comes as an exit, a moment later."""
+        self._runtime.live(Worker).add(self)
         theirs: list[int] = []
-
-        def pipe(we_read: bool) -> tuple[int, int]:
-            read, write = os.pipe()
-            self._held.append(read if we_read else write)
-            theirs.append(write if we_read else read)
-            return read, write
-
         try:
-            row = self.template.enrol(self)
-            self.row = self.template.board.row(row)
-            near, far = socket.socketpair()
-            theirs.append(channel := far.detach())
-            self._link = Link(near, messages.FROM_WORKER, self._hear)
-            lifeline, hold = pipe(we_read=False)
-            output = [pipe(we_read=True) for _ in range(runtime.output.pipes)]
-            for _, write in output if self.settings.user else ():
-                open_to_all(write)
-            attendant = None if self.kind.helper else generation.spec.attendant
-            theirs += (line := attendant.attach(self) if attendant else [])
-            listeners = [] if self.kind.helper else generation.listeners
-            if self.kind.program and not self.kind.batch and system.LINUX:
-                announce = partial(self.feed, messages.Reached(Milestone.ANNOUNCED))
-                self._notify = readiness.NotifySocket(announce)
-            request = messages.Fork(
-                worker=self.id,
-                plan=generation.id,
-                kind=self.kind.name,
-                slot=self.index,
-                group_count=post.group_count,
-                row=row,
-                channel=channel,
-                lifeline=lifeline,
-                lifeline_hold=hold,
-                output=[write for _, write in output],
-                output_read=[read for read, _ in output],
-                guards=list(post.guards),
-                sockets=[each.socket(self.index).fileno() for each in listeners] + line,
-                depth=post.depth,
-                terminal=runtime.options.debug,
-                notify=self._notify.name if self._notify else None,
-            )
-            self.template.link.send(request)
+            self.template.link.send(self._fork_request(theirs))
         except OSError as error:
-            runtime.loop.call_soon(self.feed, messages.ForkFailed(self.id, str(error.strerror)))
+            failure = messages.ForkFailed(self.id, str(error.strerror))
+            self._runtime.loop.call_soon(self.feed, failure)
         finally:
             close_all(theirs)
+
+    def _fork_request(self, theirs: list[int]) -> messages.Fork:
+        generation, post, kind = self.generation, self._post, self.kind
+        row = self.template.add_worker(self)
+        self.health.row = self.template.board.row(row)
+        ends = self.wiring.open(self._hear, bool(self.settings.user), theirs)
+        attendant = None if kind.helper else generation.spec.attendant
+        theirs += (line := attendant.attach(self) if attendant else [])
+        listeners = [] if kind.helper else generation.listeners
+        if kind.program and not kind.batch and system.LINUX:
+            self.wiring.notify = NotifySocket(self._announce)
+        return messages.Fork(
+            worker=self.id,
+            plan=generation.id,
+            kind=kind.name,
+            slot=self.index,
+            group_count=post.group_count,
+            row=row,
+            guards=list(post.guards),
+            sockets=[each.socket(self.index).fileno() for each in listeners] + line,
+            depth=post.depth,
+            terminal=self._runtime.options.debug,
+            notify=self.wiring.notify.name if self.wiring.notify else None,
+            **ends._asdict(),
+        )
+
+    def _announce(self) -> None:
+        self.feed(messages.Reached(Milestone.ANNOUNCED))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether all of its state is in `life`, so that a restart can hand it over."""
+        return bool(self.pid) and self.life.force is not Force.CONDEMNED
+
+    def hand_over(self) -> WorkerRecord:
+        assert self.pid
+        return WorkerRecord(
+            id=self.id,
+            pid=self.pid,
+            generation=self.generation.id,
+            template=self.template.pid,
+            row=self.template.row_of(self),
+            slot=self.index,
+            group_count=self.group_count,
+            life=self.life,
+            wiring=self.wiring.hand_over(),
+            drain_began_at=self.health.drain_began_at,
+            trouble=self.trouble,
+            called_off=self.called_off,
+        )
+
+    @classmethod
+    def adopt(
+        cls, record: WorkerRecord, generation: Generation, template: Template, owner: Owner
+    ) -> "Worker":
+        """Go on supervising a worker from before a restart, with the deadlines that it had."""
+        post = Post(record.life.terms.kind, record.slot, record.group_count)
+        self = cls(generation, post, owner, template)
+        self.id, self.pid, self.life = record.id, record.pid, record.life
+        self.trouble, self.called_off = record.trouble, record.called_off
+        self._runtime.live(Worker).add(self)
+        template.adopt_worker(self, record.row)
+        self.health.row = template.board.row(record.row)
+        self.health.drain_began_at = record.drain_began_at
+        self.wiring.adopt(record.wiring, self._hear, self._announce, self.health.note_blocking)
+        if self.health.row[board.BLOCKED_AT] == inf:
+            self.health.note_blocking()
+        self._watch_for_exit(record.pid)
+        self._timer.reset(0)
+        if self.life.checking:
+            self._runtime.launch(self._run_check())
+        return self
+
+    def check_health(self, now: float, witnessed: float) -> None:
+        """`witnessed` is for how long the master has been able to watch since the last check."""
+        if event := self.health.check_time(self.life, now, witnessed):
+            self.feed(event)
+        if self.pid and (event := self.health.check_memory(self.life, self.pid, self.template.pid)):
+            self.feed(event)
 
     def drain(self, reason: str, *, patient: bool = False) -> None:
         within = self._runtime.time_left()
         if patient:
-            self.health.note_a_programs_work()
+            self.health.note_a_programs_work(self.life, self.pid)
         self.feed(life.Drain(reason, patient and not self._runtime.stopping, None, within))
 
     def retire(self, reason: str) -> None:
@@ -163,15 +201,12 @@ class Worker:
     def cut(self, reason: str) -> None:
         self.feed(life.Cut(reason))
 
-    def condemn(self, reason: str) -> None:
-        self.feed(life.Condemn(reason))
-
     def kill(self, reason: str) -> None:
         self.feed(life.Kill(reason))
 
     def send(self, message: Message) -> None:
-        if self._link and not self.kind.program:
-            self._link.send(message)
+        if self.wiring.link and not self.kind.program:
+            self.wiring.link.send(message)
 
     async def stacks(self) -> str:
         return (
@@ -179,20 +214,20 @@ class Worker:
         )
 
     def show_output(self) -> None:
-        """The output of a trial or a check would be noise, so it is shown only if that fails."""
-        if self._muted:
-            self._muted.pass_on()
+        """For a trial or a check that has failed."""
+        if self.wiring.muted:
+            self.wiring.muted.pass_on()
 
     def feed(self, event: Event) -> None:
         """Take one step. The state changes at once; the actions queue behind any under way."""
         if event is Notice.TICK and self.life.orphaned and self.life.vanished:
             event = self._reap() or event  # a timer that is late comes before the SIGCHLD
-        if self._link and (isinstance(event, messages.Exited) or self.life.status_by < inf):
-            self._link.catch_up()  # its last words count towards how it ended
+        if self.wiring.link and (isinstance(event, messages.Exited) or self.life.status_by < inf):
+            self.wiring.link.catch_up()  # its last words count towards how it ended
         if self.exit:
             return
         now, idle = monotonic(), not self._actions
-        self.life, _ = lifecycle.step(self.life, self.health.observe(), now)
+        self.life, _ = lifecycle.step(self.life, self.health.observe(self.life), now)
         self.life, actions = lifecycle.step(self.life, event, now)
         due = lifecycle.due(self.life)
         self._timer.reset(due - now) if due < inf else self._timer.cancel()
@@ -213,7 +248,7 @@ class Worker:
     def _carry_out(self, action: Action) -> None:
         match action:
             case Change.EXITED:
-                self._bury()
+                self._clean_up()
             case Change():
                 self._owner(self, action)
             case life.Signal(number, group):
@@ -227,7 +262,7 @@ class Worker:
             case life.Overstay():
                 log.info("%s has work in hand, so its drain goes on; `aproc dump` shows it", self)
             case life.RunCheck():
-                self._runtime.launch(readiness.run_check(self))
+                self._runtime.launch(self._run_check())
             case life.EndLeftovers(kill_after):
                 self.template.link.send(messages.Dismiss(self.id, grace=0, kill_after=kill_after))
             case life.KillTemplate():
@@ -239,11 +274,35 @@ class Worker:
             log.error("%s is being killed because %s\n%s", self, reason, stacks)
             self.kill(reason)
 
+    async def _run_check(self) -> None:
+        """Run the `ready_check` command, as the worker's user, until it passes or nobody cares."""
+        pause = _FIRST_PAUSE
+        while (
+            self.life.phase is Phase.STARTING
+            and self.generation.template
+            and self._runtime.may_fork
+        ):
+            check = Worker(self.generation, Post(kinds.CHECK, self.index), lambda *_: None)
+            check.fork()
+            try:
+                while not check.exit and self.life.phase is Phase.STARTING:
+                    await wait_briefly(check.gone, until=monotonic() + 0.1)
+            finally:
+                check.kill("its worker is no longer starting")
+            if check.exit and not check.exit.failed:
+                self.feed(Notice.CHECK_PASSED)
+                return
+            if pause < _LONGEST_PAUSE <= 2 * pause and check.exit:
+                log.warning("the ready_check of %s %s; trying on", self, check.exit.reason)
+                check.show_output()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
     def _signal(self, number: int, group: bool = False) -> None:
         if self.exit:
             return
         if self.kind.program and number != signal.SIGKILL:  # for its template, and before it dies
-            self.row[board.DISMISSED] = board.ALL if group else board.TOP
+            self.health.row[board.DISMISSED] = board.ALL if group else board.TOP
         if not self.pid:
             self._unsent.append(life.Signal(number, group))
         elif group:
@@ -255,41 +314,42 @@ class Worker:
         """What its template says of it."""
         match message:
             case messages.Forked() if not self.pid and self._is_templates_child(message.pid):
-                self._adopt(message)
+                self._on_forked(message)
             case messages.Exited(left_some=True):
-                log.warning("%s left processes running, which have been cut off", self)
+                log.warning(
+                    "%s left processes running, which have been cut off%s", self, self._cure()
+                )
                 self.feed(message)
             case messages.ForkFailed() | messages.Exited():
                 self.feed(message)
             case messages.Suspended():
                 self.on_message(message)
 
+    def _cure(self) -> str:
+        return "" if self.kind.batch else f". {IN_THE_FOREGROUND}"
+
     def _is_templates_child(self, pid: int) -> bool:
         """A template that runs as another user must not aim our signals at a stranger."""
         process = processes.look_up(pid) if self.settings.user else None
         return not self.settings.user or bool(process and process.parent == self.template.pid)
 
-    def _adopt(self, forked: messages.Forked) -> None:
-        assert self._link
-        self.pid = pid = forked.pid
-        is_batch = self.kind.is_a_users_batch
-        self._watch = ExitWatch(
-            pid,
-            lambda: self.feed(Notice.VANISHED),
-            # Its template reports the end, but that of a batch only once all of it has gone.
-            lambda: (is_batch or not self.template.alive) and not processes.alive(pid),
-        )
-        self._relay_output()
-        self._link.listen()
+    def _on_forked(self, forked: messages.Forked) -> None:
+        assert self.wiring.link
+        self.pid = forked.pid
+        self._watch_for_exit(forked.pid)
+        self.wiring.relay_output(self.health.note_blocking)
+        self.wiring.link.listen()
         while self._unsent:
             self._signal(*self._unsent.pop(0))
         self.feed(forked)
 
-    def _relay_output(self) -> None:
-        self.pipes += self._runtime.output.relay(
-            self._held[1:], (self.settings.name, self.label), self._muted, self.health.note_blocking
-        )
-        del self._held[1:]
+    def _watch_for_exit(self, pid: int) -> None:
+        def has_ended() -> bool:
+            # Its template reports the end, but that of a batch only once all of it has gone.
+            must_look = self.kind.is_a_users_batch or not self.template.alive
+            return must_look and not processes.alive(pid)
+
+        self._watch = ExitWatch(pid, lambda: self.feed(Notice.VANISHED), has_ended)
 
     def _hear(self, message: Message) -> None:
         """What the worker says itself."""
@@ -297,7 +357,7 @@ class Worker:
             case messages.Stacks(text) | Malformed(text):  # faulthandler writes plain lines
                 self._stacks.hear(text)
             case messages.Waiting():
-                self.health.hear(message)
+                self.health.hear(message, self.life, str(self))
             case messages.Trouble(reason):
                 self.trouble = reason and reason[:500]
             case _ if isinstance(message, Event):
@@ -305,30 +365,25 @@ class Worker:
             case _:
                 self.on_message(message)
 
-    def _bury(self) -> None:
-        assert self.exit
+    def _clean_up(self) -> None:
         if self.pid and (self.life.status_by < inf or not self.template.alive):
             system.signal_group(self.pid, signal.SIGKILL)  # the template may not have done it
-        self._relay_output()  # it may have ended before we had word of its start
-        for pipe in self.pipes:
-            pipe.close()
-        self._runtime.workers.discard(self)
+        self.wiring.finish_output()
+        self._runtime.live(Worker).discard(self)
         try:
-            self._owner(self, Change.EXITED)  # before the tidying, so that its heir starts sooner
+            self._owner(self, Change.EXITED)  # first, so that its replacement starts sooner
         finally:
-            close_all(self._held)
-            for part in (self._link, self._watch, self._notify):
-                if part:
-                    part.close()
+            self.wiring.close()
+            if self._watch:
+                self._watch.close()
             # With no cycle left it is freed at once, however seldom the collector runs.
-            self._link = self._watch = self._notify = None
-            del self._timer, self._owner
-            self.row = board.private_row()
-            self.template.discharge(self)
+            del self._timer, self._owner, self._watch
+            self.health.row = board.private_row()
+            self.template.remove_worker(self)
             self.gone.set()
 
 
-def _terms(generation: "Generation", post: Post) -> Terms:
+def _terms(generation: Generation, post: Post) -> Terms:
     settings, kind = generation.settings, post.kind
     by_word = kind.ready is Ready.BY_WORD or settings.ready == "explicit"
     hint = ""
