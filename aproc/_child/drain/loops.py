@@ -94,7 +94,8 @@ class Loops:
         if is_first := self._began == inf:
             self._begin()
         states = self._take_stock()
-        self._jobs.row[TURN] = bool(self.busy)
+        # A loop that has had to go on is still at work while it fetches its next item.
+        self._jobs.row[TURN] = bool(self.busy) or self.turn_began_at > -inf
         if is_first:
             self._early_calls = {seen.entry for seen in self._sighted.values()}
         for task, seen in self._sighted.items():
@@ -272,7 +273,7 @@ class Loops:
         calls = self._new_calls(task for task in states if states[task] >= State.IN_DOUBT)
         for task, place in self._last_calls.items():
             if task.cancelled():
-                self.record.cut_off_at = place or self.record.cut_off_at
+                self.record.cut_off_at = self.record.cut_off_at or place
         self._jobs.row[TURN] = bool(calls)
         return bool(calls)
 
