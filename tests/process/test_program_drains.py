@@ -212,7 +212,7 @@ def test_a_renamed_program_never_runs_beside_itself(lab, verb):
     assert [note.kind for note in lab.notes()] == ["start", "end", "start"]
 
 
-def test_a_renamed_program_that_fails_in_a_restart_is_tried_again(lab):
+def test_a_renamed_program_that_fails_in_a_restart_comes_back_under_its_old_name(lab):
     config = '[workers.beat]\ncommand = "test ! -e down && exec sleep 600"\nmax_backoff = 0.2'
     lab.write("aproc.toml", config)
     master = lab.run()
@@ -220,7 +220,7 @@ def test_a_renamed_program_that_fails_in_a_restart_is_tried_again(lab):
     down = lab.flag("down")
     assert master.ask("restart").returncode == 1
     down.unlink()
-    until(lambda: [(g["name"], g["ready"]) for g in master.status()["groups"]] == [("clock", True)])
+    until(lambda: [(g["name"], g["ready"]) for g in master.status()["groups"]] == [("beat", True)])
 
 
 def test_a_reload_that_fails_runs_no_finished_program_again(lab):

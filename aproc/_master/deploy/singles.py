@@ -18,7 +18,8 @@ def _in_order(tree: Tree, names: list[str]) -> list[list[GroupSettings]]:
 
 async def stop_groups(tree: Tree, names: list[str], force: bool = False) -> None:
     """They keep their code and their listeners. Raises if work had to be cut off."""
-    running = {group for group in map(tree.find, names) if group.state != "stopped"}
+    found = [tree.find(name) for name in names if name not in tree.before_upgrade]
+    running = {group for group in found if group.state != "stopped"}
     if force:  # at once, since a reload or a stop may hold a lock
         for group in running:
             group.pause()
