@@ -112,15 +112,13 @@ class Job:
                 deadline = nextafter(deadline, -inf)  # plain floats make the heap quick
             self._deadline = deadline
             if deadline < jobs.earliest:
-                jobs.stack.append(deadline)
                 row[DEADLINE] = jobs.earliest = deadline
                 if deadline < jobs.alarm_at:
                     jobs.set_alarm(deadline)
-            elif deadline == deadline:
-                heappush(jobs.heap, deadline)
-            else:
+            elif deadline != deadline:
                 del jobs.timed[deadline]
                 raise ValueError("the timeout is not a number")
+            heappush(jobs.heap, deadline)
         row[STARTED] += 1.0
         return _AT_ONCE
 
@@ -138,8 +136,8 @@ class Job:
             # A closed job's deadline goes when it comes up, or when they outnumber the open ones.
             if self._deadline == jobs.earliest:
                 jobs.advance()
-            elif len(jobs.heap) + len(jobs.stack) > 4 * len(jobs.timed) + 64:
-                jobs.stack, jobs.heap = [], sorted(jobs.timed)
+            elif len(jobs.heap) > 4 * len(jobs.timed) + 64:
+                jobs.heap = sorted(jobs.timed)
         row, took = jobs.row, monotonic() - self._began
         if took >= 0.0:
             row[_FIRST_BUCKET + bisect_left(BOUNDS, took)] += 1.0
@@ -190,8 +188,7 @@ class Jobs:
         self.untimed: set[Job] = set()
         self.timed: dict[float, Job] = {}  # by deadline, until they close or expire
         self.earliest = inf
-        self.stack: list[float] = []  # deadlines that began as the earliest, so need no sorting
-        self.heap: list[float] = []  # the others
+        self.heap: list[float] = []  # their deadlines, and some of jobs that have closed
         self.alarm_at = inf
         self.allowance = limit or -1  # counts down; passes zero once, or never
         self.calm = True  # no job is overdue
@@ -265,15 +262,10 @@ class Jobs:
 
     def advance(self) -> None:
         """The job with the earliest deadline has gone."""
-        timed, stack, heap = self.timed, self.stack, self.heap
-        while stack and stack[-1] not in timed:
-            stack.pop()
+        timed, heap = self.timed, self.heap
         while heap and heap[0] not in timed:
             heappop(heap)
-        earliest = heap[0] if heap else inf
-        if stack and stack[-1] < earliest:
-            earliest = stack[-1]
-        self.row[DEADLINE] = self.earliest = earliest
+        self.row[DEADLINE] = self.earliest = heap[0] if heap else inf
 
     def set_alarm(self, deadline: float) -> None:
         if self._alarm:
