@@ -150,7 +150,7 @@ class GroupSettings(Settings):
     cron: str | None = setting(None, _cron, "EXPRESSION", "Run as a batch on this schedule.")
     timezone: str | None = setting(None, _timezone, "ZONE", "The schedule's zone. Default: local.")
     backlog_probe: str | None = setting(
-        None, values.target, "TARGET", "A function that returns how much work is waiting."
+        None, values.target, "TARGET", "A queue, or a function that says how much work is waiting."
     )
     scale: dict[str, Any] | None = setting(
         None, _scale, "RULE", "Follow the backlog: min=2,max=16,per_worker=500."

@@ -322,10 +322,8 @@ def nearest(word: str, known: Any) -> str:
 
 
 def redis_url(value: Any) -> str:
-    if (
-        not text(value)
-        .strip()
-        .startswith(("redis://", "rediss://", "unix://", "redis+sentinel://"))
-    ):
-        raise ValueError("must be a redis://, rediss://, unix:// or redis+sentinel:// URL")
+    if not re.match(r"(rediss?(\+sentinel|\+cluster)?|unix)://", text(value).strip()):
+        raise ValueError(
+            "must be a redis://, rediss://, unix://, redis+sentinel:// or redis+cluster:// URL"
+        )
     return str(value).strip()

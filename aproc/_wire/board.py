@@ -41,8 +41,11 @@ BUCKETS = range(16, 16 + len(BOUNDS) + 1)
 IMPORTING = BUCKETS.stop  # 1 while it imports the app, and so has no work in hand
 PEERS = IMPORTING + 1  # the id of its generation, while it accepts connections; otherwise 0
 LOAD = IMPORTING + 2  # its connections, as http/spreading.py counts them
+CONSUMERS = IMPORTING + 3  # how many of aproc's own queues it is consuming
+DEAD_LETTERS = IMPORTING + 4  # whether those have any; 0 if it does not know
 
 TOP, ALL = 1.0, 2.0
+NONE_WAITING, SOME_WAITING = 1.0, 2.0
 
 PATIENCE = 3600.0  # seconds for which a patient drain waits for a job that has no timeout
 

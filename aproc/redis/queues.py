@@ -1,27 +1,26 @@
 """The two kinds of queue, which differ only in how items are stored and waited for."""
 
-import asyncio
 import hashlib
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from threading import current_thread, main_thread
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
 
 import redis
-from redis.asyncio import Redis
-from redis.client import NEVER_DECODE
+from redis.asyncio.cluster import RedisCluster
 from redis.exceptions import NoScriptError, ResponseError
 
 from aproc._child.worker.consuming import awaitable
 from aproc._config import values
 from aproc._extras import check_version
-from aproc._redis import connect, hang_up, pools_of, twin
+from aproc._redis import Client, connect
 from aproc.errors import AprocError
-from aproc.redis import primitives, scripts
+from aproc.redis import access, primitives, scripts
+from aproc.redis.connection import Connection
+from aproc.redis.counting import UnreadCounter
 from aproc.redis.session import Item, Session, lenient
 
 if TYPE_CHECKING:
@@ -33,17 +32,19 @@ Data = TypeVar("Data")
 
 _RETENTION = 600.0
 _PAGE = 100
-_ANSWER = 10.0  # a primary that has vanished closes no connection
 _WAIT = 0.5  # well inside redis-py's socket timeout, and a drain waits this long at most
 
 
 @dataclass(frozen=True, slots=True)
 class DeadLetter(Generic[Data]):
-    """An item that has failed for good. A list keeps only its data."""
+    """An item that has failed for good."""
 
     id: str
+    """The id that the item had. `replay` and `purge` take it."""
     data: Data
+    """As in `Item.data`."""
     error: str
+    """Why it failed. Empty for a list's letter that a version before 0.3 has buried."""
 
 
 class QueueKeywords(TypedDict, total=False):
@@ -60,10 +61,12 @@ class Queue(ABC, Generic[Data]):
 
     _scripts: ClassVar[dict[str, str]]
     _length: ClassVar[str]  # the command
+    _commands: ClassVar[str]  # all that it needs
+    _can_read_directly = False
 
     def __init__(
         self,
-        client: Redis | str,
+        client: Client | str,
         name: str,
         *,
         group: str = "workers",
@@ -71,28 +74,32 @@ class Queue(ABC, Generic[Data]):
         retry_delay: float | str = 1.0,
         dead_after: float | str = 60.0,
     ) -> None:
-        """`client` is a `redis.asyncio.Redis` or a URL. Nothing connects until it is used."""
+        """`client` is redis-py's async `Redis` or `RedisCluster`, or a URL."""
         self.client = connect(client) if isinstance(client, str) else client
-        if not isinstance(self.client, Redis):
-            raise TypeError("the client must be a redis.asyncio.Redis, or a URL")
+        if not isinstance(self.client, Client):
+            raise TypeError("the client must be a redis.asyncio.Redis or RedisCluster, or a URL")
         if max_attempts < 1:
             raise ValueError(f"max_attempts must be at least 1, not {max_attempts!r}")
         self.name = name
         self.group = group
-        self.dead_letters = f"{name}:dead"
+        tagged, self.dead_letters = f"{{{name}}}", f"{name}:dead"
+        if isinstance(self.client, RedisCluster):
+            tagged = _in_its_slot(name)
+            self.dead_letters = f"{tagged}:dead"
         self.max_attempts = max_attempts
         self.retry_delay = values.duration(retry_delay)
         self.dead_after = values.positive_duration(dead_after)
         self.retention: float | None = None
-        self.prefix = f"aproc:{{{name}}}:{group}:"
-        self._retention_key = f"aproc:{{{name}}}:retention"
-        keys = [name, self.dead_letters, self._retention_key]
+        self.prefix = f"aproc:{tagged}:{group}:"
+        self._retention_key = f"aproc:{tagged}:retention"
+        keys = [name, self.dead_letters, self._retention_key, f"aproc:{tagged}:reasons"]
         keys += [self.prefix + key for key in scripts.KEYS]
-        encoder = self.client.get_encoder()  # type: ignore[no-untyped-call]
+        encoder = self.client.get_encoder()
         encode, self._decode = encoder.encode, encoder.decode if encoder.decode_responses else None
-        self._url = client if isinstance(client, str) else None
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._twins: dict[asyncio.AbstractEventLoop, Redis] = {}
+        self._connection = Connection(
+            self.client, client if isinstance(client, str) else None, name
+        )
+        self._unread = UnreadCounter(lambda after, last: self._step("", "count", after, last))
         self._preamble = [encode(word) for word in (len(keys), *keys, group)]
         self._digests = {
             step: hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
@@ -113,8 +120,7 @@ class Queue(ABC, Generic[Data]):
         A plain function runs on one of `concurrency` threads. `handle` may raise `aproc.Retry` or
         `aproc.Reject`. `timeout` and `on_error` are those of `ctx.consume`.
         """
-        if asyncio.get_running_loop() is not self._loop:
-            self._settle()
+        self._connection.move_to_this_loop()
         with awaitable(ctx._internals, handle, concurrency) as run:
             await Session(self, ctx, run, on_error).run(concurrency, timeout)
 
@@ -128,81 +134,63 @@ class Queue(ABC, Generic[Data]):
     async def dead(self, limit: int = 100) -> list[DeadLetter[Data]]:
         """This group's dead letters, oldest first."""
         found: list[DeadLetter[Data]] = []
-        cursor = None
-        while cursor != b"" and len(found) < limit:
-            cursor, page = await self._step("", "dead", cursor or "", _PAGE, 0)
+        cursor, seen = b"", 1
+        while seen and len(found) < limit:
+            cursor, seen, page = await self._step("", "dead", cursor, _PAGE, "list")
             for id, body, error in page:
                 data = self._data(body, self._decode and lenient)
                 found.append(DeadLetter(id.decode(), data, lenient(error)))
         return found[:limit]
 
-    async def replay(self) -> int:
-        """Hand this group's dead letters to it again, and to no other. Returns how many."""
-        count, cursor, most = 0, None, await self._command(self._length, self.dead_letters)
-        for done in range(0, most, _PAGE):  # not those that fail again meanwhile
-            cursor, page = await self._step("", "dead", cursor or "", min(_PAGE, most - done), 1)
+    async def replay(self, ids: Iterable[str] | None = None) -> int:
+        """Hand the dead letters with these ids, or all, to this group again. Returns how many."""
+        return len(await self._remove_dead("replay", ids))
+
+    async def purge(self, ids: Iterable[str] | None = None) -> int:
+        """Delete this group's dead letters with these ids, or all of them. Returns how many."""
+        return len(await self._remove_dead("purge", ids))
+
+    async def _count_dead(self) -> int:
+        count, cursor, seen = 0, b"", 1
+        while seen:
+            cursor, seen, page = await self._step("", "dead", cursor, _PAGE, "count")
             count += len(page)
         return count
+
+    async def _remove_dead(self, action: str, ids: Iterable[str] | None) -> list[str]:
+        wanted = None if ids is None else [ids] if isinstance(ids, str) else list(ids)
+        removed: list[str] = []
+        # Only so many are looked at, or one that fails again meanwhile would be replayed twice.
+        left = await self._connection.command(self._length, self.dead_letters)
+        cursor, seen = b"", 1
+        while seen and left > 0 and wanted != []:
+            words = cursor, min(_PAGE, left), action, *(wanted or ())
+            cursor, seen, page = await self._step("", "dead", *words)
+            left -= seen
+            removed += (id.decode() for id in page)
+        return removed
 
     async def backlog(self) -> int:
         """The items that this group has not finished: new, in hand, or waiting for a retry."""
         try:
-            return int(await self._step("", "backlog"))
+            count, *uncounted = await self._step("", "backlog")
+            return int(count) + (await self._unread.after(*uncounted) if uncounted else 0)
         except ResponseError as error:
             if "WRONGTYPE" not in str(error):
                 raise
             kind = type(self).__name__
             raise AprocError(f"the Redis key {self.name} does not hold a {kind}") from None
 
-    def _settle(self) -> None:
-        """Connections belong to a loop, and each of a user's tests has a new one."""
-        for pool in pools_of(self.client) if self._loop else ():
-            pool.reset()
-        self._loop = asyncio.get_running_loop()
-
-    async def _command(self, *words: object, after: Sequence[object] = ()) -> Any:
-        """The reply is undecoded, or one item that is not text would fail every read."""
-        client, is_new = self.client, False
-        if (loop := asyncio.get_running_loop()) is not self._loop:
-            if current_thread() is main_thread() and not (self._loop and self._loop.is_running()):
-                self._settle()
-                is_new = True
-            else:
-                client, is_new = self._twin_for(loop)
-        try:
-            async with asyncio.timeout(_ANSWER):
-                if after:
-                    await client.execute_command(*after)  # type: ignore[no-untyped-call]
-                return await client.execute_command(*words, **{NEVER_DECODE: True})  # type: ignore[no-untyped-call]
-        finally:
-            if is_new and len(asyncio.all_tasks()) == 1:  # sync code makes a loop for each call
-                await hang_up(client)
-
-    def _twin_for(self, loop: asyncio.AbstractEventLoop) -> tuple[Redis, bool]:
-        """The client of another thread's loop, and whether it has just been made."""
-        if found := self._twins.get(loop):
-            return found, False
-        live = {each: kept for each, kept in self._twins.items() if not each.is_closed()}
-        self._twins = live | {loop: (made := twin(self.client, self._url))}  # others may read it
-        return made, True
-
-    async def _block(self, *words: Any) -> None:
-        """Send a blocking command with its reply off, or every idle consumer would get the item."""
-        quiet = [("CLIENT", "REPLY", "OFF"), words, ("CLIENT", "REPLY", "ON"), ("ECHO", "over")]
-        async with asyncio.timeout(_ANSWER), self.client.client() as one:
-            line: Any = one.connection
-            await line.send_packed_command(line.pack_commands(quiet))
-            reply = None
-            while reply != b"over":
-                with suppress(ResponseError):  # an ACL may forbid CLIENT
-                    reply = await line.read_response(disable_decoding=True)
-
     async def _step(self, consumer: str, step: str, *args: object) -> Any:
         rest = (*self._preamble, consumer, *args)
         try:
-            return await self._command("EVALSHA", self._digests[step], *rest)
+            return await self._connection.command("EVALSHA", self._digests[step], *rest)
         except NoScriptError:
-            return await self._command("EVAL", self._scripts[step], *rest)
+            return await self._connection.command("EVAL", self._scripts[step], *rest)
+
+    async def _read_directly(self, consumer: str, count: int) -> list[Any]:
+        """Take new entries with a plain command, if this kind of queue has one."""
+        raise NotImplementedError
 
     @abstractmethod
     async def _wait(self, position: bytes) -> None:
@@ -212,15 +200,26 @@ class Queue(ABC, Generic[Data]):
     def _data(self, body: Any, decode: Callable[[bytes], Any] | None) -> Data: ...
 
 
+def _in_its_slot(name: str) -> str:
+    """What another key must contain, for a cluster to keep it on the same node as this one."""
+    if re.match(r"[^{]*\{[^}]+\}", name):
+        return name  # it has a hash tag of its own
+    if "}" in name:
+        raise ValueError(f"on a cluster, a queue's name can have a }} only in a hash tag: {name!r}")
+    return f"{{{name}}}"
+
+
 class Stream(Queue[dict[Any, Any]]):
     """A Redis stream, read through a consumer group. An item's data is its fields."""
 
     _scripts = scripts.build(primitives.STREAM)
     _length = "XLEN"
+    _commands = access.STREAM
+    _can_read_directly = True
 
     def __init__(
         self,
-        client: Redis | str,
+        client: Client | str,
         name: str,
         *,
         retention: float | str | None = None,
@@ -243,14 +242,22 @@ class Stream(Queue[dict[Any, Any]]):
         mark: Sequence[object] = ()
         if monotonic() >= self._mark_at:  # for its consumers, who may be told nothing else
             kept_for = int(1000 * (_RETENTION if self.retention is None else self.retention))
-            mark = "SET", self._retention_key, kept_for, *["NX"] * (self.retention is None)
-        id = await self._command("XADD", self.name, "*", *chain(*fields.items()), after=mark)
+            only_if_unset = ["NX"] if self.retention is None else []
+            mark = "SET", self._retention_key, kept_for, *only_if_unset
+        id = await self._connection.command(
+            "XADD", self.name, "*", *chain(*fields.items()), after=mark
+        )
         self._mark_at = monotonic() + 60 if mark else self._mark_at
         return id if isinstance(id, str) else str(id.decode())
 
+    async def _read_directly(self, consumer: str, count: int) -> list[Any]:
+        words = "GROUP", self.group, consumer, "COUNT", count, "STREAMS", self.name, ">"
+        reply = await self._connection.raw("XREADGROUP", *words) or {}
+        return [entry for entries in dict(reply).values() for entry in entries]
+
     async def _wait(self, position: bytes) -> None:
         limits = "COUNT", 1, "BLOCK", int(_WAIT * 1000)
-        await self._block("XREAD", *limits, "STREAMS", self.name, position)
+        await self._connection.block("XREAD", *limits, "STREAMS", self.name, position)
 
     def _data(self, body: Any, decode: Callable[[bytes], Any] | None) -> dict[Any, Any]:
         parts = map(decode, body) if decode else iter(body)
@@ -262,13 +269,14 @@ class ListQueue(Queue[Any]):
 
     _scripts = scripts.build(primitives.LIST)
     _length = "LLEN"
+    _commands = access.LIST
 
     async def put(self, value: bytes | str) -> None:
         """Add an item, as LPUSH does."""
-        await self._command("LPUSH", self.name, value)
+        await self._connection.command("LPUSH", self.name, value)
 
     async def _wait(self, position: bytes) -> None:
-        await self._block("BLMOVE", self.name, self.name, "RIGHT", "RIGHT", _WAIT)
+        await self._connection.block("BLMOVE", self.name, self.name, "RIGHT", "RIGHT", _WAIT)
 
     def _data(self, body: Any, decode: Callable[[bytes], Any] | None) -> Any:
         return decode(body) if decode else body

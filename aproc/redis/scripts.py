@@ -4,12 +4,22 @@ An item is always in exactly one place: not yet taken, held by a consumer, or wa
 The steps are written once, over a few primitives that each kind of queue supplies.
 """
 
-# Every script gets the queue, its dead letters, its retention and these, then group and consumer.
-KEYS = ("alive", "retry", "history", "alone", "steady", "items", "owners", "serial", "replayed")
+# Every script gets the queue, its dead letters, its retention, the reasons of a list's dead
+# letters, and then these keys of the group. The last never exists. So a cluster runs no script
+# while it moves a queue to another node, when the script might see only some of the keys.
+KEYS = ["alive", "retry", "history", "alone", "steady", "items", "owners", "serial", "replayed"]
+KEYS += ["never"]
 
-_COMMON = """
-local queue, dead, kept_for, alive, retry, history, alone, steady = unpack(KEYS)
-local items, owners, serial, replayed = unpack(KEYS, 9)
+MOST_BYTES = 4 << 20  # a step stops once it has read this much, so that it never holds Redis up
+CHUNK = 16  # items that are read at once, before their sizes are known
+
+_COMMON = (
+    f"""
+local MOST_BYTES, CHUNK = {MOST_BYTES}, {CHUNK}
+"""
+    + """
+local queue, dead, kept_for, reasons, alive, retry, history, alone, steady = unpack(KEYS)
+local items, owners, serial, replayed = unpack(KEYS, 10)
 local group, me = ARGV[1], ARGV[2]
 local call = redis.call
 local WAITING = 'aproc:waiting'
@@ -21,6 +31,7 @@ local function record(t)
   return fields
 end
 """
+)
 
 # An item's history is three numbers: its deliveries, its failures, and the deaths it was near.
 _RULES = """
@@ -33,8 +44,7 @@ local function past(id)
   return tonumber(tries), tonumber(failures), tonumber(deaths)
 end
 local function put_back(id, failure, death, attempts, delay, wait)  -- true or an error, for burial
-  local body = hand(id, WAITING)
-  if not body then
+  if not park(id) then
     finish(id)
     return false
   end
@@ -42,11 +52,13 @@ local function put_back(id, failure, death, attempts, delay, wait)  -- true or a
   local outcome = false
   failures = failures + (failure and 1 or 0)
   if failure and failures >= tonumber(attempts) then
-    outcome = bury(id, body, failure)
+    local body = claim(id)
+    outcome = body and bury(id, body, failure)
     if type(outcome) ~= 'table' or not outcome.err then
       finish(id)
-      return true
+      return body and true
     end
+    park(id)
     outcome = outcome.err
   end
   if failure then wait = wait * math.min(delay * 2 ^ (failures - 1), math.max(delay, 300000)) end
@@ -63,13 +75,20 @@ end
 """
 
 _STEPS = {
-    # count, room for suspects, all that room, then the ids to acknowledge
-    # -> where to wait from, then {id, body, attempt, deaths}...
+    # count, room for suspects, all that room, the most bytes, the size of the last item, whether
+    # the consumer reads new entries itself, then the ids to acknowledge
+    # -> where to wait from, the size of the largest item, then {id, body, attempt, deaths}...
     "take": """
         local count, room, whole = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
-        if #ARGV > 5 and finish(unpack(ARGV, 6)) then call('HDEL', alone, me) end
-        local taken = {''}
+        local bytes_left, expected = tonumber(ARGV[6]), tonumber(ARGV[7])
+        if #ARGV > 8 and finish(unpack(ARGV, 9)) then call('HDEL', alone, me) end
+        local taken = {'', 0}
         if count == 0 then return taken end
+        local function add(entry)
+          local bytes = size(entry[2])
+          count, bytes_left, taken[#taken + 1] = count - 1, bytes_left - bytes, entry
+          if bytes > taken[2] then taken[2] = bytes end
+        end
         call('ZADD', alive, now, me)
         for _, id in ipairs(call('ZRANGEBYSCORE', retry, '-inf', now, 'LIMIT', 0, count)) do
           local tries, failures, deaths = past(id)
@@ -78,21 +97,25 @@ _STEPS = {
             call('ZADD', retry, now + 200, id)
           else
             call('ZREM', retry, id)
-            local body = hand(id, me)
+            local body = claim(id)
             if body then
               room = room - weight
               call('HSET', history, id, table.concat({tries + 1, failures, deaths}, ' '))
-              taken[#taken + 1] = {id, body, tries + 1, deaths}
-              if deaths > 3 then return taken end
+              add({id, body, tries + 1, deaths})
+              if deaths > 3 or bytes_left <= 0 then return taken end
             else
               finish(id)
             end
           end
         end
-        if #taken <= count then
-          for _, entry in ipairs(fresh(count + 1 - #taken)) do taken[#taken + 1] = entry end
+        while count > 0 and bytes_left > 0 do
+          local fits = math.ceil(bytes_left / math.max(taken[2] > 0 and taken[2] or expected, 1))
+          local asked = math.min(count, CHUNK, fits)
+          local entries = fresh(asked, ARGV[8] == '1')
+          for _, entry in ipairs(entries) do add(entry) end
+          if #entries < asked then break end
         end
-        if #taken == 1 then taken[1] = position() end
+        if #taken == 2 then taken[1] = position() end
         return taken
     """,
     # id, reason, attempts, delay, jitter -> 1 if it went to the dead letters, or why it could not
@@ -103,8 +126,27 @@ _STEPS = {
         local failure = ARGV[4] ~= '' and ARGV[4]
         return put_back(ARGV[3], failure, false, ARGV[5], tonumber(ARGV[6]), tonumber(ARGV[7]))
     """,
-    # cursor, how many, whether to replay them -> the next cursor, and {id, body, error}...
-    "dead": "return letters(ARGV[3], tonumber(ARGV[4]), ARGV[5] == '1')",
+    # cursor, how many to look at, "count", "list", "replay" or "purge", then any chosen ids
+    # -> the next cursor, how many it looked at, then {id, body, error}... or the ids it removed
+    "dead": """
+        local cursor, action, wanted = ARGV[3], ARGV[5], {}
+        for i = 6, #ARGV do wanted[ARGV[i]] = true end
+        local found, seen, bytes = {}, 0, 0
+        while seen < tonumber(ARGV[4]) and bytes < MOST_BYTES do
+          local place, letter, its_size = next_letter(cursor)
+          if not place then break end
+          cursor, seen, bytes = place, seen + 1, bytes + its_size
+          if letter and action == 'count' then
+            found[#found + 1] = 1
+          elseif letter and action == 'list' then
+            found[#found + 1] = {unpack(letter, 1, 3)}
+          elseif letter and (#ARGV == 5 or wanted[letter[1]]) then
+            cursor = remove_letter(place, letter, action == 'replay')
+            found[#found + 1] = letter[1]
+          end
+        end
+        return {cursor, seen, found}
+    """,
     # id: if this consumer dies now, that item is to blame
     "isolate": "call('HSET', alone, me, ARGV[3])",
     # whether to leave, retention, then the ids that it knows it holds; it lets go of the others
@@ -120,15 +162,17 @@ _STEPS = {
           tidy(ARGV[4])
         end
     """,
-    # channel prefix, whether to judge, two ages, retention
-    # -> our subscriptions, whether there is more to do, the untrimmed length, then the ids buried
+    # channel prefix, whether to judge, two ages, retention, where to look for dead letters
+    # -> our subscriptions, whether there is more to do, the untrimmed length, whether there are
+    #    dead letters, where to look next time, then the ids buried
     "tend": """
         prepare()
         call('ZADD', alive, now, me)
         local function subscriptions(consumer)
           return call('PUBSUB', 'NUMSUB', ARGV[3] .. consumer)[2]
         end
-        local report, moved = {subscriptions(me), 0, tidy(ARGV[7])}, 0
+        local report, moved = {subscriptions(me), 0, tidy(ARGV[7]), -1, ''}, 0
+        pcall(function() report[4], report[5] = has_letters(ARGV[8]) end)
         call('SET', steady, now, 'NX')
         call('PEXPIRE', steady, ARGV[5])
         local judge = ARGV[4] == '1' and now - call('GET', steady) > tonumber(ARGV[5])
@@ -163,5 +207,6 @@ _EVEN_IF_FULL = "call('HDEL', alone, '')\n"
 def build(primitives: str) -> dict[str, str]:
     steps = {name: _EVEN_IF_FULL + step for name, step in _STEPS.items()}
     steps["backlog"] = "return backlog()"
+    steps["count"] = "return count_entries(ARGV[3], ARGV[4])"
     steps["age"] = "return math.max(now - (oldest() or now), 0)"
     return {name: _COMMON + primitives + _RULES + step for name, step in steps.items()}

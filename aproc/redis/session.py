@@ -4,9 +4,10 @@ A consumer is dead when it has been silent for a few seconds and its connection 
 worker whose loop is blocked keeps its items. Silence alone counts only after `dead_after`, which
 is for a host that vanished without closing anything.
 
-A death blames none of the items in hand. The one that causes deaths is found by narrowing down,
-while new items go on: those that have been near two run only a few at a time, near three one at a
-time, and near four with nothing beside them. A death then buries that item.
+When a worker dies, nothing says which of its items was to blame, so none has a failure counted.
+Instead, items that were in progress during several deaths are retried in smaller batches, while new
+items go on. After two deaths only a few run at a time, after three only one, and after four it runs
+with nothing beside it. If the worker dies then, that item goes to the dead letters.
 """
 
 import asyncio
@@ -23,13 +24,15 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from redis.asyncio.client import PubSub
-from redis.exceptions import RedisError
+from redis.exceptions import TimeoutError as RedisTimeoutError
 
-from aproc._redis import hang_up
+from aproc._redis import TROUBLE, explain, find_the_primary_anew
 from aproc._text import redact
-from aproc._wire.board import DEAD
+from aproc._wire.board import CONSUMERS, DEAD, DEAD_LETTERS, NONE_WAITING, SOME_WAITING
 from aproc._wire.messages import Trouble
 from aproc.errors import AprocError, Reject, Retry
+from aproc.redis import access
+from aproc.redis.scripts import CHUNK, MOST_BYTES
 
 if TYPE_CHECKING:
     from aproc._child.worker.context import Context
@@ -43,8 +46,10 @@ _RECOUNT = 2.0
 _ACK_DELAY = 0.005  # the longest that an acknowledgement waits for a fetch to ride on
 _MOST = 1000  # ids in one step; Lua's stack holds 8000
 _CONNECTIONS = 3  # to show that we live, to wait for items, and for all else
-_LARGE = 100_000
-_TROUBLE = (RedisError, OSError)
+_LONG_STREAM = 100_000
+# A script copies what it reads several times over. So from this size on, in bytes, a consumer reads
+# new entries with a plain command, although that takes a second round trip.
+_LARGE_ITEM = 16 << 10
 
 
 @dataclass(slots=True)
@@ -85,6 +90,10 @@ class Session(Generic[Data]):
         self._weights: dict[str, int] = {}  # of the items in hand that have been near deaths
         self._room = 1  # for those
         self._has_warned = False
+        self._most_bytes = MOST_BYTES  # of one take
+        self._item_size = MOST_BYTES  # the largest of the last take; the first takes one item
+        self._letters_from = b""  # where to look for this group's dead letters
+        self._channel = queue.prefix + "consumer:"
         self._held: dict[str, Item[Any]] = {}  # until Redis has been told the outcome
         self._done: list[str] = []
         self._suspects: deque[Item[Any]] = deque()
@@ -98,14 +107,8 @@ class Session(Generic[Data]):
 
     async def run(self, concurrency: int, timeout: float | str | None) -> None:
         self._room = max(concurrency // 16, 1)
-        if self._queue.client.connection_pool.max_connections < _CONNECTIONS:
-            raise AprocError(
-                f"a queue's client needs a pool of at least {_CONNECTIONS} connections"
-            )
-        try:
-            await self._tend()
-        except _TROUBLE as error:
-            raise AprocError(redact(f"cannot use the queue {self._queue.name}: {error}")) from None
+        await self._begin()
+        self._internals.row[CONSUMERS] += 1
         chores = [asyncio.create_task(chore) for chore in (self._keep_alive(), self._keep_acking())]
         try:
             await self._ctx.consume(
@@ -120,13 +123,28 @@ class Session(Generic[Data]):
                 await asyncio.sleep(0 if self._done else 0.001)
         finally:
             self._closed = True
+            self._internals.row[CONSUMERS] -= 1
+            self._publish_dead_letters(False)
             for chore in chores:
                 chore.cancel()
-            with suppress(*_TROUBLE):  # then the others take over its items
+            with suppress(*TROUBLE):  # then the others take over its items
                 async with asyncio.timeout(1):
                     await self._take(0)
                     await self._step("release", 1, self._retention)
                     await self._drop_presence()
+
+    async def _begin(self) -> None:
+        queue, connection = self._queue, self._queue._connection
+        try:
+            if (await connection.server()).connection_pool.max_connections < _CONNECTIONS:
+                raise AprocError(
+                    f"a queue's client needs a pool of at least {_CONNECTIONS} connections"
+                )
+            await access.check(connection, queue.name, self._channel + self._me, queue._commands)
+            await self._tend()
+        except TROUBLE as error:
+            reason = explain(error, queue.client)
+            raise AprocError(redact(f"cannot use the queue {queue.name}: {reason}")) from None
 
     async def _fetch(self, free: int) -> list[Item[Any]]:
         try:
@@ -141,7 +159,9 @@ class Session(Generic[Data]):
                 await self._queue._wait(position)
                 if not self._ctx.stopping:
                     _, items = await self._take(min(free, _MOST))
-        except _TROUBLE as error:
+        except TROUBLE as error:
+            if isinstance(error, TimeoutError | RedisTimeoutError):
+                self._most_bytes, self._item_size = self._most_bytes // 4 + 1, MOST_BYTES
             await self._sit_out(error)
             return []
         return items
@@ -153,7 +173,7 @@ class Session(Generic[Data]):
             if self._weights:
                 self._weights = {id: n for id, n in self._weights.items() if id in self._held}
             room = self._room - sum(n for id, n in self._weights.items() if id not in acks)
-            position, *entries = await self._step("take", count, room, self._room, *acks)
+            position, entries = await self._take_entries(count, room, acks)
         except BaseException:
             self._done += acks
             raise
@@ -168,6 +188,21 @@ class Session(Generic[Data]):
                 self._weights[item.id] = 1 if deaths == 2 else self._room
             (self._suspects if deaths > 3 else items).append(item)
         return None if entries else position, items
+
+    async def _take_entries(
+        self, count: int, room: int, acks: list[str]
+    ) -> tuple[bytes, list[Any]]:
+        is_direct = self._queue._can_read_directly and self._item_size >= _LARGE_ITEM
+        limits = count, room, self._room, self._most_bytes, self._item_size, int(is_direct)
+        position, largest, *entries = await self._step("take", *limits, *acks)
+        if is_direct and count and not entries:
+            fits = max(self._most_bytes // self._item_size, 1)
+            entries = await self._queue._read_directly(self._me, min(count, CHUNK, fits))
+            largest = max((sum(map(len, fields)) for _, fields in entries), default=0)
+        if entries:
+            self._item_size = largest
+            self._most_bytes = min(self._most_bytes + self._most_bytes // 8 + 1, MOST_BYTES)
+        return position, entries
 
     async def _isolate(self) -> list[Item[Any]]:
         if len(self._held) > len(self._suspects):
@@ -230,18 +265,18 @@ class Session(Generic[Data]):
         while True:
             try:
                 return await step(*args)
-            except _TROUBLE as error:
+            except TROUBLE as error:
                 await self._sit_out(error)
 
     async def _sit_out(self, error: Exception) -> None:
         if not self._away:
-            why = redact(f"waiting for Redis: {str(error) or 'no answer in time'}")
+            why = redact(f"waiting for Redis: {explain(error, self._queue.client)}")
             self._ctx.log.warning("%s", why)
             self._internals.tell(Trouble(why))
         self._away = True
         self._recount_at = 0
         self._steady_since = monotonic()
-        await hang_up(self._queue.client)
+        await find_the_primary_anew(self._queue._connection.client)
         await asyncio.sleep(0.5)
 
     async def _keep_acking(self) -> None:
@@ -264,13 +299,16 @@ class Session(Generic[Data]):
 
     async def _tend(self) -> bool:
         """Returns whether the dead have left more to take over."""
-        queue = self._queue
-        channel = queue.prefix + "consumer:"
+        queue, channel = self._queue, self._channel
         judge = int(monotonic() - self._steady_since > _QUIET)
         ages = int(_QUIET * 1000), int(queue.dead_after * 1000)
-        report = await self._step("tend", channel, judge, *ages, self._retention)
-        present, more, length, *buried = report
-        if length >= _LARGE and not self._has_warned and not self._ctx.index:
+        report = await self._step(
+            "tend", channel, judge, *ages, self._retention, self._letters_from
+        )
+        present, more, length, has_letters, self._letters_from, *buried = report
+        if has_letters >= 0:
+            self._publish_dead_letters(bool(has_letters))
+        if length >= _LONG_STREAM and not self._has_warned and not self._ctx.index:
             self._has_warned = True
             text = "the stream %s has %d entries, and nothing trims it; give Stream a retention"
             self._ctx.log.warning(text, queue.name, length)
@@ -280,13 +318,20 @@ class Session(Generic[Data]):
             if self._presence:
                 self._steady_since = monotonic()
             await self._drop_presence()
-            self._presence = queue.client.pubsub()
+            self._presence = (await queue._connection.server()).pubsub()
             async with asyncio.timeout(_QUIET):
                 await self._presence.subscribe(channel + self._me)
-                await self._presence.get_message(
-                    timeout=_QUIET
-                )  # which raises if an ACL forbids it
+                # This raises if an ACL forbids the channel.
+                await self._presence.get_message(timeout=_QUIET)
         return bool(more)
+
+    def _publish_dead_letters(self, has_some: bool) -> None:
+        """The master keeps its alert up for as long as any queue of this worker has some."""
+        queues = self._internals.queues_with_dead_letters
+        (queues.add if has_some else queues.discard)(self)
+        self._internals.row[DEAD_LETTERS] = (
+            SOME_WAITING if queues else 0 if self._closed else NONE_WAITING
+        )
 
     async def _drop_presence(self) -> None:
         presence, self._presence = self._presence, None

@@ -6,8 +6,8 @@ import signal
 import time
 
 import pytest
-from cluster import Cluster
 from faults import WEIGHTS, Faults, deal
+from redis_setups import SentinelSetup
 from service import Service
 from traffic import Traffic
 
@@ -16,7 +16,7 @@ from traffic import Traffic
 def service(lab, needs):
     needs("redis-server")
     # Sentinel acts only when told to: by itself it could take a busy machine for a dead primary.
-    with Cluster(lab, down_after=3600) as cluster:
+    with SentinelSetup(lab, down_after=3600) as cluster:
         yield Service(lab, cluster)
 
 

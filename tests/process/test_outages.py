@@ -7,9 +7,9 @@ import time
 from collections import Counter
 
 import pytest
-from cluster import Cluster
 from lab import ROOT, eventually, fixed_port, get, until
 from redis.asyncio import BlockingConnectionPool, Redis
+from redis_setups import SentinelSetup
 
 import aproc
 from aproc.testing import run_worker
@@ -45,7 +45,7 @@ def bodies(lab, kind="done"):
 @pytest.fixture
 def cluster(lab, needs):
     needs("redis-server")
-    with Cluster(lab, down_after=1.5) as cluster:
+    with SentinelSetup(lab, down_after=1.5) as cluster:
         lab.env["REDIS_URL"] = cluster.url
         yield cluster
 
@@ -102,13 +102,17 @@ def test_a_lease_is_kept_at_maxmemory(lab, redis_server):
 
 
 @KINDS
-def test_what_0_1_stored_opens_whole_and_both_share_a_queue(lab, redis_server, release_0_1, kind):
+@pytest.mark.parametrize("release", ["release_0_1", "release_0_2"])
+def test_what_a_release_stored_opens_whole_and_both_share_a_queue(
+    lab, redis_server, request, release, kind
+):
+    old_code = request.getfixturevalue(release)
     lab.app(APP)
     client, words = redis_server.client, ("run", "app:worker", "-n", 1, "--env", f"KIND={kind}")
 
     def start_old(*more):
         command = [sys.executable, "-m", "aproc", *words, "--name", "old", *more]
-        env = {"PYTHONPATH": str(release_0_1)}
+        env = {"PYTHONPATH": str(old_code)}
         return lab.spawn(command, env=env, address=("--name", "old")).up()
 
     old = start_old()

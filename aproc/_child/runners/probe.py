@@ -6,6 +6,7 @@ forgotten when this process is replaced.
 
 import asyncio
 import operator
+import sys
 from collections.abc import Callable
 from functools import partial
 from inspect import isawaitable
@@ -34,6 +35,9 @@ def load(plan: Plan) -> Entry:
 
 def _callable(target: str, arguments: int) -> Callable[..., Any]:
     function: Callable[..., Any] = importing.resolve(target)
+    queues = sys.modules.get("aproc.redis.queues")
+    if queues and not arguments and isinstance(function, queues.Queue):
+        function = function.backlog
     if not callable(function) or not takes(function, arguments):
         raise AprocError(f"{target} must be a function of {'one' if arguments else 'no'} argument")
     return function

@@ -66,6 +66,7 @@ class Internals:
         self.on_message: Callable[[Message], object] = lambda _: None  # for what is the runner's
         self.reached = Milestone.NONE
         self.retiring = False
+        self.queues_with_dead_letters: set[object] = set()
         self.has_lost_a_thread = False  # which must not be waited for
         self.timers = TimerWheel(loop=loop)
         self.jobs = Jobs(

@@ -18,11 +18,13 @@ from aproc._master.groups.group import Totals, report_exit
 from aproc._master.process.generation import Generation
 from aproc._master.process.worker import Worker
 from aproc._text import seconds
+from aproc._wire import board
 from aproc._wire.messages import Ending
 from aproc.reports import WorkerStatus
 from aproc.timers import Timer
 
 _SHORTEST_PAUSE = 0.1  # keeps a worker that signals itself as it starts from spinning
+_MOST_FRUITLESS_DEATHS = 100
 
 
 class SlotState(Enum):
@@ -70,6 +72,7 @@ class Slot:
         self._runtime = generation.runtime
         self._failures = 0  # in a row; the backoff grows with them
         self._short_lives: list[float] = []  # of its last workers, if each crashed soon
+        self._fruitless_deaths = 0  # in a row, on an item of a queue and with no job done
         self._pause: Timer | None = None
 
     def _enter(self, state: SlotState) -> None:
@@ -205,10 +208,7 @@ class Slot:
         self._count_restart()
         if self._take_successor():
             return f"{self.worker} has its place"
-        # A pool's worker that dies once it is ready was killed by a call, and the next may be fine.
-        self._count_failure(
-            worker, is_blameless=is_planned or (worker.kind.expendable and life.was_ready)
-        )
+        self._count_failure(worker, is_blameless=is_planned or self._was_killed_by_its_work(worker))
         if self.served or self.failed_import or self.restarts >= rules.START_TRIES:
             self.decided.set()
         pause = rules.backoff(self._failures, settings.max_backoff, random.random())
@@ -216,6 +216,21 @@ class Slot:
         if not self.generation.template:
             return "restarting it once there is a new template"
         return f"restarting it in {seconds(pause)}" if pause else "restarting it now"
+
+    def _was_killed_by_its_work(self, worker: Worker) -> bool:
+        """Then the next worker may well be fine, and waiting for it would only hold other work up.
+
+        A queue of aproc's finds the item that kills its workers and buries it, so each such death
+        is progress. But if no job at all gets done any more, it is the code that is at fault.
+        """
+        if worker.kind.expendable:  # a pool's
+            return worker.life.was_ready
+        if not (worker.health.count(board.CONSUMERS) and worker.life.seen.open_jobs):
+            return False
+        self._fruitless_deaths = (
+            0 if worker.health.count(board.DONE) else self._fruitless_deaths + 1
+        )
+        return self._fruitless_deaths <= _MOST_FRUITLESS_DEATHS
 
     def _count_failure(self, worker: Worker, is_blameless: bool) -> None:
         assert worker.exit

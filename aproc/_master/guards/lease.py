@@ -15,15 +15,14 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.client import NEVER_DECODE
 
 from aproc._master.core.records import GuardRecord
 from aproc._master.core.runtime import Runtime, Spec, log
 from aproc._master.process.worker import Worker
-from aproc._redis import connect, hang_up
+from aproc._redis import TROUBLE, Client, close, connect, explain, find_the_primary_anew, server_of
 from aproc._text import redact
 from aproc._wire.messages import Deadlines
 from aproc.errors import AlreadyRunning, AprocError, SettingsError
@@ -54,8 +53,10 @@ if redis.call('GET', KEYS[1]) ~= ARGV[1] then return end
 redis.call('DEL', KEYS[1])
 redis.call('SET', KEYS[3], ARGV[1], 'PX', ARGV[2])
 """
-# At maxmemory Redis refuses a script whose first write could need memory. This one changes nothing.
-_EVEN_IF_FULL = "redis.call('DEL', KEYS[1] .. ':')"
+# At maxmemory Redis refuses a script whose first write could need memory. This one changes nothing,
+# since that key never exists. For the same reason a cluster runs none of these scripts while it
+# moves their keys to another node, when a script might see only some of them.
+_EVEN_IF_FULL = "redis.call('DEL', KEYS[4])"
 
 
 class Lease:
@@ -64,12 +65,14 @@ class Lease:
     def __init__(self, runtime: Runtime, spec: Spec) -> None:
         settings = spec.settings
         name = settings.lock_name
-        self._keys = [f"aproc:{{{name}}}:{part}" for part in ("lease", "tick", "released")]
+        self._keys = [
+            f"aproc:{{{name}}}:{part}" for part in ("lease", "tick", "released", "lease:")
+        ]
         self._what = name or ""
         self._url = settings.lock or ""
         self._ttl = settings.lock_ttl
         self._runtime = runtime
-        self._client: Redis | None = None
+        self._client: Client | None = None
         self._value = ""
         self._renewed_at: float | None = None
         self._renewing: asyncio.Task[None] | None = None
@@ -104,22 +107,27 @@ class Lease:
         try:
             if not self._client:
                 self._client = connect(self._url, retry=Retry(NoBackoff(), 1))
-                self._client.connection_pool.connection_kwargs["decode_responses"] = False
             async with asyncio.timeout(min(self._ttl / 5, 3)):
-                return await self._client.execute_command(*command)  # type: ignore[no-untyped-call]
-        except (ValueError, TypeError):
-            raise SettingsError("lock: the value is not a valid Redis URL") from None
-        except (RedisError, OSError) as error:
+                is_routed = command[0] == "EVAL"  # the others are about the server that has the key
+                client: Any = (
+                    self._client if is_routed else await server_of(self._client, self._keys[0])
+                )
+                return await client.execute_command(*command, **{NEVER_DECODE: True})
+        except (ValueError, TypeError) as error:
+            raise SettingsError(
+                redact(f"lock: the value is not a valid Redis URL: {error}")
+            ) from None
+        except TROUBLE as error:
             if self._client:
-                await hang_up(self._client)
-            reason = str(error) or "no answer in time"
+                await find_the_primary_anew(self._client)
+            reason = explain(error, self._client)
             text = f"cannot reach the lock of {self._what} at {self._url}: {reason}"
             raise AprocError(redact(text)) from None
 
     async def _run(self, script: str, *args: object) -> Any:
         ttl = int(self._ttl * 1000)
         return await self._ask(
-            "EVAL", _EVEN_IF_FULL + script, 3, *self._keys, self._value, ttl, *args
+            "EVAL", _EVEN_IF_FULL + script, 4, *self._keys, self._value, ttl, *args
         )
 
     async def acquire(self, tick: float | None = None) -> bool:
@@ -214,5 +222,5 @@ class Lease:
                 await self._run(_RELEASE)
         client, self._client = self._client, None
         if client:
-            await hang_up(client)
+            await close(client)
             await client.aclose()
