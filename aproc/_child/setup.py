@@ -6,12 +6,11 @@ import sys
 from contextlib import suppress
 
 from aproc._child.plan import Inheritance, runner_of
-from aproc._host import accounts
 from aproc._host.pidlock import TEMPLATES, join_family
+from aproc._host.surroundings import move_in
 from aproc._wire.board import Board
 from aproc._wire.kinds import KINDS
 from aproc._wire.messages import Setup
-from aproc.errors import AprocError
 
 
 def set_up(request: Setup) -> Inheritance:
@@ -23,25 +22,9 @@ def set_up(request: Setup) -> Inheritance:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (request.descriptor_limit, hard))
     move_in(request.directory, request.pwd, request.user, request.env)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     os.close(request.board)  # the mapping has a descriptor of its own
     return Inheritance(board, request.locks)
-
-
-def move_in(directory: str, pwd: str, user: str | None, env: dict[str, str]) -> None:
-    if user:
-        try:
-            account = accounts.look_up(user)
-            accounts.become(account)
-        except (OSError, ValueError) as error:
-            reason = "only root can do that" if isinstance(error, OSError) else f"it {error}"
-            raise AprocError(f"cannot run as user {user!r}: {reason}") from None
-        os.environ.update(account.variables | env)
-    try:
-        os.chdir(directory)
-    except OSError as error:
-        raise AprocError(f"cannot enter {pwd}: {error.strerror}") from None
-    os.environ["PWD"] = pwd
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
 
 def move_back_in(directory: str) -> None:

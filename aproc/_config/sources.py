@@ -69,6 +69,17 @@ def load(words: list[str], given: Given, here: str) -> Config:
     return config._replace(groups=groups)
 
 
+def beside(
+    groups: list[GroupSettings], name: str, command: list[str], directory: str
+) -> GroupSettings:
+    """A command that belongs to no group has what the groups of the project's own code share."""
+    first, *others = [group for group in groups if group.run] or groups
+    env = {k: v for k, v in first.env.items() if all(each.env.get(k) == v for each in others)}
+    user = first.user if all(each.user == first.user for each in others) else None
+    made = GroupSettings(name=name, command=command, chdir=directory, env=env, user=user)
+    return made.replace(is_in_an_app=first.is_in_an_app)
+
+
 def _for_debugging(group: GroupSettings) -> GroupSettings:
     """One worker has the terminal, and its prompt may be left open for any time."""
     one_worker = group.replace(count=min(group.count, 1), surge=0, scale=None, preload=False)
@@ -103,6 +114,14 @@ def _load(words: list[str], given: Given, here: str) -> Config:
     )
     label = group.run or group.name
     return Config(MasterSettings(**master), [group], group.chdir, job_key(group), label)
+
+
+def has_a_file(here: str) -> bool:
+    """Whether `load` would find a config file of aproc's, without being told of one."""
+    with suppress(SettingsError):
+        path = _find(None, here)
+        return not path.endswith("pyproject.toml") or "tool.aproc" in variables.read_text(path)
+    return False
 
 
 def _find(named: str | None, here: str) -> str:

@@ -54,8 +54,9 @@ _PANELS = {
     "Backlog": "backlog_probe scale alert",
     "Batches and singletons": "cron timezone singleton lock lock_name lock_ttl",
 }
+_CONFIG = Option("config", "FILE", "Default: aproc.toml, pyproject.toml or Procfile.", short="-c")
 _RUN = [
-    Option("config", "FILE", "Default: aproc.toml, pyproject.toml or Procfile.", short="-c"),
+    _CONFIG,
     Option("group", "NAME", "The group's name. Default: the function's.", "Workers"),
     *(o for panel, keys in _PANELS.items() for o in _settings(GroupSettings, panel, keys.split())),
     *_settings(MasterSettings, "Master", MasterSettings.fields),
@@ -83,6 +84,12 @@ _ONCE = [
 _INSTANCE = [
     Option("name", "NAME", "The instance. Default: the one started from this directory."),
     Option("pidfile", "PATH", "The instance, by its PID file."),
+]
+_OF_A_GROUP = [
+    _CONFIG,
+    Option(
+        "group", "NAME", "The group whose settings to use. Default: what they share.", short="-g"
+    ),
 ]
 _JSON = Option("json", "", "Print JSON.")
 _GROUPS = ("GROUP", "Only these groups.")
@@ -145,4 +152,16 @@ COMMANDS = {
         [*_INSTANCE, Option("live", "", "Only check that the master answers.")],
     ),
     "dump": Command("report", "Print every worker's thread and task stacks.", _INSTANCE),
+    "exec": Command(
+        "execute",
+        "Run a command with a group's variables, directory and user.",
+        _OF_A_GROUP,
+        ("COMMAND", "Put -- before it, if it has options of its own."),
+    ),
+    "queue": Command(
+        "queue",
+        "Show a queue's backlog and dead letters, or replay or purge those.",
+        [*_OF_A_GROUP, _JSON],
+        ("QUEUE", "module:name, and then nothing, or dead, or replay [ID...], or purge [ID...]."),
+    ),
 }

@@ -61,7 +61,7 @@ def _dispatch(arguments: list[str]) -> int:
     name, words, given = line
     if program and name == "once" and words:
         words += program
-    elif program and name in ("run", "once", "check"):
+    elif program and name in ("run", "once", "check", "exec"):
         given["command"] = program
     elif program:
         raise SettingsError(f"{name} takes nothing after --")

@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "child": {"_wire"},
     "_child": {"_life", "_wire"},
     "_master": {"_life", "_wire"},
-    "cli": {"_master", "_wire"},
+    "cli": {"_child", "_master", "_wire", "redis"},
     "_pool": {"_life", "_master", "_wire"},
     "redis": {"_child", "_wire"},
     "testing": {"_child", "_master", "_wire"},

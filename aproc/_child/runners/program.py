@@ -4,11 +4,11 @@ import fcntl
 import os
 import shutil
 import signal
-import sys
 from typing import NoReturn
 
 from aproc._child.plan import Plan
 from aproc._config.variables import BY_SLOT
+from aproc._host import surroundings
 from aproc._host.pidlock import WORKERS, join_family
 from aproc._wire import channel, messages, signals
 from aproc._wire.kinds import KINDS
@@ -19,13 +19,9 @@ _OUT_OF_REACH = 64  # above the descriptors that shell scripts redirect
 
 
 def _search_path(plan: Plan) -> str:
-    """A project's programs are in its virtualenv, which a unit file or cron has not activated."""
-    path, settings = os.environ.get("PATH", os.defpath), plan.settings
-    if sys.prefix == sys.base_prefix or plan.kind.foreground or "PATH" in settings.env:
-        return path
-    ours, theirs = os.path.dirname(sys.executable), path.split(os.pathsep)
-    folders = [ours, *theirs] if settings.is_in_an_app else [*theirs, ours]
-    return os.pathsep.join(dict.fromkeys(folders))
+    if plan.kind.foreground:  # it is found as the user's shell would find it
+        return os.environ.get("PATH", os.defpath)
+    return surroundings.search_path(plan.settings)
 
 
 def check(plan: Plan) -> None:

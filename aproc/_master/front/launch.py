@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from aproc._config.settings import GroupSettings, MasterSettings
+from aproc._config.sources import beside
 from aproc._host.instance import Instance
 from aproc._host.launcher import Launcher
 from aproc._master.core.runtime import Spec
@@ -41,7 +42,7 @@ class Launch(NamedTuple):
             groups = [groups[0].replace(bind=["systemd"])]
         specs = [Spec.of(group) for group in groups]
         if settings.release:
-            specs.append(Spec(_as_group(settings.release, groups, self.directory), RELEASE))
+            specs.append(Spec(beside(groups, "release", settings.release, self.directory), RELEASE))
         return specs
 
 
@@ -58,12 +59,3 @@ def has_terminal() -> bool:
     except OSError:
         return False
     return True
-
-
-def _as_group(release: list[str], groups: list[GroupSettings], directory: str) -> GroupSettings:
-    """The release command runs with what the groups that run the project's code have in common."""
-    first, *others = [group for group in groups if group.run] or groups
-    env = {k: v for k, v in first.env.items() if all(each.env.get(k) == v for each in others)}
-    user = first.user if all(each.user == first.user for each in others) else None
-    made = GroupSettings(name="release", command=release, chdir=directory, env=env, user=user)
-    return made.replace(is_in_an_app=first.is_in_an_app)
