@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from aproc.reports import Alert as Alert
     from aproc.reports import Event as Event
     from aproc.reports import GroupStatus as GroupStatus
+    from aproc.reports import PastEvent as PastEvent
     from aproc.reports import Status as Status
     from aproc.reports import WorkerStatus as WorkerStatus
     from aproc.timers import Timer as Timer
@@ -47,7 +48,7 @@ _HOMES = {
         "_master.front.embedded": "Group Supervisor",
         "_host.pidfile": "PidFile",
         "_pool.pool": "Pool",
-        "reports": "Alert Event GroupStatus Status WorkerStatus",
+        "reports": "Alert Event GroupStatus PastEvent Status WorkerStatus",
         "timers": "Timer TimerWheel",
     }.items()
     for name in names.split()

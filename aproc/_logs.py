@@ -14,8 +14,9 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 class Formatter(logging.Formatter):
     """One record as a line of text, or as a JSON object."""
 
-    def __init__(self, style: str, label: str, **fields: object) -> None:
+    def __init__(self, style: str, label: str, shows_time: bool = True, **fields: object) -> None:
         super().__init__()
+        self._time_format = "%Y-%m-%d %H:%M:%S " if shows_time else ""
         self._json = style == "json"
         self._label = f"[{label}] " if label else ""
         self._fields = fields
@@ -36,6 +37,6 @@ class Formatter(logging.Formatter):
             }
             extra = {k: v for k, v in vars(record).items() if k not in _STANDARD and k not in entry}
             return json.dumps(entry | extra, default=str)
-        stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
+        stamp = time.strftime(self._time_format, time.localtime(record.created))
         text = "\n  ".join(map(one_line, message.rstrip().split("\n")))
-        return f"{stamp} {record.levelname} {self._label}{text}"
+        return f"{stamp}{record.levelname} {self._label}{text}"

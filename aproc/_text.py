@@ -7,7 +7,7 @@ _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160
 
 def one_line(text: str) -> str:
     """Text that can neither start a new record nor drive a terminal."""
-    return text.translate(_ESCAPES)
+    return text if text.isprintable() else text.translate(_ESCAPES)
 
 
 def seconds(amount: float) -> str:

@@ -12,6 +12,21 @@ EventKind = Literal[
 
 
 @dataclass(frozen=True, slots=True)
+class PastEvent:
+    """A trouble or a cron run, as a status remembers it."""
+
+    kind: str
+    """As in the journal, such as `crash_loop` or `cron_succeeded`."""
+    time: float
+    """Unix time."""
+    message: str
+    duration: float | None = None
+    """The seconds that a cron run took."""
+    is_open: bool = False
+    """Whether that trouble is still going on."""
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerStatus:
     """One process, or a slot that has none."""
 
@@ -99,6 +114,10 @@ class GroupStatus:
     """For a cron group: the Unix time at which its last run ended."""
     last_success: float | None = None
     """The same for the last that succeeded."""
+    recent_runs: list[PastEvent] = field(default_factory=list)
+    """For a cron group: its last five runs, oldest first."""
+    last_trouble: PastEvent | None = None
+    """The latest trouble of this group, even if it is over."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +132,8 @@ class Status:
     groups: list[GroupStatus]
     dropped_lines: int = 0
     """Lines of output that could not be written, as when the disk is full."""
+    last_trouble: PastEvent | None = None
+    """The latest trouble of the instance as a whole, such as a refused deploy."""
 
 
 @dataclass(frozen=True, slots=True)

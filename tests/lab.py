@@ -263,6 +263,10 @@ class Lab:
     def flag(self, name):
         return self.write(name, "")
 
+    def run_files(self):
+        """Those in the run directory, apart from the journal and its entry, which are meant to stay."""
+        return [path for path in self.run_dir.iterdir() if path.suffix not in (".events", ".last")]
+
     def notes(self, kind=None):
         path = self.dir / "notes"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []

@@ -65,7 +65,10 @@ _scale = values.table(
     {"min": values.count, "max": values.count, "per_worker": integer(1), "down_after": duration},
     {"min": 1, "down_after": 30.0},
 )
-_alert = values.table({"above": integer(0), "for": duration, "call": values.target}, {"for": 60.0})
+_alert = values.table(
+    {"above": integer(0), "for": duration, "call": optional(values.target)},
+    {"for": 60.0, "call": None},
+)
 
 
 class GroupSettings(Settings):
@@ -236,6 +239,13 @@ class MasterSettings(Settings):
         None, optional(values.command), "PROGRAM", "Must exit 0 before a start or a reload."
     )
     log_file: str | None = setting(None, text, "PATH", "Append all output here; USR1 reopens it.")
+    log_max_size: int | None = setting(
+        None, optional(values.size), "SIZE", "Rotate the log file at this size, keeping five."
+    )
+    log_labels: bool = setting(False, boolean, "", "Start each line with its time and its worker.")
+    notify: list[str] | None = setting(
+        None, optional(values.command), "PROGRAM", "Run for each trouble and each recovery."
+    )
     debug: bool = setting(False, boolean, "", "One worker, with the terminal, for breakpoint().")
     log_level: str = setting(
         "info",
@@ -252,6 +262,10 @@ class MasterSettings(Settings):
     def _derive(settings: Mapping[str, Any], given: set[str], /) -> dict[str, Any]:
         if settings["debug"] and (settings["daemon"] or settings["log_file"]):
             raise SettingsError("debug needs the terminal, so it excludes daemon and log_file")
+        if settings["log_max_size"] and not (settings["log_file"] or settings["daemon"]):
+            raise SettingsError("log_max_size needs log_file or daemon")
+        if settings["log_labels"] and settings["log_format"] == "json":
+            raise SettingsError("log_labels would spoil the lines of log_format json")
         if settings["pidfile"] and settings["pidfile"] == settings["log_file"]:
             raise SettingsError("pidfile and log_file must be different files")
         return {}

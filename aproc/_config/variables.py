@@ -94,7 +94,7 @@ def fill(table: Mapping[str, Any], files: Mapping[str, str], where: str) -> dict
         filled.written = value
         return filled
 
-    shells = {key for key in ("command", "release") if isinstance(table.get(key), str)}
+    shells = {key for key in ("command", "release", "notify") if isinstance(table.get(key), str)}
     check = table.get("ready_check")
     shells |= {"ready_check"} if isinstance(check, str) and " " in check.strip() else set()
     return {key: value if key in shells else one(value, key) for key, value in table.items()}

@@ -5,16 +5,20 @@ An entry says only where to look. Whether the instance is running is always the 
 
 import json
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from aproc._host import journal
 from aproc._host.claim import Claim, directory_names
 from aproc._host.pidlock import Holder, PidLock
 from aproc._host.rundir import CONFIG_FILES, current_directory, run_directory, run_file, write_file
 from aproc.errors import AprocError, NotRunning, SettingsError
 
 FORMAT = 1
+
+T = TypeVar("T")
 
 
 def named_pidfile(name: str) -> str:
@@ -29,7 +33,14 @@ class Instance:
     """The master's side."""
 
     def __init__(
-        self, name: str | None, pidfile: str | None, directory: str, key: str, label: str, here: str
+        self,
+        name: str | None,
+        pidfile: str | None,
+        directory: str,
+        key: str,
+        label: str,
+        here: str,
+        log_file: str | None,
     ) -> None:
         """With no name and no PID file, `key` tells apart the instances of one directory."""
         self.name = name or label
@@ -40,7 +51,9 @@ class Instance:
         first = PidLock(paths[0])
         self.socket = _companion(first, ".sock")
         self.claim = Claim(paths, self.name, socket=self.socket)
+        self.journal = journal.beside(log_file) or _companion(first, ".events")
         self._touch_at = 0.0
+        self._last_run_path = _companion(first, ".last")
         self._entry_path = _companion(first, ".json")
         self._entry = {
             "format": FORMAT,
@@ -48,6 +61,7 @@ class Instance:
             "pidfile": first.path,
             "directory": directory,
             "started_from": [*directory_names(here), *directory_names(directory)],
+            "journal": self.journal,
         }
 
     def acquire(self, kept: dict[str, list[int]]) -> None:
@@ -60,6 +74,8 @@ class Instance:
         except OSError as error:
             self.claim.release()
             raise AprocError(f"cannot write {self._entry_path}: {error.strerror}") from None
+        with suppress(OSError):  # this copy stays, so that the journal can be found afterwards
+            write_file(self._last_run_path, json.dumps(self._entry) + "\n")
 
     def mend(self) -> None:
         with suppress(OSError, AprocError):
@@ -93,35 +109,58 @@ class Running(NamedTuple):
         return str(self.holder.record.get("socket") or _companion(self.pidfile, ".sock"))
 
 
-def running() -> list[Running]:
-    folder, found = run_directory(), []
-    for file in sorted(name for name in os.listdir(folder) if name.endswith(".json")):
+def _entries(suffix: str) -> Iterator[dict[str, Any]]:
+    folder = run_directory()
+    for file in sorted(name for name in os.listdir(folder) if name.endswith(suffix)):
         try:
             with open(os.path.join(folder, file), "rb") as source:
                 entry = json.loads(source.read(1 << 16))
-            pidfile = PidLock(entry["pidfile"])
-            places = [str(place) for place in entry["started_from"]]
-            if holder := pidfile.holder():
-                found.append(Running(entry["name"], entry["directory"], places, pidfile, holder))
+            texts = {key: str(entry[key]) for key in ("name", "directory", "pidfile")}
+            yield entry | texts | {"started_from": [str(each) for each in entry["started_from"]]}
         except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
             continue  # its master puts it right, if it has one
         except OSError as error:
             raise AprocError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def running() -> list[Running]:
+    found = []
+    for entry in _entries(".json"):
+        with suppress(ValueError):  # it is no path
+            if holder := (pidfile := PidLock(entry["pidfile"])).holder():
+                found.append(
+                    Running(
+                        entry["name"], entry["directory"], entry["started_from"], pidfile, holder
+                    )
+                )
     return found
 
 
-def _nearest(here: str) -> list[Running]:
+def _nearest(candidates: list[tuple[T, list[str]]]) -> list[T]:
     """Those that were started from this directory, or else from the nearest one above it.
 
     The search ends at a directory that has a config file, since that is a project of its own.
     """
-    places = [(each, set(map(os.path.realpath, each.started_from))) for each in running()]
+    here = os.path.realpath(current_directory())
+    places = [(each, set(map(os.path.realpath, started_from))) for each, started_from in candidates]
     while True:
         found = [each for each, started_from in places if here in started_from]
         if found or any(os.path.exists(os.path.join(here, name)) for name in CONFIG_FILES):
             return found
         if (here := os.path.dirname(here)) == os.sep:  # a service often starts from there
             return []
+
+
+def journals(name: str | None, path: str | None) -> list[str]:
+    """Those of the instances that a command could mean, whether or not they are running."""
+    entries = [entry for entry in _entries(".last") if isinstance(entry.get("journal"), str)]
+    if path:
+        entries = [entry for entry in entries if entry["pidfile"] == PidLock(path).path]
+    elif name:
+        entries = [entry for entry in entries if entry["name"] == name]
+    else:
+        entries = _nearest([(entry, entry["started_from"]) for entry in entries])
+    return list(dict.fromkeys(entry["journal"] for entry in entries))
 
 
 def _not_running(text: str) -> NotRunning:
@@ -136,7 +175,7 @@ def locate(name: str | None, path: str | None) -> Running:
         if name:
             found = [each for each in running() if each.name == name]
         else:
-            found = _nearest(os.path.realpath(current_directory()))
+            found = _nearest([(each, each.started_from) for each in running()])
         if len(found) == 1:
             return found[0]
         if found:

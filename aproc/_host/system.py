@@ -119,13 +119,18 @@ def signal_group(leader: int, number: int) -> None:
 def arm_lifeline(fd: int) -> None:
     """Have this process group killed once nobody holds the write end of the pipe."""
     if LINUX:
-        # The kernel sends the signal itself, so this works while C code holds the GIL.
-        fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        kill_group_at_eof(fd, os.getpid())
         _die_at_eof(fd, 0)  # an EOF from before the arming raises no signal
     else:
         _thread.start_new_thread(_die_at_eof, (fd, None))
+
+
+def kill_group_at_eof(fd: int, leader: int) -> None:
+    """The kernel sends the signal itself, so this works while C code holds the GIL."""
+    if LINUX:
+        fcntl.fcntl(fd, fcntl.F_SETOWN, -leader)
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
 
 def _die_at_eof(fd: int, patience: int | None) -> None:

@@ -43,6 +43,7 @@ PEERS = IMPORTING + 1  # the id of its generation, while it accepts connections;
 LOAD = IMPORTING + 2  # its connections, as http/spreading.py counts them
 CONSUMERS = IMPORTING + 3  # how many of aproc's own queues it is consuming
 DEAD_LETTERS = IMPORTING + 4  # whether those have any; 0 if it does not know
+LONG_JOBS = IMPORTING + 5  # how many of its jobs have no timeout and have been open for very long
 
 TOP, ALL = 1.0, 2.0
 NONE_WAITING, SOME_WAITING = 1.0, 2.0

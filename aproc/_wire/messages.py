@@ -50,6 +50,7 @@ class LogStyle(NamedTuple):
     format: str = "text"
     level: str = "info"
     labelled: bool = False  # the master puts the worker's label before each line itself
+    stamped: bool = False  # and the time too
 
 
 class Caller(NamedTuple):

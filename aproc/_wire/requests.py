@@ -17,7 +17,9 @@ class Health(NamedTuple):
 
 
 class Dump(NamedTuple):
-    """Collect every worker's stacks."""
+    """Collect the stacks of the workers of these groups, or of all."""
+
+    groups: list[str] | None = None
 
 
 class Stop(NamedTuple):

@@ -23,11 +23,15 @@ class NoSocket(AprocError):
     """The holder of the PID file is alive, but takes no requests."""
 
 
+def named_instance(given: Given) -> tuple[str | None, str | None]:
+    """The name and the PID file that flags, or else variables, have given."""
+    if given.get("name") or given.get("pidfile"):
+        return given.get("name"), given.get("pidfile")
+    return os.environ.get("APROC_NAME") or None, os.environ.get("APROC_PIDFILE")
+
+
 def find(given: Given) -> Running:
-    name, pidfile = given.get("name"), given.get("pidfile")
-    if not name and not pidfile:
-        name, pidfile = os.environ.get("APROC_NAME"), os.environ.get("APROC_PIDFILE")
-    return locate(name, pidfile)
+    return locate(*named_instance(given))
 
 
 def _connect(instance: Running, timeout: float) -> socket.socket:

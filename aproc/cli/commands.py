@@ -91,12 +91,13 @@ _OF_A_GROUP = [
         "group", "NAME", "The group whose settings to use. Default: what they share.", short="-g"
     ),
 ]
+_ONLY = Option("only", "GROUPS...", "Start only these, and what they are after.", "Master")
 _JSON = Option("json", "", "Print JSON.")
 _GROUPS = ("GROUP", "Only these groups.")
 _TARGET = ("TARGET", "module:function or path.py:function. Leave it out to use a config file.")
 
 COMMANDS = {
-    "run": Command("run", "Run workers until they are done or stopped.", _RUN, _TARGET),
+    "run": Command("run", "Run workers until they are done or stopped.", [*_RUN, _ONLY], _TARGET),
     "once": Command(
         "once",
         "Run one batch, unless it is already running.",
@@ -109,7 +110,7 @@ COMMANDS = {
     "profile": Command(
         "profile", "Measure the app's import, and suggest what to preload.", _RUN, _TARGET
     ),
-    "status": Command("report", "Show the workers.", [*_INSTANCE, _JSON]),
+    "status": Command("report", "Show the workers.", [*_INSTANCE, _JSON], _GROUPS),
     "top": Command(
         "top",
         "Show the workers, live.",
@@ -140,6 +141,18 @@ COMMANDS = {
         ],
         ("GROUP", "Only this group's."),
     ),
+    "events": Command(
+        "events",
+        "Show what has happened, even if nothing is running now.",
+        [
+            *_INSTANCE,
+            _CONFIG,
+            Option("since", "TIME", "Only the last so long, such as 12h."),
+            Option("follow", "", "Go on showing events as they come.", short="-f"),
+            _JSON,
+        ],
+        _GROUPS,
+    ),
     "scale": Command(
         "operate",
         "Change the number of workers.",
@@ -151,7 +164,7 @@ COMMANDS = {
         "Exit 0 if every group is ready, for a probe.",
         [*_INSTANCE, Option("live", "", "Only check that the master answers.")],
     ),
-    "dump": Command("report", "Print every worker's thread and task stacks.", _INSTANCE),
+    "dump": Command("report", "Print every worker's thread and task stacks.", _INSTANCE, _GROUPS),
     "exec": Command(
         "execute",
         "Run a command with a group's variables, directory and user.",

@@ -3,17 +3,24 @@
 import json
 import time
 
+from aproc._config.values import nearest
 from aproc._host.instance import running
 from aproc._text import one_line
 from aproc._wire import requests
 from aproc.cli import table
 from aproc.cli.client import ask, find
 from aproc.cli.commands import Given
-from aproc.errors import AprocError
+from aproc.errors import AprocError, SettingsError
 
 
 def status_command(words: list[str], given: Given) -> int:
     status = ask(find(given), requests.Status())
+    if words:
+        known = {group["name"]: group for group in status["groups"]}
+        for name in words:
+            if name not in known:
+                raise SettingsError(f"there is no group {name!r}{nearest(name, known)}")
+        status["groups"] = [known[name] for name in words]
     print(json.dumps(status) if given.get("json") else "\n".join(table.status_lines(status)))
     return 0
 
@@ -52,7 +59,7 @@ def health_command(words: list[str], given: Given) -> int:
 
 
 def dump_command(words: list[str], given: Given) -> int:
-    for worker, stacks in ask(find(given), requests.Dump()):
+    for worker, stacks in ask(find(given), requests.Dump(words or None)):
         print(table.paint(f"== {worker}", table.BOLD))
         print("\n".join(map(one_line, stacks.split("\n"))), end="\n\n")
     return 0

@@ -15,6 +15,7 @@ from typing import Any
 
 from aproc._config import sources
 from aproc._config.settings import GroupSettings, MasterSettings
+from aproc._config.values import nearest
 from aproc._host import system
 from aproc._host.instance import Instance
 from aproc._host.launcher import HANDOVER, TRIAL, Launcher
@@ -24,7 +25,7 @@ from aproc._wire.messages import PROTOCOL
 from aproc._wire.signals import MASTER_SIGNALS
 from aproc.cli import daemon
 from aproc.cli.commands import Given
-from aproc.errors import AlreadyRunning, AprocError
+from aproc.errors import AlreadyRunning, AprocError, SettingsError
 
 _SYSTEMD = (
     *("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"),
@@ -36,7 +37,8 @@ def run_command(words: list[str], given: Given) -> int:
     if token := os.environ.pop(TRIAL, None):
         from aproc.cli.check import check_for_restart
 
-        check_for_restart(sources.load(words, given, current_directory()))
+        check_for_restart(loaded := sources.load(words, given, current_directory()))
+        _chosen(given, loaded.groups)
         print(token, PROTOCOL)
         return 0
     here = current_directory()
@@ -51,6 +53,7 @@ def run_command(words: list[str], given: Given) -> int:
     systemd = {key: os.environ.pop(key) for key in _SYSTEMD if key in os.environ}
     loaded = sources.load(words, given, here)
     settings = loaded.master
+    only = _chosen(given, loaded.groups)
     instance = _instance(loaded, here)
     log_file = settings.log_file
     default_log = handover["log"] if handover else instance.socket.removesuffix(".sock") + ".log"
@@ -102,6 +105,7 @@ def run_command(words: list[str], given: Given) -> int:
                 log_file,
                 lambda: daemon.open_log(log_file) if log_file else None,
                 on_outcome,
+                only,
             )
 
             async def supervise() -> int:
@@ -127,6 +131,16 @@ def run_command(words: list[str], given: Given) -> int:
     return code
 
 
+def _chosen(given: Given, groups: list[GroupSettings]) -> list[str]:
+    """The groups that `--only` names."""
+    known = [group.name for group in groups]
+    names = [name.strip() for each in given.get("only", ()) for name in each.split(",")]
+    for name in names:
+        if name not in known:
+            raise SettingsError(f"--only: there is no group {name!r}{nearest(name, known)}")
+    return names
+
+
 def _read_handed(fd: int) -> Any:
     """What the master before a restart has left. No child that we start may inherit any of it."""
     with open(fd, "rb") as file:
@@ -141,7 +155,13 @@ def _read_handed(fd: int) -> Any:
 def _instance(loaded: sources.Config, here: str) -> Instance:
     settings = loaded.master
     return Instance(
-        settings.name, settings.pidfile, loaded.directory, loaded.key, loaded.label, here
+        settings.name,
+        settings.pidfile,
+        loaded.directory,
+        loaded.key,
+        loaded.label,
+        here,
+        settings.log_file,
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 
-from aproc._text import one_line
+from aproc._text import one_line, seconds
 from aproc._wire.board import BOUNDS
 
 WIDTH = 80
@@ -130,7 +130,21 @@ def _heading(group: dict[str, Any]) -> Iterator[str]:
         notes.append(f"last run: {group['last_outcome'] or 'none yet'}{ended}")
         if group.get("last_success") != group.get("last_run") and group["last_success"]:
             notes.append(f"last success: {_moment(group['last_success'])}")
+    for run in reversed(group.get("recent_runs", ())):
+        outcome = "succeeded" if run["kind"] == "cron_succeeded" else "failed"
+        took = "" if run["duration"] is None else f" after {seconds(run['duration'])}"
+        notes.append(f"  {_moment(run['time'])}  {outcome}{took}")
     yield from (_clip(f"  {note}") for note in notes)
+    yield from _trouble_lines(group.get("last_trouble"), indent="  ")
+
+
+def _trouble_lines(trouble: dict[str, Any] | None, indent: str = "") -> Iterator[str]:
+    if trouble:
+        title, colour = ("trouble", RED) if trouble["is_open"] else ("last trouble", DIM)
+        yield paint(
+            _clip(f"{indent}{title}: {trouble['kind']}, at {_moment(trouble['time'])}"), colour
+        )
+        yield paint(_clip(f"{indent}  {trouble['message']}"), colour)
 
 
 def status_lines(
@@ -141,6 +155,7 @@ def status_lines(
     )
     if status.get("log_file"):
         yield f"log file: {one_line(status['log_file'])}"
+    yield from _trouble_lines(status.get("last_trouble"))
     for group in status["groups"]:
         yield ""
         yield from _heading(group)

@@ -37,7 +37,7 @@ def test_the_jobs_exit_code_passes_through(lab, source, code):
     assert result.returncode == code
     assert "app:job started" in result.stderr and "(took " in result.stderr
     assert result.stderr.count("Traceback") == ("raise" in source)
-    assert not os.listdir(lab.run_dir)
+    assert not lab.run_files()
 
 
 def test_streams_and_arguments_pass_through_and_quiet_adds_nothing(lab):

@@ -89,7 +89,7 @@ def test_status_and_stop_work_whatever_the_reader_does(lab, reader):
         lab.noted("printed", 2)
     assert len(master.pids()) == 2
     assert master.ask("stop").returncode == 0
-    assert master.wait() == 0 and not os.listdir(lab.run_dir)
+    assert master.wait() == 0 and not lab.run_files()
 
 
 def test_rotating_the_log_file_loses_no_line(lab):

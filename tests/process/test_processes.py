@@ -40,7 +40,7 @@ def test_workers_run_under_titles_and_stop_cleanly(lab, env, loop):
     assert master.ask("stop", env=env).returncode == 0
     assert master.wait() == 0
     assert "INFO [worker.2] 100% here" in master.log
-    assert not lab.processes() and not os.listdir(lab.run_dir)
+    assert not lab.processes() and not lab.run_files()
 
 
 def test_sigterm_to_each_new_worker_takes_only_that_worker(lab):

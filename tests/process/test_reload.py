@@ -298,7 +298,7 @@ def test_restart_takes_a_new_name_and_a_new_host_but_not_a_port_in_use(lab):
     assert "needs `aproc restart`" in lab.aproc("reload").stderr
     assert lab.aproc("restart").returncode == 0
     assert master.status()["name"] == "two" and talk(port) == "v1"
-    assert master.stop() == 0 and not os.listdir(lab.run_dir)
+    assert master.stop() == 0 and not lab.run_files()
 
 
 @pytest.mark.parametrize(

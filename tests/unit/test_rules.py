@@ -43,20 +43,10 @@ def test_scaling_goes_up_at_once_and_down_slowly():
 
 
 def test_an_alert_needs_lasting_trouble_and_is_followed_by_recovery():
-    alarm = rules.Alarm("push")
+    alarm = rules.Alarm()
     readings = [(0, 500), (59, 0), (60, 500), (119, "down"), (120, "down"), (500, 500), (501, 100)]
-    alerts = {at: alert for at, value in readings if (alert := alarm.observe(ALERT, value, at))}
-    assert {at: (a.firing, a.backlog) for at, a in alerts.items()} == {
-        120: (True, None),
-        501: (False, 100),
-    }
-
-
-def test_a_dead_letter_is_told_of_while_the_backlog_is_and_a_successor_tells_of_the_end():
-    alarm = rules.Alarm("push", firing=True)
-    readings = [(0, 500, 0), (70, 500, 0), (71, 500, 1), (72, 500, 2), (200, 0, 2)]
-    alerts = [alarm.observe(ALERT, backlog, at, dead) for at, backlog, dead in readings]
-    assert [alert and alert.firing for alert in alerts] == [None, None, True, None, False]
+    found = {at: said[0] for at, value in readings if (said := alarm.observe(ALERT, value, at))}
+    assert found == {59: False, 120: True, 500: True, 501: False}
 
 
 def _ticks(schedule, moments):

@@ -29,7 +29,8 @@ ALERT_TIMEOUT = 30.0
 def load(plan: Plan) -> Entry:
     settings = plan.settings
     probe = _callable(settings.backlog_probe or "", 0)
-    page = _callable(settings.alert["call"], 1) if settings.alert else None
+    call = settings.alert and settings.alert["call"]
+    page = _callable(call, 1) if call else None
     return partial(_watch_backlog, probe=probe, page=page)
 
 

@@ -29,6 +29,7 @@ from aproc._wire.board import (
     FAILED,
     LAST_DEADLINE,
     LASTING,
+    LONG_JOBS,
     OVERDUE,
     SECONDS,
     STARTED,
@@ -42,7 +43,7 @@ from aproc.timers import TimerWheel
 J = TypeVar("J", bound="Job")
 
 _FIRST_BUCKET = BUCKETS.start
-LONG_JOB = 300.0  # seconds after which a job with no timeout is logged
+LONG_JOB = 300.0  # seconds after which a job with no timeout counts as stuck
 _RECANCEL = 1.0  # libraries swallow cancellations, so one is not enough
 
 
@@ -196,7 +197,7 @@ class Jobs:
         self._timeout = timeout
         self.on_limit = on_limit
         self._overdue: dict[Job, None] = {}
-        self._seen: dict[Job, float] = {}  # when a patrol first saw each
+        self._long_jobs: set[Job] = set()  # at the last patrol
         self._wheel = TimerWheel(loop=loop)
         self._alarm: Any = None
 
@@ -330,15 +331,17 @@ class Jobs:
                 DONE if error is None else TIMED_OUT if type(error) is Overrun else FAILED
             ] += 1
 
-    def patrol(self, log: logging.Logger) -> None:
-        """Log, once each, the jobs that have no timeout and have been open for too long."""
+    def patrol(self, log: Callable[[], logging.Logger]) -> None:
+        """Count the jobs with no timeout that have been open for too long, and log each once."""
         now = monotonic()
-        self._seen = {job: self._seen.get(job, now) for job in self.untimed}
-        for job, seen in self._seen.items():
-            if now - seen >= LONG_JOB and not isinstance(job, _Endless):
-                self._seen[job] = inf
-                log.warning(
-                    "a job with no timeout has been open for %s:\n%s",
-                    seconds(now - seen),
-                    stacks.of_task(job._task),
-                )
+        long_jobs = {job for job in self.untimed if now - job._began >= LONG_JOB}
+        for job in long_jobs - self._long_jobs:
+            text = "a job with no timeout has been open for %s:\n%s"
+            log().warning(text, seconds(now - job._began), stacks.of_task(job._task))
+        self._long_jobs = long_jobs
+        self.row[LONG_JOBS] = len(long_jobs)
+
+    def ages(self) -> dict[asyncio.Task[Any], float]:
+        """The seconds for which each task's oldest job has been open. A connection has none."""
+        newest_first = sorted(self.open(), key=lambda job: job._began, reverse=True)
+        return {job._task: monotonic() - job._began for job in newest_first if job._began < inf}

@@ -24,11 +24,17 @@ def make_formatter(plan: Plan, fork: Fork | None) -> Formatter:
     """`fork` is None in a template that preloads the whole app."""
     style, group = plan.definition.log, plan.settings.name
     if not fork:
-        return Formatter(style.format, group, group=group)
+        return Formatter(style.format, group, not style.stamped, group=group)
     label = plan.label(fork)
     shown = "" if style.labelled else label
     return Formatter(
-        style.format, shown, worker=label, group=group, index=fork.slot, pid=os.getpid()
+        style.format,
+        shown,
+        not style.stamped,
+        worker=label,
+        group=group,
+        index=fork.slot,
+        pid=os.getpid(),
     )
 
 

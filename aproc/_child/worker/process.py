@@ -181,8 +181,7 @@ class WorkerProcess:
         if now >= self._patrol_at:
             self._patrol_at = now + _PATROL
             gauges.forget_the_dead()
-            if board.running(self._row):
-                self._internals.jobs.patrol(self._internals.ctx.log)
+            self._internals.jobs.patrol(lambda: self._internals.ctx.log)
 
     def _job_overdue(self, late: float) -> None:
         # The master is going to kill this process, so let the other jobs out first.
@@ -296,7 +295,9 @@ class WorkerProcess:
 
     def _on_stacks(self, number: int, frame: FrameType | None) -> None:
         with suppress(Exception):
-            self._tell(messages.Stacks(stacks.of_process(self._loop, frame)))
+            self._tell(
+                messages.Stacks(stacks.of_process(self._loop, frame, self._internals.jobs.ages()))
+            )
 
 
 def _is_our_doing(error: Any) -> bool:

@@ -11,12 +11,14 @@ from typing import Any
 
 import aproc
 from aproc._child.compat.tasks import awaited_by, chain
+from aproc._text import seconds
 from aproc._wire.messages import Failed
 from aproc.errors import AprocError
 
 _OURS = (os.path.dirname(aproc.__file__) + os.sep, "<frozen", "<string>")
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _MACHINERY = (*_OURS, "uvloop/", _STANDARD + "asyncio/", _STANDARD + "importlib/")
+_MOST_AGES = 20  # of the jobs that share a stack
 _LIMIT = 60_000  # characters; even fully escaped, two of these fit in a message
 
 
@@ -83,19 +85,34 @@ def line_of(frame: FrameType, line: int) -> str:
     return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
 
 
-def of_process(loop: asyncio.AbstractEventLoop, interrupted: FrameType | None) -> str:
+def of_process(
+    loop: asyncio.AbstractEventLoop,
+    interrupted: FrameType | None,
+    job_ages: dict[asyncio.Task[Any], float],
+) -> str:
     """Every thread and task. Identical stacks, as a consumer's jobs have, are shown once."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     parts = []
     for ident, frame in sys._current_frames().items():
         top = interrupted if ident == threading.get_ident() else frame
         frames = [entry for entry, _ in traceback.walk_stack(top)][::-1] if top else []
-        parts.append(f"Thread {names.get(ident, ident)}:\n{_format(frames)}")
+        running = [asyncio.current_task(loop)] if ident == threading.get_ident() else []
+        parts.append(
+            f"Thread {names.get(ident, ident)}{_ages(running, job_ages)}:\n{_format(frames)}"
+        )
     alike: dict[tuple[object, ...], list[asyncio.Task[Any]]] = {}
     for task in asyncio.all_tasks(loop) - {asyncio.current_task(loop)}:  # its thread shows that one
         key = tuple((frame.f_code, frame.f_lineno) for frame in _task_frames(task))
         alike.setdefault(key, []).append(task)
     for first, *others in alike.values():
         more = f" and {len(others)} more" if others else ""
-        parts.append(f"Task {first.get_name()}{more}:\n{of_task(first)}")
+        parts.append(
+            f"Task {first.get_name()}{more}{_ages([first, *others], job_ages)}:\n{of_task(first)}"
+        )
     return "".join(parts)[:_LIMIT]
+
+
+def _ages(tasks: list[Any], job_ages: dict[asyncio.Task[Any], float]) -> str:
+    ages = sorted((job_ages[task] for task in tasks if task in job_ages), reverse=True)
+    shown = ", ".join(map(seconds, ages[:_MOST_AGES])) + (", ..." if ages[_MOST_AGES:] else "")
+    return f", in {'jobs' if ages[1:] else 'a job'} open for {shown}" if ages else ""

@@ -1,14 +1,35 @@
-"""Delivering events to readers, at a bounded cost however slow they are."""
+"""The one stream of a supervisor's events, for the journal, `notify`, `status` and a host."""
 
 import asyncio
 import time
 from collections import deque
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 from weakref import WeakSet
 
+from aproc._host.journal import Entry
+from aproc._master.core.history import History
 from aproc.reports import Event, EventKind
 
 KEPT = 1000
+
+# The steps in a worker's life are too many for the journal, and go only to a host.
+_STEPS = ("spawned", "ready", "draining", "exited")
+
+# What `Supervisor.events()` calls each kind that it gives.
+_FOR_A_HOST: dict[str, EventKind] = {
+    "spawned": "spawned",
+    "ready": "ready",
+    "draining": "draining",
+    "exited": "exited",
+    "scaled": "scaled",
+    "deployed": "reloaded",
+    "gave_up": "failed",
+    "deploy_refused": "failed",
+    "cron_failed": "failed",
+    "backlog": "alert",
+    "dead_letters": "alert",
+}
 
 
 class Subscription:
@@ -44,9 +65,12 @@ class Subscription:
 
 
 class Events:
-    """The readers of one supervisor's events."""
+    """One supervisor's events, and their readers."""
 
     def __init__(self) -> None:
+        self.history = History()
+        # Gets each event that belongs in the journal, and whether it is news to send.
+        self.on_event: Callable[[Entry, bool], None] = lambda *_: None
         self._readers: WeakSet[Subscription] = WeakSet()
         self._ended = False
 
@@ -55,16 +79,29 @@ class Events:
         self._readers.add(reader)
         return reader
 
-    def emit(
-        self,
-        kind: EventKind,
-        group: str,
-        detail: str = "",
-        pid: int | None = None,
-        index: int | None = None,
-    ) -> None:
-        for reader in self._readers:
-            reader.put(Event(kind, time.time(), group, detail, pid, index))
+    def emit(self, kind: str, group: str, message: str, **fields: Any) -> None:
+        """`group` is empty for the instance as a whole. Fields that are None are left out."""
+        now = time.time()
+        if kind not in _STEPS:
+            entry = {"time": round(now, 3), "kind": kind, "group": group, "message": message}
+            entry |= {key: value for key, value in fields.items() if value is not None}
+            self.on_event(entry, self.history.note(entry))
+        name = _FOR_A_HOST.get(fields["trouble"] if kind == "recovered" else kind)
+        if name and (kind != "recovered" or name == "alert"):
+            for reader in self._readers:
+                reader.put(Event(name, now, group, message, fields.get("pid"), fields.get("index")))
+
+    def begin(self, kind: str, group: str, message: str, **fields: Any) -> bool:
+        """Emit a trouble that lasts, unless it is open already. Returns whether it was emitted."""
+        if is_new := not self.history.is_open(kind, group):
+            self.emit(kind, group, message, lasts=True, **fields)
+        return is_new
+
+    def recover(self, kind: str, group: str, message: str) -> bool:
+        """Emit the end of a trouble, if it is open. Returns whether it was."""
+        if is_open := self.history.is_open(kind, group):
+            self.emit("recovered", group, message, trouble=kind)
+        return is_open
 
     def end(self) -> None:
         self._ended = True

@@ -5,8 +5,7 @@ from collections import deque
 from typing import Any
 
 from aproc._config.settings import GroupSettings
-from aproc._text import plural, seconds
-from aproc.reports import Alert
+from aproc._text import seconds
 
 HEALTHY_AFTER = 10.0  # a worker that lives this long clears its slot's failures
 PROBATION = 1.0  # a reload trusts a new worker that has run this long since its import
@@ -31,6 +30,13 @@ def in_waves(groups: list[GroupSettings]) -> list[list[GroupSettings]]:
 def with_dependants(names: set[str], groups: list[GroupSettings]) -> set[str]:
     """These groups, and all that are `after` any of them, directly or not."""
     while more := {group.name for group in groups if not names.isdisjoint(group.after)} - names:
+        names = names | more
+    return names
+
+
+def with_dependencies(names: set[str], groups: list[GroupSettings]) -> set[str]:
+    """These groups, and all that any of them is `after`, directly or not."""
+    while more := {name for group in groups if group.name in names for name in group.after} - names:
         names = names | more
     return names
 
@@ -139,39 +145,24 @@ class Scaler:
 
 
 class Alarm:
-    """One alert when trouble has lasted, one for a run of dead letters, and one when it is over."""
+    """Says when a backlog, or a probe that is failing, has gone on for long enough to report."""
 
-    def __init__(self, group: str, dead: int = 0, firing: bool = False) -> None:
-        self._dead = dead
-        self._buried_at = -math.inf
-        self._group = group
+    def __init__(self) -> None:
         self._since: float | None = None
-        self._firing = firing
 
     def observe(
-        self, rule: dict[str, Any], reading: int | str, now: float, dead: int = 0
-    ) -> Alert | None:
-        """`reading` is the backlog, or why the probe failed. `dead` counts the dead letters."""
-        backlog = reading if isinstance(reading, int) else None
-        buried, self._dead = dead - self._dead, dead
-        is_known = now - self._buried_at <= max(rule["for"], 2)  # readings are a second apart
-        self._buried_at = now if buried > 0 else self._buried_at
-        if is_known:
-            return None
-        if buried > 0:
-            self._firing = False  # so that this is told, whatever else is wrong
-            text = f"{plural(buried, 'item')} went to the dead letters"
-        elif backlog is not None and backlog <= rule["above"]:
+        self, rule: dict[str, Any], reading: int | str, now: float
+    ) -> tuple[bool, str] | None:
+        """`reading` is the backlog, or why the probe failed.
+
+        Returns whether there is trouble, with the words for that, or None if it is too soon to say.
+        """
+        if isinstance(reading, int) and reading <= rule["above"]:
             self._since = None
-            if not self._firing:
-                return None
-            text = f"recovered; the backlog is {backlog}"
-        else:
-            self._since = now if self._since is None else self._since
-            if self._firing or now - self._since < rule["for"]:
-                return None
-            text = f"the backlog is {backlog}, above {rule['above']} for {seconds(rule['for'])}"
-            if backlog is None:
-                text = f"the backlog probe is failing: {reading}"
-        self._firing = not self._firing
-        return Alert(self._group, self._firing, backlog, f"{self._group}: {text}")
+            return False, f"the backlog is {reading}"
+        self._since = now if self._since is None else self._since
+        if now - self._since < rule["for"]:
+            return None
+        if isinstance(reading, str):
+            return True, f"the backlog probe is failing: {reading}"
+        return True, f"the backlog is {reading}, above {rule['above']} for {seconds(rule['for'])}"

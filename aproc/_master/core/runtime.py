@@ -52,6 +52,7 @@ class Spec:
     kind: Kind
     caller: Caller = field(default_factory=Caller)
     attendant: Attendant | None = None
+    starts_by_itself: bool = True  # or else a new group is there, stopped
 
     @classmethod
     def of(cls, settings: GroupSettings, **more: Any) -> "Spec":
@@ -64,6 +65,7 @@ class Options:
 
     capture: bool = True  # relay children's output, or let them have our three streams
     debug: bool = field(default=False, kw_only=True)  # and let workers read the terminal
+    log_labels: bool = field(default=False, kw_only=True)
     log_format: str = "text"
     log_level: str = "info"
     descriptor_limit: int | None = None  # the soft limit that children get
@@ -87,13 +89,14 @@ class Runtime:
         self.options = options
         self.loop = asyncio.get_running_loop()
         self.wheel = TimerWheel()
-        self.output = Output(options.capture)
+        self.output = Output(options.capture, options.log_labels)
         self.listeners = Listeners()
         self.events = Events()
         self.serials = itertools.count(1)  # ids for workers and generations
         self.tasks: set[asyncio.Task[Any]] = set()  # those that a stop cancels
         self.mode = Mode.RUNNING
         self.on_trouble: Callable[[], None] = lambda: None  # a worker or a template has failed
+        self.on_reaped: dict[int, Callable[[int], None]] = {}  # by the PID of some other child
         self.stop_by: tuple[float, float] | None = None  # when a stop's grace ends, and all of it
         self.cut_notes: dict[object, list[str]] = {}
         self.losses: list[str] = []  # the workers that have ended badly since the stop began

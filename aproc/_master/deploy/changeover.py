@@ -65,6 +65,8 @@ class Changeover:
         self._new.add(group)
         if before and not has_finished:
             group.carry_on_from(before)
+        elif not spec.starts_by_itself:
+            group.wanted = Wanted.STOPPED
 
     async def carry_out(self) -> None:
         """The caller holds the lock."""
@@ -112,7 +114,8 @@ class Changeover:
         if is_a_successor and isinstance(group, Service):
             await await_first_workers(group.slots, group.generation)
         if type(group) is not Batch:
-            log.info("%s", _summary(group))
+            log.info("%s", summary := _summary(group))
+            self._tree.runtime.events.emit("started", group.name, summary)
 
     async def _displace(self, group: BaseGroup) -> None:
         if group.is_wanted:

@@ -57,11 +57,15 @@ async def move_to(
         what = "restart" if is_a_restart else "reload"
         message, trace = error.message, tree.runtime.unseen(error.trace)
         log.error("the %s failed, and has been rolled back: %s%s", what, message, trace)
-        tree.runtime.events.emit("failed", only or "", f"reload: {message}")
+        text, output = f"the {what} was refused: {message}", error.trace or None
+        tree.runtime.events.emit("deploy_refused", only or "", text, lasts=True, output=output)
         raise
     except Exception as error:  # it has been rolled back like any other
         log.exception("the reload failed on a fault of aproc's own")
         raise AprocError(f"aproc has a fault of its own: {error!r}") from None
+    events = tree.runtime.events
+    for scope in [only] if only else events.history.groups_with("deploy_refused"):
+        events.recover("deploy_refused", scope, "a deploy has succeeded again")
 
 
 async def _move_to(tree: Tree, specs: list[Spec], is_complete: bool, is_a_restart: bool) -> None:
@@ -86,7 +90,7 @@ async def _move_to(tree: Tree, specs: list[Spec], is_complete: bool, is_a_restar
     for name in (spec.settings.name for spec in moving if spec.settings.name in tree.groups):
         number = tree.groups[name].generation.number
         log.info("reloaded %s; it is at generation %d", name, number)
-        tree.runtime.events.emit("reloaded", name, f"generation {number}")
+        tree.runtime.events.emit("deployed", name, f"generation {number}", generation=number)
 
 
 def _is_kept(tree: Tree, spec: Spec, specs: list[Spec]) -> bool:

@@ -87,4 +87,8 @@ class Recycler:
                 cap = group.settings.max_backoff
                 return rules.backoff(self._failures + 1, cap, random.random()) or 0.1
             self._failures = 0
+            text = f"{worker} was replaced because {worker.life.retiring}"
+            group.runtime.events.emit(
+                "recycled", group.name, text, pid=worker.pid, index=slot.index
+            )
             return 0

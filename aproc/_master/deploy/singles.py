@@ -54,6 +54,7 @@ async def start_groups(tree: Tree, names: list[str]) -> None:
                 return
             group.pause()  # one that is done has slots to clear
             await group.start()
+            tree.runtime.events.emit("started", name, f"{name} was started")
 
     async with tree.runtime.locked():
         for wave in _in_order(tree, names):

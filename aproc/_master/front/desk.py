@@ -46,5 +46,8 @@ async def answer(tree: Tree, request: Message) -> object:
             name = name if cursor or name is None else tree.find(name).name
             return tree.runtime.output.recent.since(cursor, name, lines)
     workers = sorted(tree.runtime.live(Worker), key=lambda each: (each.settings.name, each.index))
+    if isinstance(request, requests.Dump) and request.groups:
+        chosen = {tree.find(name).name for name in request.groups}
+        workers = [worker for worker in workers if worker.settings.name in chosen]
     stacks = await asyncio.gather(*(worker.stacks() for worker in workers))
     return [(str(worker), text) for worker, text in zip(workers, stacks, strict=True)]

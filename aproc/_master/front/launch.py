@@ -9,7 +9,10 @@ from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._config.sources import beside
 from aproc._host.instance import Instance
 from aproc._host.launcher import Launcher
-from aproc._master.core.runtime import Spec
+from aproc._master.core.rules import with_dependencies
+from aproc._master.core.runtime import Runtime, Spec
+from aproc._master.front.notify import NotifyCommand
+from aproc._master.front.reporter import Reporter
 from aproc._master.io.listeners import Listeners
 from aproc._master.io.spawn import Boot, Spawned
 from aproc._wire.kinds import RELEASE
@@ -33,6 +36,13 @@ class Launch(NamedTuple):
     log_file: str | None
     reopen_log: Callable[[], None]
     on_outcome: Callable[[AprocError | None], None]  # of the start
+    only: list[str]  # the groups that `--only` has named
+
+    def reporter(self, runtime: Runtime) -> Reporter:
+        notify = None
+        if command := self.settings.notify:
+            notify = NotifyCommand(runtime, beside(self.groups, "notify", command, self.directory))
+        return Reporter(runtime, self.instance.journal, self.instance.name, notify)
 
     def specs(
         self, settings: MasterSettings, groups: list[GroupSettings], listeners: Listeners
@@ -40,7 +50,8 @@ class Launch(NamedTuple):
         """What to run for these settings, which may have been read again."""
         if listeners.activated and len(groups) == 1 and not groups[0].bind:
             groups = [groups[0].replace(bind=["systemd"])]
-        specs = [Spec.of(group) for group in groups]
+        chosen = with_dependencies(set(self.only), groups)
+        specs = [Spec.of(g, starts_by_itself=g.name in chosen or not chosen) for g in groups]
         if settings.release:
             specs.append(Spec(beside(groups, "release", settings.release, self.directory), RELEASE))
         return specs

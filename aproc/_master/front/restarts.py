@@ -16,13 +16,14 @@ from aproc._master.core.runtime import Spec, log
 from aproc._master.core.tasks import shielded
 from aproc._master.deploy import deploys, handover, upgrade
 from aproc._master.front.launch import Launch
+from aproc._master.front.reporter import Reporter
 from aproc._master.front.successor import is_upgraded, try_successor
 from aproc._master.groups.tree import Tree
 from aproc._master.io.listeners import port_of
 from aproc._wire import channel
 from aproc._wire.kinds import RELEASE
 from aproc._wire.messages import PROTOCOL
-from aproc.errors import AprocError
+from aproc.errors import AprocError, Restarting
 
 _UPGRADE_PAUSE = 30.0  # between looks at the aproc on disk
 
@@ -30,7 +31,9 @@ _UPGRADE_PAUSE = 30.0  # between looks at the aproc on disk
 class Restarts:
     """`make_way` is called once the tree can be handed over."""
 
-    def __init__(self, tree: Tree, launch: Launch, make_way: Callable[[], None]) -> None:
+    def __init__(
+        self, tree: Tree, launch: Launch, reporter: Reporter, make_way: Callable[[], None]
+    ) -> None:
         self.token = os.urandom(8).hex()  # a restart keeps the PID, and changes this
         self.is_under_way = launch.handed is not None  # the reload after the exec has not ended
         self.failure: AprocError | None = None  # of that reload
@@ -41,6 +44,7 @@ class Restarts:
         self._tree = tree
         self._runtime = tree.runtime
         self._launch = launch
+        self._reporter = reporter
         self._make_way = make_way
         self._departure: upgrade.Departure | None = None
         self._task: asyncio.Task[None] | None = None
@@ -86,6 +90,16 @@ class Restarts:
         await self._tree.operate(shielded(self._task))
 
     async def _prepare(self, why: str) -> None:
+        try:
+            await self._check_and_freeze(why)
+        except AprocError as error:
+            if not isinstance(error, Restarting):
+                text = f"the restart was refused: {error.message}"
+                self._runtime.events.emit("deploy_refused", "", text, lasts=True)
+            raise
+        self._make_way()
+
+    async def _check_and_freeze(self, why: str) -> None:
         async with self._tree.reloading():
             if self.old_workers and not self._tree.groups:
                 raise AprocError("the upgrade has not started its groups yet; use `aproc reload`")
@@ -94,13 +108,13 @@ class Restarts:
             log.info("restarting: %s", why)
             if self.old_workers:  # the next master would not know of them
                 await self.old_workers.await_end()
+            await self._reporter.finish_notifying()
             if protocol == PROTOCOL:
                 handover.freeze(self._tree)
             else:
                 departure = upgrade.Departure(self._tree)
                 await departure.prepare(self._check)
                 self._departure = departure
-        self._make_way()
 
     def _read(self) -> list[Spec]:
         return self._launch.specs(*self._launch.reread(True), self._runtime.listeners)

@@ -26,6 +26,7 @@ from aproc._master.front.systemd import Notifier, activated_sockets
 from aproc._master.groups.tree import Tree
 from aproc._master.io.listeners import port_of
 from aproc._master.io.output import PATIENCE, describe_loss
+from aproc._master.io.rotation import Rotation
 from aproc._master.process.worker import Worker
 from aproc._wire import requests
 from aproc._wire.channel import Message
@@ -53,6 +54,7 @@ class Standalone:
                 launch.early,
                 launch.launcher.interpreter,
                 debug=settings.debug,
+                log_labels=settings.log_labels,
             )
         )
         self._runtime = self._tree.runtime
@@ -63,7 +65,8 @@ class Standalone:
         self._changed = asyncio.Event()
         self._interrupts = rules.Interrupts()
         self._had_terminal = any(map(os.isatty, range(3))) and has_terminal()
-        self._restarts = Restarts(self._tree, launch, self._make_way)
+        self._reporter = launch.reporter(self._runtime)
+        self._restarts = Restarts(self._tree, launch, self._reporter, self._make_way)
         self._flush_by = math.inf
         self._code = 0
         self._up = False
@@ -79,6 +82,10 @@ class Standalone:
         self._tree.on_fault = self._fail
         runtime.loop.set_exception_handler(self._on_loop_error)
         runtime.listeners = launch.listeners or runtime.listeners
+        if launch.log_file and (limit := launch.settings.log_max_size):
+            runtime.output.errors.rotation = Rotation(launch.log_file, limit, launch.reopen_log)
+        self._reporter.learn_secrets(launch.groups)
+        self._reporter.open()
         with runtime.vital():
             self._restarts.take_over()
         self._handle_signals()
@@ -99,6 +106,7 @@ class Standalone:
             await handover.settle(self._tree)
         if not self.restarting and not self._stopped.is_set():  # a stop has overtaken it
             await self._shut_down()
+        self._reporter.close()
         # Closing the loop restores the defaults.
         signal.pthread_sigmask(signal.SIG_BLOCK, MASTER_SIGNALS)
         return self._code or int(bool(runtime.losses))
@@ -108,9 +116,13 @@ class Standalone:
         if self._restarts.old_workers:
             await self._restarts.old_workers.stop()
         await self._tree.stop()
+        await self._reporter.finish_notifying()
+        self._reporter.stop_notifying()
         processes.end_children(kept=self._restarts.strangers)
         if self._up:
-            log.info("stopped, with work cut off" if runtime.losses else "stopped")
+            log.info("%s", outcome := "stopped, with work cut off" if runtime.losses else "stopped")
+            runtime.events.emit("stopped", "", f"{self._launch.instance.name} has {outcome}")
+        self._reporter.close()
         await runtime.output.flush(until=lambda: self._flush_by)
         if loss := self._loss_of_output():
             log.error("%s", loss)  # which may well go the same way, unless stderr is elsewhere
@@ -157,11 +169,20 @@ class Standalone:
         except AprocError as error:
             if self._runtime.stopping:
                 return
+            text, output = (
+                f"{launch.instance.name} could not start: {error.message}",
+                error.trace or None,
+            )
+            self._runtime.events.emit("gave_up", "", text, lasts=True, output=output)
             if not launch.settings.watch:
                 self._fail(error)
                 return
             self._report(error)
             log.info("waiting for a file to change")
+        else:
+            text = f"{launch.instance.name} is running as PID {os.getpid()}"
+            self._runtime.events.emit("started", "", text, pid=os.getpid())
+            self._runtime.events.recover("gave_up", "", text)
         if self._runtime.stopping:
             return
         self._up = True
@@ -261,6 +282,7 @@ class Standalone:
         self._on_stop(f"received {why}")
         self._flush_by = monotonic()
         self._tree.kill(f"the stop was forced by {why}")
+        self._reporter.stop_notifying()
         if self._restarts.old_workers:
             self._restarts.old_workers.kill()
 
@@ -351,6 +373,7 @@ class Standalone:
         def read() -> list[Spec]:
             settings, groups = self._launch.reread(False)
             self._on_reread(groups)
+            self._reporter.learn_secrets(groups)
             now = vars(self._launch.settings)
             changed = [k for k, v in vars(settings).items() if v != now[k] and k != "release"]
             self._needs_restart = changed

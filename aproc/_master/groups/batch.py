@@ -19,6 +19,7 @@ from aproc._master.groups.group import (
     Continuity,
     Totals,
     Wanted,
+    last_words,
     report_exit,
     worker_status,
 )
@@ -80,8 +81,8 @@ class Batch(BaseGroup):
         began = monotonic()
         run = await self.launch(None)[1]
         if run.exit.failed:
-            last_words = self.runtime.last_words(self.name, began)
-            raise StartError(f"{self.name} {run.exit.reason}", last_words)
+            output = self.runtime.last_words(self.name, began)
+            raise StartError(f"{self.name} {run.exit.reason}", output)
         log.info("%s finished in %s", self.name, seconds(run.took))
 
     def _details(self) -> dict[str, Any]:
@@ -174,6 +175,12 @@ class Cron(Batch):
     def _skip(self, why: object) -> None:
         self.totals.past["skipped"] += 1
         log.warning("skipped a run of %s: %s", self.name, why)
+        text = f"a run of {self.name} was skipped: {why}"
+        if isinstance(why, AprocError) and not isinstance(why, AlreadyRunning):
+            self.totals.last_outcome = f"did not start: {why}"
+            self.runtime.events.emit("cron_failed", self.name, text, lasts=True)
+        else:
+            self.runtime.events.emit("cron_skipped", self.name, text)
 
     def trigger(self) -> Awaitable[str]:
         if not self.is_wanted:
@@ -214,13 +221,11 @@ class Cron(Batch):
             if not await guard.acquire(tick):
                 log.info("another host runs %s this time", self.name)
             elif self.is_wanted and not self.generation.template:
-                self._skip("it has no template")
+                self._skip(AprocError("it has no template"))
             elif self.is_wanted and not self.runtime.stopping:
                 log.info("%s started", self.name)
                 return await self._see_out(*self.launch(guard))
         except AprocError as error:
-            if not isinstance(error, AlreadyRunning):
-                self.totals.last_outcome = f"did not start: {error}"
             self._skip(error)
             return error
         return AprocError(f"{self.name} did not start")
@@ -239,8 +244,18 @@ class Cron(Batch):
             f"the next run is at {self._next_in_words()}" if self.is_wanted else "no further run"
         )
         report_exit(worker, f"it took {seconds(run.took)}; {outlook}")
+        events, text, took = (
+            self.runtime.events,
+            f"{self.name} {run.exit.reason}",
+            round(run.took, 3),
+        )
         if run.exit.failed:
-            self.runtime.events.emit("failed", self.name, run.exit.reason, worker.pid, 0)
+            events.emit(
+                "cron_failed", self.name, text, lasts=True, duration=took, **last_words(worker)
+            )
+        else:
+            events.emit("cron_succeeded", self.name, text, duration=took, pid=worker.pid, exit=0)
+            events.recover("cron_failed", self.name, f"a run of {self.name} has succeeded again")
 
     def stop(self, wanted: Wanted, reason: str, patient: bool = False) -> None:
         if self._timer:
@@ -258,5 +273,6 @@ class Cron(Batch):
             "next_run_local": self._next_in_words() if self.is_wanted else None,
             "last_outcome": self.totals.last_outcome,
             **{key: self.totals.past[key] or None for key in ("last_run", "last_success")},
+            "recent_runs": self.runtime.events.history.recent_runs(self.name),
             "skipped": self.totals.past["skipped"],
         }

@@ -18,12 +18,13 @@ from aproc._master.process.worker import Owner, Post, Worker
 from aproc._wire import board
 from aproc._wire.messages import Milestone
 from aproc.errors import AprocError, SettingsError
-from aproc.reports import EventKind, GroupState, GroupStatus, WorkerStatus
+from aproc.reports import GroupState, GroupStatus, WorkerStatus
 
 _COUNTERS = {"jobs": board.DONE, "failed": board.FAILED, "timed_out": board.TIMED_OUT}
 _COUNTERS |= {"dead": board.DEAD}
 _BUCKETS = {f"bucket {n}": cell for n, cell in enumerate(board.BUCKETS)}
-_EVENTS: dict[Change, EventKind] = {
+_LAST_LINES = 20
+_EVENTS = {
     Change.SPAWNED: "spawned",
     Change.READY: "ready",
     Change.DRAINING: "draining",
@@ -109,6 +110,10 @@ class BaseGroup(ABC):
     async def start(self) -> None:
         """Return once it is up, or raise StartError."""
 
+    def report_troubles(self) -> None:
+        """Twice a second: emit the troubles that have begun or ended, of those that are states."""
+        return None
+
     def fill(self) -> None:
         """Start any worker that is missing and can be started."""
         return None
@@ -142,6 +147,7 @@ class BaseGroup(ABC):
         """Stop it at the user's word, until `start`."""
         if self.is_wanted:
             self.losses.clear()
+            self.runtime.events.emit("stopped", self.name, f"{self.name} was stopped")
         self.stop(Wanted.STOPPED, "stop")
 
     def trigger(self) -> Awaitable[str]:
@@ -226,9 +232,16 @@ class BaseGroup(ABC):
             if _may_have_lost_work(worker):
                 was_cut = life.exit.forced and life.patient and life.was_ready
                 self._note_loss(f"{worker} {life.exit.reason}", was_cut)
+            was_asked_to_end = life.drained and life.was_ready and not life.unbidden
+            has_timed_out = worker.kind.batch and self.is_wanted  # which is a failed run
+            if was_asked_to_end and life.exit.forced and not has_timed_out:
+                text = f"{worker} {life.exit.reason}"
+                self.runtime.events.emit("work_cut_off", self.name, text, **last_words(worker))
         if change in _EVENTS:
             detail = life.exit.reason if life.exit else life.drained or ""
-            self.runtime.events.emit(_EVENTS[change], self.name, detail, worker.pid, worker.index)
+            self.runtime.events.emit(
+                _EVENTS[change], self.name, detail, pid=worker.pid, index=worker.index
+            )
 
     def _note_loss(self, text: str, was_cut: bool) -> None:
         if was_cut and self.settings.command:
@@ -263,6 +276,7 @@ class BaseGroup(ABC):
             generation=self.generation.number,
             ready=self.ready,
             preload=self.generation.preload,
+            last_trouble=self.runtime.events.history.last_trouble(self.name),
             addresses=[listener.name for listener in self.generation.listeners],
             **fields | self._details(),
         )
@@ -280,6 +294,15 @@ def _may_have_lost_work(worker: Worker) -> bool:
         return False
     could_not_start = worker.kind.program and not life.was_ready and not life.exit.forced
     return bool(life.seen.open_jobs) or not (worker.called_off or could_not_start)
+
+
+def last_words(worker: Worker) -> dict[str, Any]:
+    """The fields of an event about a worker that has ended."""
+    assert worker.exit
+    recent = worker.generation.runtime.output.recent
+    lines = recent.of_worker(worker.settings.name, worker.label, since=worker.life.born)
+    output = "\n".join([*lines, *worker.exit.trace.splitlines()][-_LAST_LINES:])
+    return {"pid": worker.pid, "index": worker.index, "exit": worker.exit.code, "output": output}
 
 
 def report_exit(worker: Worker, outlook: str) -> None:

@@ -3,7 +3,6 @@
 The helper is no worker of the group. It has no slot, and no count or status includes it.
 """
 
-import logging
 import random
 from collections import deque
 from collections.abc import Callable
@@ -35,7 +34,7 @@ class Probe:
         self._pause: Timer | None = None
         self._failures = 0
         self._scaler = rules.Scaler()
-        self._alarm: rules.Alarm | None = None
+        self._alarm = rules.Alarm()
         self._unsent: deque[messages.Page] = deque(maxlen=10)
         self._failing = False
         self._wanted: int | None = None
@@ -44,9 +43,6 @@ class Probe:
         """Run the probe of this generation from now on, or none."""
         helper, self._helper, self.size = self._helper, None, None
         self._generation = generation if generation and generation.settings.backlog_probe else None
-        if not self._alarm:
-            totals = self._group.totals.read()  # which a restart keeps
-            self._alarm = rules.Alarm(self._group.name, totals["dead"], bool(totals["firing"]))
         if helper:
             helper.drain("reload" if generation else "stop")
         self.ensure()
@@ -98,16 +94,27 @@ class Probe:
                 group.runtime.launch(self._scale())
             if self._wanted is not None or wanted != self._count():
                 self._wanted = wanted
-        dead = group.totals.read()["dead"] if settings.alert else 0
-        if (
-            settings.alert
-            and self._alarm
-            and (alert := self._alarm.observe(settings.alert, reading, now, dead))
-        ):
-            group.totals.past["firing"] = int(alert.firing)
-            log.log(logging.WARNING if alert.firing else logging.INFO, "%s", alert)
-            group.runtime.events.emit("alert", group.name, alert.message)
-            self._unsent.append(messages.Page(alert.group, alert.firing, alert.backlog, str(alert)))
+        if settings.alert and (found := self._alarm.observe(settings.alert, reading, now)):
+            is_trouble, text = found
+            (self.raise_alert if is_trouble else self.end_alert)("backlog", text)
+
+    def raise_alert(self, kind: str, text: str) -> None:
+        """For a backlog, or for dead letters. Each is told once, until it has ended."""
+        name = self._group.name
+        if self._group.runtime.events.begin(kind, name, f"{name}: {text}", backlog=self.size):
+            log.warning("%s: %s", name, text)
+            self._page(True, f"{name}: {text}")
+
+    def end_alert(self, kind: str, text: str) -> None:
+        name, events = self._group.name, self._group.runtime.events
+        if events.recover(kind, name, message := f"{name}: recovered; {text}"):
+            log.info("%s", message)
+            if not any(events.history.is_open(each, name) for each in ("backlog", "dead_letters")):
+                self._page(False, message)
+
+    def _page(self, is_firing: bool, message: str) -> None:
+        if (rule := self._group.settings.alert) and rule["call"]:
+            self._unsent.append(messages.Page(self._group.name, is_firing, self.size, message))
             self._deliver()
 
     async def _scale(self) -> None:

@@ -13,6 +13,7 @@ from aproc._life.life import Change
 from aproc._master.core import rules
 from aproc._master.core.records import GroupRecord
 from aproc._master.core.runtime import log
+from aproc._master.groups import troubles
 from aproc._master.groups.group import Adopt, BaseGroup, Continuity, Totals, Wanted, worker_status
 from aproc._master.groups.keeper import Keeper
 from aproc._master.groups.probe import Probe
@@ -72,7 +73,8 @@ class Service(BaseGroup):
     def set_count(self, count: int) -> None:
         if count != self.count and self.wanted is not Wanted.GONE:
             log.info("scaling %s from %d to %d", self.name, self.count, count)
-            self.runtime.events.emit("scaled", self.name, f"from {self.count} to {count}")
+            text = f"from {self.count} to {count}"
+            self.runtime.events.emit("scaled", self.name, text, before=self.count, count=count)
             self._resize(count, "scaled down" if count < self.count else "scaled up")
 
     async def await_scaled(self) -> None:
@@ -194,7 +196,8 @@ class Service(BaseGroup):
             f" (max_restarts); its last worker {slot.last_exit.reason}",
             slot.last_exit.trace,
         )
-        self.runtime.events.emit("failed", self.name, self.failure.message)
+        text = self.failure.message
+        self.runtime.events.emit("gave_up", self.name, text, lasts=True, **slot.last_crash)
         self.stop(Wanted.GONE, "the group gave up")
         return False
 
@@ -294,6 +297,15 @@ class Service(BaseGroup):
         return closed
 
     # Reporting.
+
+    def report_troubles(self) -> None:
+        events = self.runtime.events
+        troubles.report(events, self.name, self.slots, self.keeper.trouble, self.probe)
+        if self.keeper.standby and not self.keeper.trouble:  # its lock has answered
+            events.recover("unreachable", self.name, f"{self.name} can reach its lock again")
+        has_given_up = events.history.is_open("gave_up", self.name)
+        if has_given_up and self.is_wanted and all(slot.has_settled for slot in self.slots):
+            events.recover("gave_up", self.name, f"{self.name} is running again")
 
     @property
     def trouble(self) -> str | None:

@@ -8,13 +8,13 @@ import asyncio
 import random
 from enum import Enum, auto
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol
 
 from aproc._life.life import Change
 from aproc._life.verdicts import Exit
 from aproc._master.core import rules
 from aproc._master.core.records import SlotRecord
-from aproc._master.groups.group import Totals, report_exit
+from aproc._master.groups.group import Totals, last_words, report_exit
 from aproc._master.process.generation import Generation
 from aproc._master.process.worker import Worker
 from aproc._text import seconds
@@ -67,6 +67,7 @@ class Slot:
         self.decided = asyncio.Event()  # served, or has failed enough to say that it will not be
         self.restarts = 0
         self.last_exit: Exit | None = None
+        self.last_crash: dict[str, Any] = {}  # the fields of its event
         self.failed_import: Ending | None = None  # of the last worker, if it got no further
         self._group = group
         self._runtime = generation.runtime
@@ -117,6 +118,16 @@ class Slot:
         needed = rules.recovery_time(self._short_lives)
         age = monotonic() - self.worker.life.born if self.worker else 0.0
         return age < needed and not self.is_done
+
+    @property
+    def has_settled(self) -> bool:
+        """Whether its worker has lived long enough to say that a crash loop is over."""
+        needed = max(rules.recovery_time(self._short_lives), rules.HEALTHY_AFTER)
+        return self.is_done or bool(self.worker and monotonic() - self.worker.life.born >= needed)
+
+    @property
+    def has_crashed_repeatedly(self) -> bool:
+        return len(self._short_lives) >= rules.START_TRIES and not self.has_settled
 
     @property
     def is_ready(self) -> bool:
@@ -199,6 +210,9 @@ class Slot:
         self.worker, self.last_exit = None, worker.exit
         self.failed_import = life.ending if life.ending and life.ending.in_import else None
         is_planned = bool(life.retiring) and not failed
+        if failed:
+            self.last_crash, text = last_words(worker), f"{worker} {worker.exit.reason}"
+            self._runtime.events.emit("crashed", settings.name, text, **self.last_crash)
         self.served |= not failed
         if not is_planned and not rules.restarts(settings.restart, failed):
             self._finish()

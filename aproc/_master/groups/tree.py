@@ -58,6 +58,9 @@ class Tree:
         with self.runtime.vital():
             for worker in list(self.runtime.live(Worker)):
                 worker.check_health(now, witnessed)
+            if self.runtime.may_fork:
+                for group in self.groups.values():
+                    group.report_troubles()
 
     def log_to_stderr(self, settings: MasterSettings, label: str) -> None:
         """Set up logging. Only for a process that is ours alone."""
@@ -207,6 +210,8 @@ class Tree:
                     template.reaped(code)
                 for worker in [each for each in self.runtime.live(Worker) if each.pid == pid]:
                     worker.feed(Exited(worker.id, code))
+                if tell := self.runtime.on_reaped.pop(pid, None):
+                    tell(code)
 
     @property
     def state(self) -> Literal["starting", "running", "reloading", "stopping"]:
@@ -224,4 +229,5 @@ class Tree:
                 first.workers.extend(found.workers)  # of one that it replaces, or is replaced by
         groups = list(by_name.values())
         uptime, dropped = monotonic() - self._born, self.runtime.output.dropped_lines()
-        return Status(os.getpid(), self.state, self.ready, uptime, groups, dropped)
+        trouble = self.runtime.events.history.last_trouble("")
+        return Status(os.getpid(), self.state, self.ready, uptime, groups, dropped, trouble)

@@ -18,10 +18,11 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import cycle
-from time import monotonic
+from time import monotonic, strftime
 
 from aproc._host import system
 from aproc._master.io.recent import Recent
+from aproc._master.io.rotation import Rotation
 from aproc._master.io.spawn import output_pipes
 from aproc._text import plural
 
@@ -33,6 +34,7 @@ _DROP_AT = 96 << 20  # for the master's own records, which cannot wait
 _CHUNK = 1 << 16
 _PACE = 0.001
 _HELD_PACE = 0.05
+_PROMPT_DELAY = 0.5
 _WIDE_PIPE = 1 << 18
 _WIDE_PIPES = 32  # Linux gives each user 64 MiB for pipes, and tiny ones after that
 _COLOURS = (36, 33, 32, 35, 34, 96, 93, 92, 95, 94)
@@ -46,6 +48,8 @@ class Sink:
         self.is_terminal = os.isatty(fd)
         self.paused: set[Pipe] = set()
         self.taken = self.written = self.dropped = 0  # each is changed by one thread only
+        self.rotation: Rotation | None = None
+        self._is_at_a_line = True  # the last byte that was written ended one
         self._unsaid = 0  # dropped lines that the log has not yet owned up to
         self._writing = memoryview(b"")
         self._output = output
@@ -58,6 +62,9 @@ class Sink:
     @property
     def waiting(self) -> int:
         return self.taken - self.written
+
+    def continues_a_line_of(self, source: object) -> bool:
+        return self._open_line is source
 
     def write(self, data: bytes, source: object) -> None:
         with self._wake:
@@ -97,7 +104,11 @@ class Sink:
             if self._unsaid:
                 os.write(self.fd, f"\naproc: {describe_loss(self._unsaid)}\n".encode())
                 self._unsaid = 0
-            return os.write(self.fd, data)
+            if self.rotation:
+                data = self.rotation.make_room(self.fd, data, self._is_at_a_line)
+            count = os.write(self.fd, data)
+            self._is_at_a_line = bytes(data[count - 1 : count]) == b"\n"
+            return count
         except BlockingIOError:
             select.select([], [self.fd], [])
             return 0
@@ -158,6 +169,7 @@ class Pipe:
         self._output = output
         self._partial = bytearray(unfinished_line)
         self._read_at = 0.0
+        self._prompt_timer: asyncio.TimerHandle | None = None
         self._prefix = _prefix(source[1]) if sink.is_terminal else b""
         os.set_blocking(fd, False)
         self.listen()
@@ -213,7 +225,25 @@ class Pipe:
             self._partial += data
             if len(self._partial) >= LONGEST_LINE:
                 self._flush()
+        if self._partial and not self._prompt_timer:
+            self._watch_for_a_prompt()
         return len(data)
+
+    def _watch_for_a_prompt(self) -> None:
+        """A prompt or a progress bar has no newline, so a line that stays unfinished is shown."""
+        unfinished = self._partial
+
+        def look() -> None:
+            self._prompt_timer = None
+            is_being_read = not (self.is_paused or self._output.is_held)
+            if is_being_read and self._partial is unfinished:
+                self._read()  # the master itself may have been held up
+                if self._partial is unfinished:
+                    self._flush()
+            if self._partial and not self._prompt_timer:
+                self._watch_for_a_prompt()
+
+        self._prompt_timer = self._output.loop.call_later(_PROMPT_DELAY, look)
 
     def _flush(self) -> None:
         if self._partial:
@@ -223,12 +253,19 @@ class Pipe:
     def _emit(self, lines: bytes) -> None:
         if not isinstance(self._sink, Muted):
             self._output.recent.add(*self._source, lines)
-        if self._prefix:
-            lines = self._prefix + lines[:-1].replace(b"\n", b"\n" + self._prefix) + lines[-1:]
+        prefix = self._prefix
+        if self._output.stamps_lines and not prefix:
+            prefix = os.fsencode(f"{strftime('%Y-%m-%d %H:%M:%S')} [{self._source[1]}] ")
+        if prefix:
+            first = b"" if self._sink.continues_a_line_of(self) else prefix
+            lines = first + lines[:-1].replace(b"\n", b"\n" + prefix) + lines[-1:]
         self._sink.write(lines, self)
 
     def _end(self) -> None:
         self._flush()
+        if self._prompt_timer:
+            self._prompt_timer.cancel()
+            self._prompt_timer = None
         self._sink.paused.discard(self)
         self._output.wide.discard(self)
         self._output.loop.remove_reader(self._fd)
@@ -268,7 +305,8 @@ def _prefix(label: str) -> bytes:
 class Output:
     """All of one master's sinks, and the limits that their pipes share."""
 
-    def __init__(self, capture: bool = True) -> None:
+    def __init__(self, capture: bool = True, stamps_lines: bool = False) -> None:
+        self.stamps_lines = stamps_lines  # with their time and their worker, unless on a terminal
         self.loop = asyncio.get_running_loop()
         self.pause_at = _PAUSE_AT
         self.is_held = False  # output waits in the pipes, for the next master to read

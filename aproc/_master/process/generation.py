@@ -143,14 +143,15 @@ class Generation:
 
     def _definition(self) -> messages.Define:
         options, output = self.runtime.options, self.runtime.output
-        labelled = bool(output.pipes) and output.errors.is_terminal
+        labelled = bool(output.pipes) and (output.errors.is_terminal or output.stamps_lines)
+        stamped = labelled and not output.errors.is_terminal
         return messages.Define(
             self.id,
             vars(self.settings) | {"lock": None},  # its URL may hold a password
             self.spec.kind.name,
             self.number,
             self.spec.caller,
-            messages.LogStyle(options.log_format, options.log_level, labelled),
+            messages.LogStyle(options.log_format, options.log_level, labelled, stamped),
             self.sources,
             tls=self._tls,
         )

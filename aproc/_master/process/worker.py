@@ -185,8 +185,13 @@ class Worker:
     def check_health(self, now: float, witnessed: float) -> None:
         """`witnessed` is for how long the master has been able to watch since the last check."""
         if event := self.health.check_time(self.life, now, witnessed):
+            if isinstance(event, life.Condemn) and self.life.force < Force.CONDEMNED:
+                text = f"{self} is being killed because {event.reason}"
+                self._runtime.events.emit("stuck", self.settings.name, text, pid=self.pid)
             self.feed(event)
-        if self.pid and (event := self.health.check_memory(self.life, self.pid, self.template.pid)):
+        if not (self.settings.max_memory and self.pid):
+            return
+        if event := self.health.check_memory(self.life, self.pid, self.template.pid):
             self.feed(event)
 
     def drain(self, reason: str, *, patient: bool = False) -> None:
