@@ -204,7 +204,7 @@ class Shop:
         self.ask("stop")
         assert self.master.wait() == 0
         assert {each.pid for each in self.lab.processes()} <= {each.pid for each in self.stand_ins}
-        assert not [path for path in self.lab.run_dir.iterdir() if path.suffix != ".lock"]
+        assert not [path for path in self.lab.run_files() if path.suffix != ".lock"]
 
         with closing(sqlite3.connect(self.lab.dir / "db.sqlite3")) as database:
             rows = database.execute("SELECT email, total FROM shop_order").fetchall()

@@ -80,7 +80,7 @@ def test_bad_input_gets_its_cause_and_leaves_nothing(lab, words, code, cause):
     assert cause in result.stderr
     assert result.returncode == code
     assert "Traceback" not in result.stderr and not OUR_TRACEBACK.search(result.stderr)
-    assert not lab.processes() and not list(lab.run_dir.glob("*"))
+    assert not lab.processes() and not lab.run_files()
 
 
 @pytest.mark.parametrize(
