@@ -100,6 +100,7 @@ class Session(Generic[Data]):
         self._isolated = False
         self._presence: PubSub | None = None
         self._acks_due = asyncio.Event()
+        self._tending = asyncio.Lock()
         self._recount_at = 0.0
         self._steady_since = -inf  # Redis knows how long the group as a whole has been
         self._away = False
@@ -125,13 +126,20 @@ class Session(Generic[Data]):
             self._closed = True
             self._internals.row[CONSUMERS] -= 1
             self._publish_dead_letters(False)
-            for chore in chores:
-                chore.cancel()
-            with suppress(*TROUBLE):  # then the others take over its items
-                async with asyncio.timeout(1):
+            await self._leave(chores)
+
+    async def _leave(self, chores: list[asyncio.Task[None]]) -> None:
+        """Give back what this consumer holds. If Redis is away, the others take that over later."""
+        try:
+            # A heartbeat that is on its way must arrive first, or it would list us as alive again.
+            with suppress(*TROUBLE):
+                async with asyncio.timeout(1), self._tending:
                     await self._take(0)
                     await self._step("release", 1, self._retention)
                     await self._drop_presence()
+        finally:
+            for chore in chores:
+                chore.cancel()
 
     async def _begin(self) -> None:
         queue, connection = self._queue, self._queue._connection
@@ -290,8 +298,9 @@ class Session(Generic[Data]):
     async def _keep_alive(self) -> None:
         while not self._closed:
             await asyncio.sleep(_BEAT)
-            while await self._insist(self._tend):
-                pass
+            async with self._tending:
+                while not self._closed and await self._insist(self._tend):
+                    pass
             if self._away:
                 self._away = False
                 self._ctx.log.info("Redis is back")
