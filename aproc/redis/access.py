@@ -3,7 +3,7 @@
 from redis.exceptions import NoPermissionError
 
 from aproc.errors import AprocError
-from aproc.redis.connection import Connection
+from aproc.redis.connection import QueueConnection
 
 # Each command with arguments that Redis would accept. K stands for the queue's key.
 _COMMON = (
@@ -39,7 +39,7 @@ return denied
 """
 
 
-async def check(connection: Connection, queue: str, channel: str, needed: str) -> None:
+async def check(connection: QueueConnection, queue: str, channel: str, needed: str) -> None:
     try:
         denied = [
             each.decode()

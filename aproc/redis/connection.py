@@ -20,7 +20,7 @@ from aproc._redis import Client, close, pools_of, server_of, twin
 ANSWER_TIMEOUT = 10.0  # a primary that has vanished closes no connection
 
 
-class Connection:
+class QueueConnection:
     """Replies are never decoded, or one item that is not text would fail every read."""
 
     def __init__(self, client: Client, url: str | None, key: str) -> None:

@@ -19,7 +19,7 @@ from aproc._extras import check_version
 from aproc._redis import Client, connect
 from aproc.errors import AprocError
 from aproc.redis import access, primitives, scripts
-from aproc.redis.connection import Connection
+from aproc.redis.connection import QueueConnection
 from aproc.redis.counting import UnreadCounter
 from aproc.redis.session import Item, Session, lenient
 
@@ -96,7 +96,7 @@ class Queue(ABC, Generic[Data]):
         keys += [self.prefix + key for key in scripts.KEYS]
         encoder = self.client.get_encoder()
         encode, self._decode = encoder.encode, encoder.decode if encoder.decode_responses else None
-        self._connection = Connection(
+        self._connection = QueueConnection(
             self.client, client if isinstance(client, str) else None, name
         )
         self._unread = UnreadCounter(lambda after, last: self._step("", "count", after, last))
