@@ -36,8 +36,13 @@ def pytest_addoption(parser):
     chaos.addoption("--respawns", type=int, default=600)
 
 
-def _descriptors():
+def pytest_collection_finish():
     uvloop.new_event_loop().close()  # libuv keeps a pipe from its first loop on
+    gc.collect()
+    gc.freeze()  # so that the collections around each test have little to look at
+
+
+def _descriptors():
     gc.collect()
     return psutil.Process().num_fds()
 

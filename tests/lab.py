@@ -23,6 +23,11 @@ from types import SimpleNamespace
 
 import psutil
 
+from aproc._host.instance import running
+from aproc._wire import requests
+from aproc.cli import client
+from aproc.errors import AprocError
+
 APROC = [os.path.join(os.path.dirname(sys.executable), "aproc")]
 # uvicorn reports a failed request itself, with the frames of the wrapper that counts it.
 OUR_TRACEBACK = re.compile(
@@ -61,10 +66,18 @@ def hold_gil():
 def until(condition, timeout=40):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
+    while True:
+        began = _cpu_used()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"after {timeout}s, {_what_was_seen(condition, value)}"
-        time.sleep(0.01)
-    return value
+        # A costly condition is asked less often, to leave the CPU to what it is waiting for.
+        time.sleep(min(0.01 + 10 * (_cpu_used() - began), 0.25))
+
+
+def _cpu_used():
+    times = os.times()
+    return time.thread_time() + times.children_user + times.children_system
 
 
 def _what_was_seen(condition, value):
@@ -186,8 +199,21 @@ class Master:
         return self.lab.aproc(*words, *self.address, **{"env": self.host} | options)
 
     def status(self):
-        result = self.ask("status", "--json")
+        """None while the master cannot be asked."""
+        is_ordinary = self.process.args[0] == APROC[0] and not self.host
+        status = self._ask_socket() if is_ordinary else self._ask_command()
         assert self.process.poll() is None, self.log
+        return status
+
+    def _ask_socket(self):
+        """The same as `aproc status --json`, without the cost of a process for each look."""
+        with suppress(AprocError):
+            for instance in running():
+                if instance.holder.pid == self.pid:
+                    return client.ask(instance, requests.Status())
+
+    def _ask_command(self):
+        result = self.ask("status", "--json")
         return json.loads(result.stdout) if result.returncode == 0 else None
 
     def group(self, name=None):
@@ -321,13 +347,10 @@ class Lab:
     def processes(self):
         """Everything that descends from this test, found by a variable that it inherits."""
         found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if (
-                    process.pid != os.getpid()
-                    and process.environ().get("LAB_MARKER") == self.marker
-                ):
-                    found.append(process)
+        for pid in sorted(set(psutil.pids()) - {os.getpid()}):
+            with suppress(OSError, psutil.Error), open(f"/proc/{pid}/environ", "rb") as variables:
+                if f"LAB_MARKER={self.marker}".encode() in variables.read():
+                    found.append(psutil.Process(pid))
         return found
 
     def close(self):

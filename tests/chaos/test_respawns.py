@@ -26,9 +26,9 @@ def test_respawns_leave_the_master_as_it_was(lab, pytestconfig):
 
     def footprint_after(respawns):
         lab.write("quota.new", str(respawns)).rename(lab.dir / "quota")
-        seen = len(lab.notes("start"))
-        for pid in master.pids():
-            kill(pid)
+        seen = len(lab.noted("start", 2))
+        for start in lab.noted("start", 2)[-2:]:
+            kill(start.pid)
         until(lambda: len(lab.notes("start")) == seen + 2, 60 + respawns / 10)
         assert master.group()["restarts"] >= respawns
         parts = [psutil.Process(pid) for pid in (master.pid, template)]

@@ -100,7 +100,7 @@ async def test_a_slow_reader_of_events_costs_bounded_memory():
     source = events.Events()
     reader = source.subscribe()
     for number in range(5000):
-        source.emit("ready", "g", index=number)
+        source.emit("ready", "g", "", index=number)
     source.end()
     dropped, *kept = [event async for event in reader]
     assert dropped.kind == "dropped" and "4000" in dropped.detail

@@ -201,12 +201,12 @@ def test_once_ends_though_the_client_loses_the_cancellation_of_a_renewal(lab, re
     lab.library("sitecustomize.py", """
         if "once" in sys.orig_argv:
             import asyncio, contextlib, redis.asyncio
-            async def execute_command(self, *words, send=redis.asyncio.Redis.execute_command):
+            async def execute_command(self, *words, send=redis.asyncio.Redis.execute_command, **options):
                 if "return 1" in str(words) and not os.path.exists("renewing"):
                     open("renewing", "w").close()
                     with contextlib.suppress(asyncio.CancelledError):
                         await asyncio.sleep(1000)
-                return await send(self, *words)
+                return await send(self, *words, **options)
             redis.asyncio.Redis.execute_command = execute_command
     """)  # fmt: skip
     lease = ["--lock", redis_server.url, "--name", "job"]

@@ -124,7 +124,7 @@ def test_another_users_worker_can_neither_command_nor_crash_the_master(lab, root
     """)  # fmt: skip
     from aproc._host.instance import Instance
 
-    control = Instance(None, str(lab.dir / "m.pid"), str(lab.dir), "", "", "/").socket
+    control = Instance(None, str(lab.dir / "m.pid"), str(lab.dir), "", "", "/", None).socket
     master = lab.run(
         "app:worker",
         "-n",

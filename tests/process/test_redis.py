@@ -257,7 +257,7 @@ async def test_items_whose_reply_was_lost_come_round_again(redis_server, kind, m
 
         async def lossy(consumer, step, *args):
             reply = await real(consumer, step, *args)
-            if step == "take" and len(reply) > 1 and not lost:
+            if step == "take" and len(reply) > 2 and not lost:
                 lost.append(reply.pop())
                 reply[0] = b"0-0"
             return reply
