@@ -45,7 +45,7 @@ class Child:
         self._life = Life(terms, monotonic(), None, Phase.READY, forked=True)
         self._drain_began_at = inf
         self._told: dict[int, bool] = {}  # what it left and we signalled: was each a fresh fork?
-        self._is_outlived = False  # it is a batch that has ended, and its processes have not
+        self._has_only_leftovers = False  # it is a batch that has ended, and its processes have not
         self._leftovers_at = inf  # when they are next signalled; no lease's renewal moves this
         self._leftovers_kill_after = settings.kill_after
 
@@ -59,20 +59,20 @@ class Child:
         self._drain_began_at = min(self._drain_began_at, now)
         if self.fork.depth:
             self._feed(life.Kill("a trial has nothing to finish"))
-        elif self._is_outlived and not patient:
+        elif self._has_only_leftovers and not patient:
             self._leftovers_kill_after = min(kill_after, self._leftovers_kill_after)
             wait = self._leftovers_kill_after if self.left_some else min(grace, self.settings.grace)
             self._leftovers_at = min(self._leftovers_at, now + wait)
         elif not grace or (self._row[board.IMPORTING] and not self.kind.batch):  # it can hang
             self._feed(life.Drain("stop", within=(0, kill_after)))
-            self._feed(life.Cut("it has no time left") if kill_after else life.Kill("forced"))
+            self._feed(life.Cancel("it has no time left") if kill_after else life.Kill("forced"))
         else:
             self._feed(life.Drain("stop", patient, within=(grace, kill_after)))
 
     def enforce(self, now: float) -> None:
         if now >= self.cancel_at:
             self.cancel_at = inf
-            self._feed(life.Cut("its lease has run out"))
+            self._feed(life.Cancel("its lease has run out"))
         if now >= self.kill_at:
             self.kill_at = inf
             self._feed(life.Kill("its lease has run out"))
@@ -103,7 +103,7 @@ class Child:
                 system.send_signal(self.pid, None, self._stop_signal)
 
     def _force(self, order: life.Signal) -> None:
-        if self._is_outlived:  # the batch has its outcome, and this does not change it
+        if self._has_only_leftovers:  # the batch has its outcome, and this does not change it
             if order.number == signal.SIGKILL:
                 self._signal_leftovers(signal.SIGKILL)
             elif not self.left_some:
@@ -137,11 +137,11 @@ class Child:
         if not system.group_exists(self.pid):
             return False
         if not (self.kind.program and asked):
-            if self.kind.is_a_users_batch and not self._is_outlived:
-                self._is_outlived, grace = True, self.settings.grace
+            if self.kind.is_a_users_batch and not self._has_only_leftovers:
+                self._has_only_leftovers, grace = True, self.settings.grace
                 wait = min(grace, _LAST_WORDS) if self.code else grace
                 self._leftovers_at = monotonic() + wait
-            return self._is_outlived
+            return self._has_only_leftovers
         for pid in processes.children():
             with suppress(ProcessLookupError):
                 if os.getpgid(pid) == self.pid and self._row[board.DISMISSED] != board.ALL:

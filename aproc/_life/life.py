@@ -34,11 +34,11 @@ class Phase(IntEnum):
 
 
 class Force(IntEnum):
-    """How hard the master has tried to end it."""
+    """How far the master has gone to end a worker that does not end by itself."""
 
     NONE = auto()
-    CUT = auto()
-    CONDEMNED = auto()
+    CANCELLED = auto()
+    DUMPING = auto()
     KILLED = auto()
 
 
@@ -47,9 +47,9 @@ class Await(Enum):
 
     READINESS = auto()
     DRAIN = auto()
-    OPEN_JOBS = auto()  # a patient drain has outlasted grace
+    OPEN_JOBS = auto()  # a patient drain has passed `grace`, and waits for open jobs
     CANCELLATION = auto()
-    WIND_UP = auto()  # its function has ended, unasked
+    PROCESS_EXIT = auto()  # its function has returned, and its process has yet to exit
     FORK = auto()  # it is to be killed, but has no process yet
 
 
@@ -62,10 +62,10 @@ class Deadline(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """All that is fixed for the length of a life."""
+    """The rules and the time limits of one worker. They are set when it is forked."""
 
     kind: Kind
-    bar: Milestone  # how far it must get to be ready
+    required_milestone: Milestone  # how far it must get to be ready
     start_timeout: float
     grace: float
     kill_after: float
@@ -75,7 +75,10 @@ class Terms(NamedTuple):
 
 
 class Observed(NamedTuple):
-    """An event: what the board and the pipes say now. It comes before each of the others."""
+    """An event: what the worker's row on the board and its output pipes say now.
+
+    This event is fed before each of the others, so that every step sees fresh figures.
+    """
 
     open_jobs: int = 0
     wait_until: float = 0.0  # how long a patient drain would wait for those
@@ -91,43 +94,47 @@ class Life(NamedTuple):
     phase: Phase = Phase.STARTING
     force: Force = Force.NONE
     forked: bool = False
-    orphaned: bool = False  # its template is dead, so no status will come
+    orphaned: bool = False  # its template is dead, so nobody can report its exit code
     seen: Observed = Observed()
     reached: Milestone = Milestone.NONE
-    of_age_at: float = inf  # when it will have run for READY_AGE
-    of_age: bool = False
-    checking: bool = False  # only that command is left
+    old_enough_at: float = inf  # when it will have run for READY_AGE
+    is_old_enough: bool = False
+    checking: bool = False  # it will be ready as soon as its `ready_check` passes
     vanished: bool = False  # its process has ended; a program's other processes may not have
     status_by: float = inf  # when to stop waiting to hear how it ended
     retiring: str | None = None  # why it wants a successor
     drained: str | None = None  # why it is draining
-    unbidden: bool = False  # the drain was not the master's idea
-    drained_by: int = 0  # the signal, if it was one from elsewhere
+    drains_unasked: bool = False  # it began to drain by itself, as after a signal from elsewhere
+    drained_by: int = 0  # the number of that signal, if there was one
     patient: bool = False
     was_ready: bool = False
-    cut_for: str = ""
+    cancel_reason: str = ""
     verdict: str | None = None  # what the master did to it and why, for the log
     ending: Ending | None = None
     exit: Exit | None = None
 
 
 class Drain(NamedTuple):
-    """An event: ask it to end. A patient drain waits for open jobs, until another drain follows."""
+    """An event: ask the worker to finish its work and exit.
+
+    A patient drain, as in a deploy, waits for open jobs even past `grace`. A later drain that is
+    not patient, as in a stop, ends that wait.
+    """
 
     reason: str
     patient: bool = False
-    signal: int | None = None  # in place of its own
+    signal: int | None = None  # to send in place of the group's `stop_signal`
     within: tuple[float, float] = (inf, inf)  # limits on its grace and its kill_after
     to_all: bool = False  # the signal goes to its whole process group
 
 
-class Cut(NamedTuple):
+class Cancel(NamedTuple):
     """An event: cancel all its work now, and kill it if that does not end it."""
 
     reason: str
 
 
-class Condemn(NamedTuple):
+class DumpAndKill(NamedTuple):
     """An event: log where it is stuck, and then kill it."""
 
     reason: str
@@ -175,8 +182,8 @@ class RunCheck(NamedTuple):
     """An action: run `ready_check` until it passes, and answer with `Notice.CHECK_PASSED`."""
 
 
-class Overstay(NamedTuple):
-    """An action: log that a patient drain has outlasted grace."""
+class LogLongDrain(NamedTuple):
+    """An action: log that a patient drain has passed `grace`, and goes on waiting."""
 
 
 class EndLeftovers(NamedTuple):
@@ -186,14 +193,21 @@ class EndLeftovers(NamedTuple):
 
 
 class KillTemplate(NamedTuple):
-    """An action: a template that does not fork is no use."""
+    """An action: kill the worker's template, which has not answered the request for a fork."""
 
 
 Event = (
-    (Observed | Drain | Cut | Condemn | Kill | Notice)  # from the master
+    (Observed | Drain | Cancel | DumpAndKill | Kill | Notice)  # from the master
     | (Forked | ForkFailed | Exited)  # from its template
     | (Running | Reached | Retire | Leaving | Ending)  # from the worker
 )
 Action = (
-    Change | Signal | PleaseDrain | ShowStacks | RunCheck | Overstay | EndLeftovers | KillTemplate
+    Change
+    | Signal
+    | PleaseDrain
+    | ShowStacks
+    | RunCheck
+    | LogLongDrain
+    | EndLeftovers
+    | KillTemplate
 )

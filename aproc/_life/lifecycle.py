@@ -13,20 +13,20 @@ from math import inf
 from aproc._life.life import (
     Action,
     Await,
+    Cancel,
     Change,
-    Condemn,
-    Cut,
     Deadline,
     Drain,
+    DumpAndKill,
     EndLeftovers,
     Event,
     Force,
     Kill,
     KillTemplate,
     Life,
+    LogLongDrain,
     Notice,
     Observed,
-    Overstay,
     Phase,
     RunCheck,
     ShowStacks,
@@ -51,9 +51,9 @@ from aproc._wire.messages import (
 )
 
 READY_AGE = 1.0  # a worker that never announces itself is ready after running this long
-_LOOK_AGAIN = 0.1  # at the open jobs, in a patient drain
-_ANSWER = 1.0  # for a template to report a fork or an exit
-_OVERSLEPT = 1.0  # a deadline that is this late means that the master was itself stopped
+_LOOK_AGAIN = 0.1  # seconds between two looks at the open jobs of a patient drain
+_TEMPLATE_ANSWER = 1.0  # seconds that a template has to report a fork or an exit
+_MASTER_WAS_PAUSED = 1.0  # a deadline that is this late means that the master was itself stopped
 
 
 Step = tuple[Life, list[Action]]
@@ -67,13 +67,13 @@ def due(life: Life) -> float:
     """When `Notice.TICK` is next needed."""
     if life.exit:
         return inf
-    ages = life.of_age_at if life.phase is Phase.STARTING and not life.of_age else inf
+    ages = life.old_enough_at if life.phase is Phase.STARTING and not life.is_old_enough else inf
     return min(life.deadline.at if life.deadline else inf, ages, life.status_by)
 
 
 def began(life: Life, ready_at: float) -> float:
-    """When its own work began, as far as the master knows. An import is no part of that."""
-    return min(life.of_age_at - READY_AGE, ready_at)
+    """When the worker's own code began to run, as far as the master knows. Imports do not count."""
+    return min(life.old_enough_at - READY_AGE, ready_at)
 
 
 def step(life: Life, event: Event, now: float) -> Step:
@@ -85,33 +85,34 @@ def step(life: Life, event: Event, now: float) -> Step:
             return life._replace(seen=event), []
         case Forked() if not life.forked:
             return _forked(life, now)
-        case Running() if life.of_age_at == inf:
-            return life._replace(of_age_at=now + READY_AGE), []
+        case Running() if life.old_enough_at == inf:
+            return life._replace(old_enough_at=now + READY_AGE), []
         # A replacement must match this worker's milestone, and might never reach one that only a
         # shutdown triggers. So milestones that are reached while draining are ignored.
         case Reached(milestone) if life.phase < Phase.DRAINING:
-            return _consider(life._replace(reached=max(life.reached, milestone)))
+            return _ready_if_proven(life._replace(reached=max(life.reached, milestone)))
         case Retire(reason) if life.retiring is None:
             return life._replace(retiring=reason or "it asked to retire"), [Change.RETIRING]
         case Drain():
             return _drain(life, event, now)
         case Leaving(reason, number) if life.phase < Phase.DRAINING:
-            life = life._replace(unbidden=True, drained_by=number)
+            life = life._replace(drains_unasked=True, drained_by=number)
             life = _draining(life, reason or "it left", now)
             return life, [PleaseDrain(), Change.DRAINING]
         case Ending() if not life.ending:
-            return _winding_up(life._replace(ending=event), now), []
-        case Cut(reason):
-            return _cut(life, reason, now)
-        case Condemn(reason):
-            return _condemn(life, reason)
+            return _await_process_exit(life._replace(ending=event), now), []
+        case Cancel(reason):
+            return _cancel(life, reason, now)
+        case DumpAndKill(reason):
+            return _dump_and_kill(life, reason)
         case Kill(reason):
             return _kill(life, reason, now)
         case Notice.VANISHED:
             return _expect_status(life._replace(vanished=True), now), []
         case Notice.CHECK_PASSED if life.checking:
-            return _consider(life._replace(terms=life.terms._replace(checked=False)))
-        case Notice.TEMPLATE_LOST if life.forked:  # an adopting master reaps it in a moment
+            return _ready_if_proven(life._replace(terms=life.terms._replace(checked=False)))
+        # A master that adopts orphans is now the worker's parent, and will reap it when it ends.
+        case Notice.TEMPLATE_LOST if life.forked:
             return _expect_status(life._replace(orphaned=True), now), []
         case Notice.TEMPLATE_LOST:
             return _end(life._replace(verdict="could not be started: its template died"), None)
@@ -132,23 +133,34 @@ def _wait(life: Life, of: Await, span: float, now: float) -> Life:
 
 
 def _expect_status(life: Life, now: float) -> Life:
-    """Its template speaks at once, unless it is seeing out what a program or a batch has left."""
+    """Set how long to wait for the exit code of a worker whose process has ended.
+
+    A template normally reports that at once. But it first waits for the processes that a program or
+    a batch has left running, so then the wait is longer.
+    """
     terms, may_linger = life.terms, not life.orphaned and life.force is not Force.KILLED
     if not life.vanished or (may_linger and terms.kind.program and life.phase is Phase.DRAINING):
         return life._replace(status_by=inf)
     more = terms.grace + terms.kill_after if may_linger and terms.kind.is_a_users_batch else 0
-    return life._replace(status_by=now + (0.01 if life.orphaned else _ANSWER + more))
+    return life._replace(status_by=now + (0.01 if life.orphaned else _TEMPLATE_ANSWER + more))
 
 
-def _is_outlived(life: Life) -> bool:
-    """A batch has its outcome. A program that was halted has not, until all of it has gone."""
+def _has_only_leftovers(life: Life) -> bool:
+    """Whether this is a batch whose top process has ended, while others that it started run on.
+
+    Such a batch already has its exit code. The exception is a program under `aproc once` that was
+    told to stop, which counts as running until all its processes have gone.
+    """
     kind = life.terms.kind
     is_halted = kind.program and kind.foreground and life.phase is Phase.DRAINING
     return kind.is_a_users_batch and life.vanished and not (is_halted or life.orphaned)
 
 
 def _end_leftovers(life: Life, now: float) -> Step:
-    """The template has half of `kill_after`, so that its report comes within the whole."""
+    """Have the template end what a batch has left running.
+
+    It gets only half of `kill_after` for that, so that its report reaches us within the whole.
+    """
     span = max(life.terms.kill_after, _LOOK_AGAIN)
     life = life._replace(status_by=min(life.status_by, now + span))
     return life, [EndLeftovers(span / 2)]
@@ -156,18 +168,21 @@ def _end_leftovers(life: Life, now: float) -> Step:
 
 def _forked(life: Life, now: float) -> Step:
     life = life._replace(forked=True)
-    if life.terms.kind.program:  # which cannot say when it has begun
-        life = life._replace(of_age_at=now + READY_AGE)
-    life, more = _consider(life)
+    # A program cannot tell us when its own code begins, so its age counts from the fork.
+    if life.terms.kind.program:
+        life = life._replace(old_enough_at=now + READY_AGE)
+    life, more = _ready_if_proven(life)
     return life, [Change.SPAWNED, *more]
 
 
-def _consider(life: Life) -> Step:
-    """Make it ready, if it now is."""
+def _ready_if_proven(life: Life) -> Step:
+    """Move a starting worker to `READY`, if it now meets every condition for that."""
     terms = life.terms
-    proven = life.reached is Milestone.ANNOUNCED or (life.of_age and life.reached >= terms.bar)
-    hopeful = life.phase is Phase.STARTING and life.force is Force.NONE and not life.ending
-    if not (life.forked and hopeful and (proven or terms.kind.ready is Ready.AT_FORK)):
+    proven = life.reached is Milestone.ANNOUNCED or (
+        life.is_old_enough and life.reached >= terms.required_milestone
+    )
+    may_become_ready = life.phase is Phase.STARTING and life.force is Force.NONE and not life.ending
+    if not (life.forked and may_become_ready and (proven or terms.kind.ready is Ready.AT_FORK)):
         return life, []
     if terms.checked:
         return life._replace(checking=True), [] if life.checking else [RunCheck()]
@@ -195,8 +210,12 @@ def _drain(life: Life, order: Drain, now: float) -> Step:
     return life, [*actions, Change.DRAINING]
 
 
-def _winding_up(life: Life, now: float) -> Life:
-    """A thread or a task may keep the process alive. Only after a crash is there any hurry."""
+def _await_process_exit(life: Life, now: float) -> Life:
+    """Set a deadline for a worker whose function has ended, but whose process has not.
+
+    A thread or a task may keep the process alive. After a crash it gets only `kill_after`, so that
+    its replacement starts soon. Otherwise it gets `grace` too.
+    """
     assert life.ending
     terms = life.terms
     if life.phase is Phase.DRAINING or life.force is not Force.NONE:
@@ -204,17 +223,17 @@ def _winding_up(life: Life, now: float) -> Life:
     if terms.kind.batch and life.phase is Phase.READY:
         return life
     crashed = life.ending.code and not life.seen.open_jobs
-    return _wait(life, Await.WIND_UP, terms.kill_after + (0 if crashed else terms.grace), now)
+    return _wait(life, Await.PROCESS_EXIT, terms.kill_after + (0 if crashed else terms.grace), now)
 
 
-def _cut(life: Life, reason: str, now: float) -> Step:
+def _cancel(life: Life, reason: str, now: float) -> Step:
     if life.force is not Force.NONE:
         return life, []
-    if _is_outlived(life):
+    if _has_only_leftovers(life):
         return _end_leftovers(life, now)
     terms = life.terms
     verdict = f"was cancelled because {reason}{cutting_off(life.seen.open_jobs)}"
-    life = life._replace(force=Force.CUT, cut_for=reason, verdict=verdict)
+    life = life._replace(force=Force.CANCELLED, cancel_reason=reason, verdict=verdict)
     life = _wait(life, Await.CANCELLATION, terms.kill_after, now)
     cancel = Signal(terms.stop_signal, group=True) if terms.kind.program else Signal(signals.CANCEL)
     if life.phase is Phase.DRAINING:
@@ -222,17 +241,17 @@ def _cut(life: Life, reason: str, now: float) -> Step:
     return _draining(life, reason, now), [cancel, Change.DRAINING]
 
 
-def _condemn(life: Life, reason: str) -> Step:
-    if life.force >= Force.CONDEMNED:
+def _dump_and_kill(life: Life, reason: str) -> Step:
+    if life.force >= Force.DUMPING:
         return life, []
-    return life._replace(force=Force.CONDEMNED, deadline=None), [ShowStacks(reason)]
+    return life._replace(force=Force.DUMPING, deadline=None), [ShowStacks(reason)]
 
 
 def _kill(life: Life, reason: str, now: float) -> Step:
     verdict = f"was killed because {reason}{cutting_off(life.seen.open_jobs)}"
     life = _expect_status(life._replace(force=Force.KILLED, verdict=verdict, deadline=None), now)
     if not life.forked:
-        life = _wait(life, Await.FORK, _ANSWER, now)
+        life = _wait(life, Await.FORK, _TEMPLATE_ANSWER, now)
     return life, [Signal(signal.SIGKILL, group=True)]
 
 
@@ -246,11 +265,13 @@ def _end(life: Life, code: int | None) -> Step:
 def _tick(life: Life, now: float) -> Step:
     if now >= life.status_by:
         return _end(life, None)
-    if now >= life.of_age_at and not life.of_age and life.phase is Phase.STARTING:
-        return _consider(life._replace(of_age=True))
+    if now >= life.old_enough_at and not life.is_old_enough and life.phase is Phase.STARTING:
+        return _ready_if_proven(life._replace(is_old_enough=True))
     if not (deadline := life.deadline) or now < deadline.at:
         return life, []
-    if now - deadline.at >= _OVERSLEPT:  # then so was the worker, and it gets more time
+    # A deadline this late means that the master was paused. The worker probably was too, so it gets
+    # more time.
+    if now - deadline.at >= _MASTER_WAS_PAUSED:
         return life._replace(deadline=deadline._replace(at=now + min(deadline.span, 5))), []
     return _overdue(life._replace(deadline=None), deadline.of, now)
 
@@ -263,21 +284,24 @@ def _overdue(life: Life, of: Await, now: float) -> Step:
         case Await.READINESS:
             limit = seconds(terms.start_timeout)
             hint = "; its ready_check never passed" if life.checking else terms.ready_hint
-            return _condemn(life, f"it was not ready within {limit} (start_timeout){hint}")
+            return _dump_and_kill(life, f"it was not ready within {limit} (start_timeout){hint}")
         case Await.DRAIN | Await.OPEN_JOBS if life.patient and now < life.seen.wait_until:
-            return _wait(life, Await.OPEN_JOBS, _LOOK_AGAIN, now), [Overstay()] * (
-                of is Await.DRAIN
-            )
-        case Await.OPEN_JOBS if not life.seen.wait_until:  # they are over; now it may clean up
+            has_just_passed_grace = of is Await.DRAIN
+            actions: list[Action] = [LogLongDrain()] if has_just_passed_grace else []
+            return _wait(life, Await.OPEN_JOBS, _LOOK_AGAIN, now), actions
+        # Its jobs have ended, so it now gets `grace` for its clean-up.
+        case Await.OPEN_JOBS if not life.seen.wait_until:
             return _wait(life, Await.DRAIN, terms.grace, now), []
         case Await.OPEN_JOBS:
-            return _cut(life, "it still had work in hand an hour into the drain", now)
+            return _cancel(life, "it still had work in hand an hour into the drain", now)
         case Await.DRAIN:
-            return _cut(life, f"it had not drained after {seconds(terms.grace)} (grace)", now)
+            return _cancel(life, f"it had not drained after {seconds(terms.grace)} (grace)", now)
         case Await.CANCELLATION:
             later = f"and was still running {seconds(terms.kill_after)} later (kill_after)"
-            return _condemn(life, f"{life.cut_for}, {later}")
-        case Await.WIND_UP:
-            return _condemn(life, "it had ended, but a task, a thread or an exit hook had not")
+            return _dump_and_kill(life, f"{life.cancel_reason}, {later}")
+        case Await.PROCESS_EXIT:
+            return _dump_and_kill(
+                life, "it had ended, but a task, a thread or an exit hook had not"
+            )
         case Await.FORK:
             return life, [] if life.forked else [KillTemplate()]

@@ -47,9 +47,12 @@ def judge(
     stop_signal: int | None,
     open_jobs: int,
 ) -> Exit:
-    """From the master's own verdict and the worker's last words, or else from its exit code.
+    """Decide whether a worker has failed, and put the reason into words.
 
-    `stop_signal` is given for a program, which may obey it by dying of it.
+    What the master did to it counts first, then what the worker itself reported, and last its exit
+    code.
+
+    `stop_signal` is given only for a program. To die of that signal in a drain is no failure.
     """
     if code is None and ending and not verdict:
         code = ending.code

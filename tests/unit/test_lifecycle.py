@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from aproc._life import lifecycle as lc
 from aproc._life.life import (
+    Cancel,
     Change,
-    Condemn,
-    Cut,
     Drain,
+    DumpAndKill,
     Force,
     Kill,
     KillTemplate,
@@ -34,9 +34,11 @@ FORKED, ANNOUNCED = m.Forked(1, 42), m.Reached(Milestone.ANNOUNCED)
 class Story:
     """Feeds one life as the master does, and keeps each action with its time."""
 
-    def __init__(self, kind=kinds.FUNCTION, bar=Milestone.NONE, checked=False):
+    def __init__(self, kind=kinds.FUNCTION, required_milestone=Milestone.NONE, checked=False):
         self.now, self.actions = 0.0, []
-        self.life = lc.begin(Terms(kind, bar, START, GRACE, KILL_AFTER, checked=checked), 0)
+        self.life = lc.begin(
+            Terms(kind, required_milestone, START, GRACE, KILL_AFTER, checked=checked), 0
+        )
 
     def feed(self, *events):
         for event in events:
@@ -67,7 +69,7 @@ class Story:
 
 EVENTS = st.one_of(
     st.sampled_from([FORKED, m.Running(), m.Retire("r"), m.Leaving("l"), m.ForkFailed(1, "f")]),
-    st.sampled_from([*Notice, Cut("c"), Condemn("c"), Kill("k")]),
+    st.sampled_from([*Notice, Cancel("c"), DumpAndKill("c"), Kill("k")]),
     st.builds(m.Reached, st.sampled_from(Milestone)),
     st.builds(Drain, st.just("d"), st.booleans(), st.none(), st.sampled_from([(inf, inf), (0, 1)])),
     st.builds(m.Ending, st.integers(0, 1)),
@@ -83,8 +85,8 @@ STORIES = st.tuples(
 )
 
 
-def tell(kind, bar, checked, events):
-    story = Story(kind, bar, checked)
+def tell(kind, required_milestone, checked, events):
+    story = Story(kind, required_milestone, checked)
     for event in events:
         story.wait(event) if isinstance(event, int | float) else story.feed(event)
     return story
@@ -114,7 +116,7 @@ def test_whatever_came_before_a_stop_ends_in_a_kill_on_time(script):
 def test_nobody_is_ready_short_of_the_bar_and_force_is_always_a_failure(script):
     life = tell(*script).feed(m.Exited(1, 0)).life
     if life.was_ready and life.terms.kind.ready is not kinds.Ready.AT_FORK:
-        assert life.reached >= life.terms.bar
+        assert life.reached >= life.terms.required_milestone
         assert not script[2] or Notice.CHECK_PASSED in script[3]
     assert life.exit.failed or life.force is Force.NONE
 
@@ -136,10 +138,10 @@ def test_a_stop_ends_the_patience_of_a_drain():
 
 
 @pytest.mark.parametrize("bar", Milestone)
-def test_age_makes_a_worker_ready_only_once_it_has_reached_the_bar(bar):
-    story = Story(bar=bar).feed(FORKED, m.Running()).wait(2)
-    assert (story.life.phase is Phase.READY) == (bar is Milestone.NONE)
-    assert story.feed(m.Reached(bar)).life.phase is Phase.READY
+def test_age_makes_a_worker_ready_only_once_it_has_reached_the_bar(required_milestone):
+    story = Story(required_milestone=required_milestone).feed(FORKED, m.Running()).wait(2)
+    assert (story.life.phase is Phase.READY) == (required_milestone is Milestone.NONE)
+    assert story.feed(m.Reached(required_milestone)).life.phase is Phase.READY
 
 
 def test_time_in_which_the_master_was_stopped_counts_against_nobody():

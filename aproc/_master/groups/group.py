@@ -232,7 +232,7 @@ class BaseGroup(ABC):
             if _may_have_lost_work(worker):
                 was_cut = life.exit.forced and life.patient and life.was_ready
                 self._note_loss(f"{worker} {life.exit.reason}", was_cut)
-            was_asked_to_end = life.drained and life.was_ready and not life.unbidden
+            was_asked_to_end = life.drained and life.was_ready and not life.drains_unasked
             has_timed_out = worker.kind.batch and self.is_wanted  # which is a failed run
             if was_asked_to_end and life.exit.forced and not has_timed_out:
                 text = f"{worker} {life.exit.reason}"

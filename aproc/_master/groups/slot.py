@@ -194,7 +194,7 @@ class Slot:
     def _replace_draining(self, worker: Worker) -> None:
         """Somebody else's signal, a lost lease or a stop-first replacement has begun a drain."""
         self.worker, self._short_lives = None, []
-        if worker.life.unbidden:
+        if worker.life.drains_unasked:
             self.last_exit = Exit(None, f"drained because {worker.life.drained}", False)
             if worker.settings.restart == "never":
                 self._finish()

@@ -6,7 +6,7 @@ from typing import Any
 
 from aproc._config.settings import GroupSettings
 from aproc._host import processes
-from aproc._life.life import Condemn, Cut, Event, Life, Observed, Phase
+from aproc._life.life import Cancel, DumpAndKill, Event, Life, Observed, Phase
 from aproc._master.core.rules import Lateness
 from aproc._master.core.runtime import log
 from aproc._master.io.output import Pipe
@@ -84,13 +84,13 @@ class Health:
         if 0 < deadline < now or 0 < beat < now:
             witnessed = 0.0 if self.is_blocked else witnessed
             if self._job_late.measure(deadline, now, witnessed) >= settings.kill_after:
-                return Condemn("a job ran past its timeout and could not be cancelled")
+                return DumpAndKill("a job ran past its timeout and could not be cancelled")
             # A job that has a later deadline may block the loop until then, and a worker that is
             # still starting is covered by `start_timeout`.
             is_excused = now < deadline < inf or life.phase is Phase.STARTING
             limit = None if is_excused else settings.stall_timeout
             if limit and self._loop_late.measure(beat, now, witnessed) >= limit:
-                return Condemn(f"its loop was blocked for {seconds(limit)} (stall_timeout)")
+                return DumpAndKill(f"its loop was blocked for {seconds(limit)} (stall_timeout)")
         if settings.max_age and life.phase is Phase.READY and now - life.born >= settings.max_age:
             return Retire(f"it reached max_age ({seconds(settings.max_age)})")
         return None
@@ -106,7 +106,7 @@ class Health:
             if used > limit:
                 return Retire(f"it uses {used >> 20} MiB, above max_memory")
         elif used > max(self._weight, limit) + limit:  # it may finish, but not sink the host
-            return Cut(f"it grew by max_memory again as it drained, to {used >> 20} MiB")
+            return Cancel(f"it grew by max_memory again as it drained, to {used >> 20} MiB")
         return None
 
     def figures(self, life: Life, pid: int | None) -> dict[str, Any]:

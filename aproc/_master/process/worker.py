@@ -44,7 +44,7 @@ class Post(NamedTuple):
     kind: Kind
     slot: int = 0
     group_count: int = 1
-    bar: Milestone = Milestone.NONE  # how far its predecessor had got
+    required_milestone: Milestone = Milestone.NONE  # how far its predecessor had got
     guards: Sequence[int] = ()
     depth: messages.Depth | None = None  # for a trial
 
@@ -141,7 +141,7 @@ class Worker:
     @property
     def is_settled(self) -> bool:
         """Whether all of its state is in `life`, so that a restart can hand it over."""
-        return bool(self.pid) and self.life.force is not Force.CONDEMNED
+        return bool(self.pid) and self.life.force is not Force.DUMPING
 
     def hand_over(self) -> WorkerRecord:
         assert self.pid
@@ -185,7 +185,7 @@ class Worker:
     def check_health(self, now: float, witnessed: float) -> None:
         """`witnessed` is for how long the master has been able to watch since the last check."""
         if event := self.health.check_time(self.life, now, witnessed):
-            if isinstance(event, life.Condemn) and self.life.force < Force.CONDEMNED:
+            if isinstance(event, life.DumpAndKill) and self.life.force < Force.DUMPING:
                 text = f"{self} is being killed because {event.reason}"
                 self._runtime.events.emit("stuck", self.settings.name, text, pid=self.pid)
             self.feed(event)
@@ -204,7 +204,7 @@ class Worker:
         self.feed(messages.Retire(reason))
 
     def cut(self, reason: str) -> None:
-        self.feed(life.Cut(reason))
+        self.feed(life.Cancel(reason))
 
     def kill(self, reason: str) -> None:
         self.feed(life.Kill(reason))
@@ -262,9 +262,9 @@ class Worker:
                 self.send(action)
             case life.ShowStacks(reason):
                 self._runtime.launch(self._show_stacks(reason), through_stop=True)
-            case life.Overstay() if self.kind.program and not self.kind.batch:
+            case life.LogLongDrain() if self.kind.program and not self.kind.batch:
                 log.info("%s has an hour to finish its work; to allow less, set grace", self)
-            case life.Overstay():
+            case life.LogLongDrain():
                 log.info("%s has work in hand, so its drain goes on; `aproc dump` shows it", self)
             case life.RunCheck():
                 self._runtime.launch(self._run_check())
@@ -392,15 +392,17 @@ def _terms(generation: Generation, post: Post) -> Terms:
     settings, kind = generation.settings, post.kind
     by_word = kind.ready is Ready.BY_WORD or settings.ready == "explicit"
     hint = ""
-    if post.bar and not by_word:
+    if post.required_milestone and not by_word:
         hint = "; the worker before it announced when it was ready, so this one must too"
-        if post.bar is Milestone.WORKING:
+        if post.required_milestone is Milestone.WORKING:
             hint = "; it never reached a loop or looked at ctx.stopping, as the one before it had"
     elif kind.program:
         hint = "; it never sent READY=1 to NOTIFY_SOCKET"
     elif settings.bind and not by_word:
         hint = ", having never used ctx.serve() or ctx.sockets"
-    bar = Milestone.ANNOUNCED if by_word else post.bar
+    required_milestone = Milestone.ANNOUNCED if by_word else post.required_milestone
     times = settings.start_timeout, settings.grace, settings.kill_after
     checked = isinstance(settings.ready_check, list) and not kind.helper
-    return Terms(kind, bar, *times, hint, signals.by_name(settings.stop_signal), checked)
+    return Terms(
+        kind, required_milestone, *times, hint, signals.by_name(settings.stop_signal), checked
+    )
