@@ -97,8 +97,8 @@ class Child:
 
     def _ask_to_drain(self) -> None:
         """Only once, since to a program a second signal may mean "at once"."""
-        if not self.kind.batch and not self._row[board.DISMISSED]:
-            self._row[board.DISMISSED] = board.TOP
+        if not self.kind.batch and not self._row[board.SIGNALLED]:
+            self._row[board.SIGNALLED] = board.TOP_PROCESS
             if self.code is None:
                 system.send_signal(self.pid, None, self._stop_signal)
 
@@ -111,7 +111,7 @@ class Child:
             return
         self.forced = True
         if order.group:
-            self._row[board.DISMISSED] = board.ALL
+            self._row[board.SIGNALLED] = board.WHOLE_GROUP
             system.signal_group(self.pid, order.number)
         elif self.code is None:
             system.send_signal(self.pid, None, order.number)
@@ -126,14 +126,14 @@ class Child:
     def has_finished_unasked(self) -> bool:
         """Whether it is a service's program that exited with 0, as one does that daemonizes."""
         is_a_server = self.kind.program and not self.kind.batch
-        return is_a_server and self.code == 0 and not self._row[board.DISMISSED]
+        return is_a_server and self.code == 0 and not self._row[board.SIGNALLED]
 
     def lingers(self) -> bool:
         """Its top process has ended. If that was asked to, what it left is asked in turn.
 
         What a batch has left of its own accord, as with `&`, has `grace` to finish.
         """
-        asked = self._row[board.DISMISSED] or self.code == -self._stop_signal  # by systemd, say
+        asked = self._row[board.SIGNALLED] or self.code == -self._stop_signal  # by systemd, say
         if not system.group_exists(self.pid):
             return False
         if not (self.kind.program and asked):
@@ -144,7 +144,7 @@ class Child:
             return self._has_only_leftovers
         for pid in processes.children():
             with suppress(ProcessLookupError):
-                if os.getpgid(pid) == self.pid and self._row[board.DISMISSED] != board.ALL:
+                if os.getpgid(pid) == self.pid and self._row[board.SIGNALLED] != board.WHOLE_GROUP:
                     self._ask_to_end(pid)
         return True
 

@@ -118,7 +118,7 @@ class TemplateProcess:
                 self._forget(plan)
             case messages.Deadlines():
                 self._children.set_deadlines(message)
-            case messages.Bequeath():
+            case messages.Detach():
                 self._take_over(drain=False)
                 self._tell(messages.Done())
             case messages.Dismiss():
@@ -290,7 +290,7 @@ class TemplateProcess:
 
 def _ignore(*numbers: int) -> None:
     # Not SIG_IGN, which programs that the app starts would inherit.
-    forks.handle(lambda *_: None, *signals.heeded(*numbers))
+    forks.handle(lambda *_: None, *signals.without_ignored_hangup(*numbers))
 
 
 def main(warm: bool) -> NoReturn:

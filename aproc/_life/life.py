@@ -11,11 +11,11 @@ from typing import NamedTuple
 from aproc._life.verdicts import Exit
 from aproc._wire.kinds import Kind
 from aproc._wire.messages import (
+    DrainBegun,
     Ending,
     Exited,
     Forked,
     ForkFailed,
-    Leaving,
     Milestone,
     PleaseDrain,
     Reached,
@@ -199,7 +199,7 @@ class KillTemplate(NamedTuple):
 Event = (
     (Observed | Drain | Cancel | DumpAndKill | Kill | Notice)  # from the master
     | (Forked | ForkFailed | Exited)  # from its template
-    | (Running | Reached | Retire | Leaving | Ending)  # from the worker
+    | (Running | Reached | Retire | DrainBegun | Ending)  # from the worker
 )
 Action = (
     Change

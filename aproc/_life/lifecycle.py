@@ -38,11 +38,11 @@ from aproc._text import seconds
 from aproc._wire import signals
 from aproc._wire.kinds import OnStop, Ready
 from aproc._wire.messages import (
+    DrainBegun,
     Ending,
     Exited,
     Forked,
     ForkFailed,
-    Leaving,
     Milestone,
     PleaseDrain,
     Reached,
@@ -95,7 +95,7 @@ def step(life: Life, event: Event, now: float) -> Step:
             return life._replace(retiring=reason or "it asked to retire"), [Change.RETIRING]
         case Drain():
             return _drain(life, event, now)
-        case Leaving(reason, number) if life.phase < Phase.DRAINING:
+        case DrainBegun(reason, number) if life.phase < Phase.DRAINING:
             life = life._replace(drains_unasked=True, drained_by=number)
             life = _draining(life, reason or "it left", now)
             return life, [PleaseDrain(), Change.DRAINING]

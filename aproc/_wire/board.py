@@ -1,8 +1,8 @@
 """Shared memory in which each worker keeps its counters, so that a job costs no message.
 
-One board per template, one row per process. The worker writes, and the master and the
-worker's peers read. Cells are stored through a typed memoryview, which writes each in one piece;
-`struct.pack_into` does not.
+This memory is called the board. Each template has one, with a row for each of its workers. The
+worker writes its row, and the master and the worker's peers read it. Cells are stored through a
+typed memoryview, since that writes each in one piece and `struct.pack_into` does not.
 """
 
 import mmap
@@ -17,18 +17,18 @@ Row: TypeAlias = "memoryview[float]"
     FAILED,
     TIMED_OUT,
     STARTED,
-    DEADLINE,  # of the next job to time out; 0 or infinity if none
-    OVERDUE,  # of the oldest job that was cancelled and has not ended; 0 if none
-    BEAT,  # when the loop is next due to show that it turns; 0 while it is not watched
+    DEADLINE,  # the deadline of the next job to time out; 0 or infinity if there is none
+    OVERDUE,  # the deadline of the oldest cancelled job that has not ended; 0 if there is none
+    HEARTBEAT,  # when the event loop must next write this cell; 0 while it is not watched
     LAG,
-    COOPERATIVE,  # 1 once the worker owns its exit
-    LASTING,  # how many of the open jobs are connections that merely stay open
-    TURN,  # 1 while, in a drain, a loop has an item in hand, or a program may have
-    LAST_DEADLINE,  # of the jobs that were open when the drain began
+    COOPERATIVE,  # 1 once the worker watches for a drain itself, as with `ctx.stopping`
+    CONNECTIONS,  # how many of the open jobs are connections that merely stay open
+    WORK_IN_HAND,  # 1 while a draining worker has work that is no job, such as a turn of a loop
+    LAST_DEADLINE,  # the latest deadline of the jobs that were open when the drain began
     DEAD,  # items that it has sent to the dead letters
-    SECONDS,  # that its jobs have taken
+    SECONDS,  # the total time that its jobs have taken
     # The master writes these.
-    DISMISSED,  # TOP or ALL, once that much of a program has been asked to end
+    SIGNALLED,  # how much of a program has been asked to end; 0 if none of it
     BLOCKED_AT,  # when the worker last had to wait for the reader of the log
 ) = range(16)
 
@@ -42,13 +42,13 @@ IMPORTING = BUCKETS.stop  # 1 while it imports the app, and so has no work in ha
 PEERS = IMPORTING + 1  # the id of its generation, while it accepts connections; otherwise 0
 LOAD = IMPORTING + 2  # its connections, as http/spreading.py counts them
 CONSUMERS = IMPORTING + 3  # how many of aproc's own queues it is consuming
-DEAD_LETTERS = IMPORTING + 4  # whether those have any; 0 if it does not know
+DEAD_LETTERS = IMPORTING + 4  # whether those queues have dead letters; 0 if it does not know
 LONG_JOBS = IMPORTING + 5  # how many of its jobs have no timeout and have been open for very long
 
-TOP, ALL = 1.0, 2.0
+TOP_PROCESS, WHOLE_GROUP = 1.0, 2.0
 NONE_WAITING, SOME_WAITING = 1.0, 2.0
 
-PATIENCE = 3600.0  # seconds for which a patient drain waits for a job that has no timeout
+LONGEST_DRAIN = 3600.0  # seconds for which a patient drain waits for a job that has no timeout
 
 WIDTH = 40  # whole cache lines, so that neighbours share none
 ROWS = 8192
@@ -82,8 +82,9 @@ def private_row() -> Row:
 
 
 def running(row: Row) -> int:
-    """The open jobs. Keeping no count of them saves each job a write."""
-    # At one moment, or jobs that came and went meanwhile would count.
+    """How many jobs are open. This is worked out from the counters, to save each job a write."""
+    # The counters are copied in one step. Read one by one, they could show a job as open that began
+    # and ended between two reads.
     cells = row[: STARTED + 1].tolist()
     ended = read(cells, DONE) + read(cells, FAILED) + read(cells, TIMED_OUT)
     return max(int(read(cells, STARTED) - ended), 0)
@@ -95,12 +96,12 @@ def bucket_of(seconds: float) -> int:
 
 def busy_until(row: Row, asked_at: float, kill_after: float) -> float:
     """How long a patient drain that began at `asked_at` should wait. 0 if nothing is in hand."""
-    if running(row) <= read(row, LASTING) and not read(row, TURN):
+    if running(row) <= read(row, CONNECTIONS) and not read(row, WORK_IN_HAND):
         return 0.0
-    return max(asked_at + PATIENCE, read(row, LAST_DEADLINE) + kill_after)
+    return max(asked_at + LONGEST_DRAIN, read(row, LAST_DEADLINE) + kill_after)
 
 
 def read(row: Sequence[float], cell: int) -> float:
-    """A cell as the master may use it, whatever the worker wrote there."""
+    """Read a cell. A worker can write anything there, so a value that is out of range gives 0."""
     value = row[cell]
     return value if 0 <= value < 2**53 else 0.0

@@ -2,8 +2,8 @@
 
 A message is a NamedTuple, sent under the lower-case name of its class. Its annotations are its
 schema, so whoever gets one from a `Decoder` can trust the type of every field. A field that the
-sender left out takes its default and an unknown one is ignored, which is what lets two releases
-talk. Anything else that does not fit comes out as `Malformed`; nothing later is called that.
+sender left out takes its default, and an unknown field is ignored, so two releases can talk to each
+other. A line that does not fit in any other way comes out as `Malformed`.
 """
 
 import array
@@ -31,7 +31,7 @@ class Malformed(NamedTuple):
     text: str
 
 
-def _convert(schema: Any, value: Any, swap: Callable[[int], int], outward: bool) -> Any:
+def _convert(schema: Any, value: Any, swap: Callable[[int], int], is_encoding: bool) -> Any:
     """`value` as JSON data, or back. Raises TypeError or ValueError if it is not of that type."""
     if schema in (str, int, bool, NoneType):
         if type(value) is not schema:
@@ -40,24 +40,24 @@ def _convert(schema: Any, value: Any, swap: Callable[[int], int], outward: bool)
     if schema is Any or (schema is float and type(value) in (int, float)):
         return value
     if schema is Fd:
-        return swap(_convert(int, value, swap, outward))
+        return swap(_convert(int, value, swap, is_encoding))
     origin, inner = get_origin(schema), get_args(schema)
-    if origin in (Union, UnionType):  # only ever `X | None`
-        return None if value is None else _convert(inner[0], value, swap, outward)
+    if origin in (Union, UnionType):  # the only union that messages use is `X | None`
+        return None if value is None else _convert(inner[0], value, swap, is_encoding)
     if origin is list and isinstance(value, list):
-        return [_convert(inner[0], item, swap, outward) for item in value]
+        return [_convert(inner[0], item, swap, is_encoding) for item in value]
     if origin is dict and isinstance(value, dict):
-        return {key: _convert(inner[1], item, swap, outward) for key, item in value.items()}
+        return {key: _convert(inner[1], item, swap, is_encoding) for key, item in value.items()}
     if origin is None and issubclass(schema, Enum):
-        return value.value if outward else schema(value)
-    if hasattr(schema, "_fields") and (outward or isinstance(value, dict)):
-        given = value._asdict() if outward else value
+        return value.value if is_encoding else schema(value)
+    if hasattr(schema, "_fields") and (is_encoding or isinstance(value, dict)):
+        given = value._asdict() if is_encoding else value
         fields = {
-            key: _convert(part, given[key], swap, outward)
+            key: _convert(part, given[key], swap, is_encoding)
             for key, part in schema.__annotations__.items()
             if key in given
         }
-        return fields if outward else schema(**fields)
+        return fields if is_encoding else schema(**fields)
     raise TypeError(f"{value!r:.40} is not {schema}")
 
 
@@ -76,17 +76,17 @@ def encode(message: Message) -> tuple[bytes, list[int]]:
     """The line to send, and the descriptors that must go with its first byte."""
     fds: list[int] = []
 
-    def enclose(fd: int) -> int:
+    def collect(fd: int) -> int:
         fds.append(fd)
         return len(fds) - 1
 
-    fields = to_data(message, enclose)
+    fields = to_data(message, collect)
     head = {"op": type(message).__name__.lower()} | ({"fds": len(fds)} if fds else {})
     return json.dumps(head | fields).encode() + b"\n", fds
 
 
 def line(message: Message) -> bytes:
-    """The same for a message that has no descriptors."""
+    """The line to send for a message that has no descriptors."""
     return encode(message)[0]
 
 
@@ -102,7 +102,7 @@ class Decoder:
         self._types = {each.__name__.lower(): each for each in types}
         self._limit = limit
         self._pending = bytearray()
-        self._enclosures: deque[list[int]] = deque()
+        self._received_descriptors: deque[list[int]] = deque()
 
     @property
     def unfinished_line(self) -> bytes:
@@ -118,7 +118,7 @@ class Decoder:
             return None
         # The kernel ends a read where descriptors were sent, so these are all of one message.
         if fds or flags & socket.MSG_CTRUNC:
-            self._enclosures.append(fds)
+            self._received_descriptors.append(fds)
         for fd in fds:
             os.set_inheritable(fd, False)
         return self.feed(data) if data else None
@@ -139,7 +139,11 @@ class Decoder:
         try:
             fields = json.loads(text)
             schema = self._types[fields["op"]]
-            fds = self._enclosures.popleft() if "fds" in fields and self._enclosures else []
+            fds = (
+                self._received_descriptors.popleft()
+                if "fds" in fields and self._received_descriptors
+                else []
+            )
             found = dict(enumerate(fds))
             message: Message = _convert(schema, fields, lambda at: found.get(at, -1), False)
         except (ValueError, TypeError, LookupError, RecursionError):

@@ -26,7 +26,7 @@ Frame = tuple[int, int, Any]
 
 
 class Packer:
-    """Pickles into pieces. Large `bytes` come out as they are, with no copy."""
+    """Pickles a value into a list of pieces, so that large `bytes` need not be copied."""
 
     def __init__(self) -> None:
         self._pieces: list[Any] = []
@@ -37,9 +37,12 @@ class Packer:
             self._pickler.dump(value)
             if len(self._pieces) == 1:
                 return [self._pieces[0]]
-            return list(map(bytes, self._pieces))  # copies what the caller could still change
+            # A piece may be a buffer that the caller can still change, so those are copied.
+            return list(map(bytes, self._pieces))
         finally:
-            self._pickler.memo = {}  # clear_memo() would keep a large table, and wipe it each time
+            # A new memo is used, since `clear_memo()` would keep a large table and wipe all of it
+            # for every call.
+            self._pickler.memo = {}
             self._pieces.clear()
 
 
@@ -87,7 +90,7 @@ class Reader:
         return frames
 
     def _buffer(self, length: int) -> memoryview:
-        """Fresh pages cost more than the copy into them, so a modest buffer is kept."""
+        """Memory for a large frame. Mapping pages costs more than filling them, so some is kept."""
         if len(self._spare) >= length:
             return memoryview(self._spare)[:length]
         flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
@@ -108,7 +111,11 @@ class Reader:
 
 
 def pack_error(error: BaseException) -> bytes | None:
-    """Pickle gives an exception's `args` to its class again, and many classes take other things."""
+    """Pickle an exception so that it can be loaded again. Returns None if there is no way.
+
+    Pickle rebuilds an exception by calling its class with its `args`, and many classes take other
+    parameters. Such an exception is pickled without its `__init__`.
+    """
     loadable = None
     with suppress(Exception):
         copy = pickle.loads(pickled := pickle.dumps(error))

@@ -10,17 +10,17 @@ class Ready(Enum):
     """What makes a worker ready."""
 
     AT_FORK = auto()
-    BY_AGE = auto()  # announcing it, or running for a second
-    BY_WORD = auto()  # only announcing it
+    BY_AGE = auto()  # by announcing it, or by running for a second
+    BY_WORD = auto()  # only by announcing it
 
 
 class OnStop(Enum):
     """What a drain does to the user's code, short of its deadline."""
 
-    FINISH_TURN = auto()  # cancels it where that loses nothing, unless it watches for the drain
-    LET_FINISH = auto()  # nothing: the whole run is one job
-    INTERRUPT = auto()  # cancels it at once, as Ctrl+C does to a script
-    HANG_UP = auto()  # nothing: whoever feeds it closes its line
+    FINISH_TURN = auto()  # cancel it between two turns, unless it watches for the drain itself
+    LET_FINISH = auto()  # do nothing, since the whole run is one job
+    INTERRUPT = auto()  # cancel it at once, as Ctrl+C does to a script
+    HANG_UP = auto()  # do nothing, since its pool ends it by closing its socket
 
 
 class Kind(NamedTuple):
@@ -33,12 +33,13 @@ class Kind(NamedTuple):
     label: str = "{group}.{index}"
     batch: bool = False  # it runs to an end, and its exit code is its outcome
     foreground: bool = False  # it stands in for a command that the user typed
-    expendable: bool = False  # what it is given can spend or kill it, through no fault of its own
+    # a call may kill it or use it up, so its end is no sign of a crash loop
+    expendable: bool = False
     helper: bool = False  # it works for aproc: it gets no listeners, and no count includes it
 
     @property
     def program(self) -> bool:
-        """Whether it is another program, with no line to the master."""
+        """Whether it is another program, which has no channel to the master."""
         return self.runner == "program"
 
     @property

@@ -4,8 +4,8 @@ A master and a template of different versions can work together if their `PROTOC
 few messages that are also understood across protocols say so, and may only gain fields that have
 defaults.
 
-A worker is named by an id that its master never uses again, so word of one that has gone cannot
-land on another. Its row on the board is only storage.
+A worker is named by an id that its master never uses again. So a late message about a worker that
+has gone cannot be taken for one about another, even if that has the same row on the board.
 """
 
 from enum import Enum, IntEnum, auto
@@ -70,10 +70,10 @@ class Setup(NamedTuple):
 
     protocol: int
     board: Fd
-    locks: list[Fd]  # the instance's, for every descendant to hold
-    kind: str  # of the first worker, whose runner is imported while we are still root
-    directory: str  # the real one, which stays when a deploy repoints a link
-    pwd: str  # as the user named it
+    locks: list[Fd]  # the instance's locks, which every descendant holds too
+    kind: str  # the first worker's kind; its runner is imported before root is given up
+    directory: str  # the real path, which stays the same when a deploy repoints a link
+    pwd: str  # the same directory, as the user named it
     user: str | None
     env: dict[str, str]  # the variables that outrank those of the user's account
     descriptor_limit: int | None
@@ -88,7 +88,7 @@ class Define(NamedTuple):
     generation: int
     caller: Caller
     log: LogStyle
-    sources: Fd | None = None  # the project's, pinned; or an empty file to pin them in
+    sources: Fd | None = None  # the pinned sources, or an empty file to pin them in
     tls: dict[str, str] | None = None  # the text of uvicorn's files, by its option
 
 
@@ -111,12 +111,12 @@ class Fork(NamedTuple):
     lifeline: Fd
     lifeline_hold: Fd  # the write end, which the template keeps
     output: list[Fd]  # none, one for both streams, or one each
-    output_read: list[Fd]  # for the template, should the master die
+    output_read: list[Fd]  # the read ends, so that the template can take over if the master dies
     guards: list[Fd]
-    sockets: list[Fd]  # listeners, or a pool's line
+    sockets: list[Fd]  # listeners, or the descriptors that connect it to its pool
     depth: Depth | None = None  # for a trial
     notify: str | None = None  # for a program: its NOTIFY_SOCKET
-    terminal: bool = False  # it may read the master's
+    terminal: bool = False  # whether it may read the master's terminal
 
     @property
     def for_worker(self) -> list[int]:
@@ -135,15 +135,16 @@ class Deadlines(NamedTuple):
     kill_at: float
 
 
-class Bequeath(NamedTuple):
-    """The master is about to exec a master of another protocol, which cannot supervise them.
+class Detach(NamedTuple):
+    """The master is about to become a version of aproc that cannot supervise these workers.
 
-    A template takes over its workers' output, and answers `Done`. A worker stops listening.
+    A template then takes over its workers' output, and answers `Done`. A worker stops reading its
+    channel, so that it does not take the end of that for the master's death.
     """
 
 
 class Dismiss(NamedTuple):
-    """Drain this worker within these limits, and keep its deadlines. Crosses protocols."""
+    """Drain this worker within these limits. This message is understood across protocols."""
 
     worker: int
     patient: bool = False
@@ -163,7 +164,7 @@ class Done(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """The request was not. Crosses protocols."""
+    """The request has failed. This message is understood across protocols."""
 
     reason: str
     trace: str = ""
@@ -178,7 +179,7 @@ class Forked(NamedTuple):
 
 
 class ForkFailed(NamedTuple):
-    """The worker will never have one."""
+    """The worker's process could not be made."""
 
     worker: int
     reason: str
@@ -192,13 +193,14 @@ class Suspended(NamedTuple):
 
 
 class Exited(NamedTuple):
-    """The worker and its process group have ended. Crosses protocols."""
+    """The worker and its process group have ended. This message is understood across protocols."""
 
     worker: int
     code: int
     forced: bool = False  # the template had to cancel or kill it
     left_some: bool = False  # it left processes running, which the template had to end
-    is_a_daemon: bool = False  # it is a service's program, and did so as it exited with 0, unasked
+    # it is a program that exited with 0 unasked, and left processes running
+    is_a_daemon: bool = False
 
 
 # From the master to a worker.
@@ -210,11 +212,11 @@ class PleaseDrain(NamedTuple):
     patient: bool = False
 
 
-class Reprieve(NamedTuple):
+class KeepWorking(NamedTuple):
     """It cannot be replaced for now, so it should go on working past max_jobs."""
 
 
-class Page(NamedTuple):
+class SendAlert(NamedTuple):
     """For the probe: call the alert function."""
 
     group: str
@@ -248,11 +250,11 @@ class Trouble(NamedTuple):
     reason: str | None
 
 
-class Leaving(NamedTuple):
+class DrainBegun(NamedTuple):
     """It has begun to drain, whether or not the master asked."""
 
     reason: str
-    signal: int = 0  # the one that made it
+    signal: int = 0  # the signal that began the drain, if one did
 
 
 class Waiting(NamedTuple):
@@ -260,7 +262,7 @@ class Waiting(NamedTuple):
 
     place: str | None = None
     takes_work: bool = False  # a loop of it has lately begun another turn
-    overstays: bool = False  # that was after `grace`
+    overstays: bool = False  # a loop of it has begun a turn even after `grace`
 
 
 class Ending(NamedTuple):
@@ -286,7 +288,7 @@ class Backlog(NamedTuple):
     error: str = ""
 
 
-class Survey(NamedTuple):
+class LoopList(NamedTuple):
     """From a trial: a sentence about each loop of a worker that never looks at `ctx`."""
 
     lines: list[str]
@@ -302,10 +304,10 @@ class Profile(NamedTuple):
     preloaded: list[float]  # the cost of those
 
 
-TO_TEMPLATE = (Setup, Define, Forget, Fork, Deadlines, Bequeath, Dismiss)
+TO_TEMPLATE = (Setup, Define, Forget, Fork, Deadlines, Detach, Dismiss)
 FROM_TEMPLATE = (Done, Failed, Forked, ForkFailed, Suspended, Exited)
-TO_WORKER = (PleaseDrain, Reprieve, Page, Bequeath)
+TO_WORKER = (PleaseDrain, KeepWorking, SendAlert, Detach)
 FROM_WORKER = (
-    *(Running, Reached, Retire, Trouble, Leaving, Waiting, Ending),
-    *(Stacks, Backlog, Survey, Profile),
+    *(Running, Reached, Retire, Trouble, DrainBegun, Waiting, Ending),
+    *(Stacks, Backlog, LoopList, Profile),
 )

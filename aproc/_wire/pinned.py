@@ -10,7 +10,9 @@ import marshal
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from os import stat  # the real one, whatever stands in for it during an import
+
+# Imported by name, since `os.stat` may be replaced while the app is imported.
+from os import stat
 from stat import S_ISREG
 from struct import Struct
 

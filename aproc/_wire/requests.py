@@ -95,7 +95,7 @@ class Error(NamedTuple):
 
     message: str
     code: int = 1
-    is_done: bool = False  # it was carried out, but at a loss
+    is_done: bool = False  # the request was carried out, but work was cut off
     ask_again: bool = False  # the master is restarting, and the new one can carry it out
 
 

@@ -17,7 +17,7 @@ from aproc._master.guards.guard import open_guard
 from aproc._master.process.generation import Generation
 from aproc._master.process.trial import run_trial
 from aproc._text import one_line
-from aproc._wire.messages import Depth, Survey
+from aproc._wire.messages import Depth, LoopList
 from aproc.cli.commands import Given
 from aproc.errors import SettingsError, StartError
 
@@ -38,7 +38,9 @@ def check_command(words: list[str], given: Given) -> int:
         if generation.settings.targets:
             name = generation.settings.name
             doubts[name], reports = await run_trial(generation, Depth.IMPORT)
-            loops[name] = [line for each in reports if type(each) is Survey for line in each.lines]
+            loops[name] = [
+                line for each in reports if type(each) is LoopList for line in each.lines
+            ]
 
     load_extras(loaded.master)
     examine_each(loaded.groups, import_app)

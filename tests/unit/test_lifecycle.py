@@ -68,7 +68,7 @@ class Story:
 
 
 EVENTS = st.one_of(
-    st.sampled_from([FORKED, m.Running(), m.Retire("r"), m.Leaving("l"), m.ForkFailed(1, "f")]),
+    st.sampled_from([FORKED, m.Running(), m.Retire("r"), m.DrainBegun("l"), m.ForkFailed(1, "f")]),
     st.sampled_from([*Notice, Cancel("c"), DumpAndKill("c"), Kill("k")]),
     st.builds(m.Reached, st.sampled_from(Milestone)),
     st.builds(Drain, st.just("d"), st.booleans(), st.none(), st.sampled_from([(inf, inf), (0, 1)])),

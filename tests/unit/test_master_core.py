@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from simulation import World, spec
 
 from aproc._master.deploy import deploys, singles
-from aproc._wire.messages import Leaving
+from aproc._wire.messages import DrainBegun
 from aproc.errors import AprocError, StartError
 
 SORTS = {
@@ -58,7 +58,7 @@ async def carry_out(world, verb, *args):
         elif verb in ("crash", "terminate") and (found := world.workers(args[0])):
             victim = found[args[1] % len(found)]
             if verb == "terminate":
-                victim.say(Leaving("it received SIGTERM", 15))
+                victim.say(DrainBegun("it received SIGTERM", 15))
             world.signal(victim.pid, signal.SIGKILL if verb == "crash" else signal.SIGTERM)
 
 

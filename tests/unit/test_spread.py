@@ -27,7 +27,7 @@ def group(clock):
         workers = []
         for count in counts:
             shared.clear(row := next(rows))
-            shared.row(row)[board.BEAT] = clock[0] + 2
+            shared.row(row)[board.HEARTBEAT] = clock[0] + 2
             workers.append(worker := spreading.Spread(shared.row(row), shared, generation))
             worker.join()
             for connection in range(count):

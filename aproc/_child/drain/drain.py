@@ -16,7 +16,7 @@ from typing import Any
 from aproc._child.drain.loops import Loops
 from aproc._child.worker import stacks
 from aproc._child.worker.jobs import Jobs
-from aproc._wire.board import COOPERATIVE, TURN
+from aproc._wire.board import COOPERATIVE, WORK_IN_HAND
 from aproc._wire.kinds import OnStop
 from aproc._wire.messages import Waiting
 from aproc.timers import TimerWheel
@@ -87,7 +87,9 @@ class Drain:
         if not self.begun or (interrupt and not self._interrupts and not self.was_cut):
             self.begun, self._interrupts = True, interrupt
             self._watching = interrupt and not self.cooperative
-            self._jobs.row[TURN] = self._watching  # until we have looked; the loop may be blocked
+            self._jobs.row[WORK_IN_HAND] = (
+                self._watching
+            )  # until we have looked; the loop may be blocked
             self._jobs.publish_last_deadline()
             self._loop.call_soon_threadsafe(self._announce, interrupt)
 

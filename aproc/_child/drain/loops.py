@@ -25,7 +25,7 @@ from aproc._child.drain.states import Sighting, State
 from aproc._child.drain.supplies import Supplies
 from aproc._child.worker import stacks
 from aproc._child.worker.jobs import Jobs
-from aproc._wire.board import TURN
+from aproc._wire.board import WORK_IN_HAND
 
 MOMENT = 1.0  # seconds at its first await, after which a task is taken to be waiting for an item
 BEFORE_A_GUESS = 5.0  # seconds; at most half of `grace`
@@ -95,7 +95,7 @@ class Loops:
             self._begin()
         states = self._take_stock()
         # A loop that has had to go on is still at work while it fetches its next item.
-        self._jobs.row[TURN] = bool(self.busy) or self.turn_began_at > -inf
+        self._jobs.row[WORK_IN_HAND] = bool(self.busy) or self.turn_began_at > -inf
         if is_first:
             self._early_calls = {seen.entry for seen in self._sighted.values()}
         for task, seen in self._sighted.items():
@@ -137,7 +137,7 @@ class Loops:
         self._began = min(self._began, monotonic())
         states, with_jobs = self._take_stock(), self._jobs.tasks()
         self.busy = [t for t in self.busy if self._sighted[t].reading.loops and t not in with_jobs]
-        self._jobs.row[TURN] = bool(self.busy)
+        self._jobs.row[WORK_IN_HAND] = bool(self.busy)
         if self.busy or self._jobs.busy:
             return []
         blind = [task for task, seen in self._sighted.items() if _waits_for_an_iterator(seen)]
@@ -274,7 +274,7 @@ class Loops:
         for task, place in self._last_calls.items():
             if task.cancelled():
                 self.record.cut_off_at = self.record.cut_off_at or place
-        self._jobs.row[TURN] = bool(calls)
+        self._jobs.row[WORK_IN_HAND] = bool(calls)
         return bool(calls)
 
     # The end.
@@ -308,7 +308,7 @@ class Loops:
                 self.record.cut_off_at = place
             elif None in unread:
                 self.record.note_a_guess(place)
-        self._jobs.row[TURN] = 0
+        self._jobs.row[WORK_IN_HAND] = 0
         self._held.release()
         for task in self._sighted.keys() & cancelled:
             self._held.stopped[task] = self._sighted[task].reading.loops

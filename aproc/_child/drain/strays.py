@@ -18,7 +18,7 @@ from aproc._child.drain.origins import Task
 from aproc._child.drain.states import Sighting, State
 from aproc._child.worker import stacks
 from aproc._child.worker.internals import Internals
-from aproc._wire.board import TURN
+from aproc._wire.board import WORK_IN_HAND
 
 T = TypeVar("T")
 
@@ -64,7 +64,9 @@ class Strays:
             owed = {task for task in owed if not task.done()}
             owed |= {child for task in owed for child in inside.awaited_by(task)}
             finite = {task for task in owed & busy.keys() if not busy[task].reading.turn}
-            internals.row[TURN] = is_patient = bool(finite) and not internals.drain.is_hurried
+            internals.row[WORK_IN_HAND] = is_patient = (
+                bool(finite) and not internals.drain.is_hurried
+            )
             if is_patient:
                 give_up_at = monotonic() + internals.settings.grace / 2
             elif monotonic() >= give_up_at:
@@ -75,7 +77,7 @@ class Strays:
                 )
                 break
             await asyncio.sleep(pause_after_a_look(began))
-        internals.row[TURN] = 0
+        internals.row[WORK_IN_HAND] = 0
         internals.loops.census.forget()
 
     def own_up(self) -> None:

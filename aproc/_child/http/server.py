@@ -17,7 +17,7 @@ from aproc._child.http.requests import App, Requests
 from aproc._child.http.wsgi_accepting import WsgiAcceptor
 from aproc._child.worker.internals import Internals
 from aproc._child.worker.threads import Threads
-from aproc._wire.board import TURN
+from aproc._wire.board import WORK_IN_HAND
 from aproc.errors import StartError
 
 _IDLE_IN_A_DRAIN = 5.0  # seconds; an idle client may be just about to send
@@ -101,7 +101,7 @@ class HttpServer:
             elapsed = monotonic() - began
             if internals.drain.is_hurried:  # a client that has stalled must not use up all of grace
                 connections.stall = min(limits.STALL, half_of_grace)
-            internals.row[TURN] = connections.have_unsent()  # a deploy waits as for a job
+            internals.row[WORK_IN_HAND] = connections.have_unsent()  # a deploy waits as for a job
             # A stream has half of grace, since it may be bringing a result, as Gradio's do.
             streams = self._requests.end_streams(elapsed >= half_of_grace, engine.close_gently)
             if engine.requests:  # any may yet start a task; a stream has had half of grace already
@@ -112,7 +112,7 @@ class HttpServer:
                 told.add(connection)
                 engine.close_gently(connection)
             await asyncio.sleep(0.005 + len(engine.connections) * 1e-5)
-        internals.row[TURN] = 0
+        internals.row[WORK_IN_HAND] = 0
         return give_up_at
 
 

@@ -15,7 +15,7 @@ While clients connect anew for each request there is nothing to spread, so the f
 from math import inf
 from time import monotonic
 
-from aproc._wire.board import BEAT, LOAD, PEERS, Board, Row
+from aproc._wire.board import HEARTBEAT, LOAD, PEERS, Board, Row
 
 _LONGEST_WAIT = 0.004  # seconds for which a connection is left to a worker that has fewer
 _PASSED_OVER = 0.05  # seconds for which a worker is not waited for again, once it has let one lie
@@ -109,7 +109,7 @@ class Spread:
         if not board or ours < 2:
             return 0
         loads = self._loads().items()
-        counts = [int(load) for row, load in loads if board.row(row)[BEAT] > now - _LATE_BEAT]
+        counts = [int(load) for row, load in loads if board.row(row)[HEARTBEAT] > now - _LATE_BEAT]
         least = min(counts, default=ours)
         share = sum(counts) / max(len(counts), 1)
         if ours < least + 2 or ours <= least * _SLACK**2 or ours <= share:

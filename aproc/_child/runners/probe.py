@@ -57,7 +57,7 @@ async def _watch_backlog(
     ctx = internals.ctx
     in_order = asyncio.Lock()
 
-    async def deliver(message: messages.Page) -> None:
+    async def deliver(message: messages.SendAlert) -> None:
         assert page
         try:
             async with in_order, ctx.job(ALERT_TIMEOUT):

@@ -66,7 +66,9 @@ def become(plan: Plan, fork: messages.Fork, keep: list[int]) -> NoReturn:
         os.dup2(fd, place)
     if sockets:
         os.environ.update(LISTEN_FDS=str(len(sockets)), LISTEN_PID=str(os.getpid()))
-    for number in signals.heeded(*signals.HELD_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ):
+    for number in signals.without_ignored_hangup(
+        *signals.HELD_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ
+    ):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     try:

@@ -14,7 +14,7 @@ from aproc._child.plan import Entry, Plan
 from aproc._child.worker import exits
 from aproc._child.worker.internals import Internals
 from aproc._wire.kinds import FUNCTION
-from aproc._wire.messages import Depth, Survey, Trouble
+from aproc._wire.messages import Depth, LoopList, Trouble
 
 
 def load(plan: Plan) -> Entry:
@@ -40,7 +40,7 @@ def _import(plan: Plan, internals: Internals) -> None:
     for kind in plan.python_kinds:
         plan.load(kind)
     if plan.kind is FUNCTION:
-        internals.tell(Survey(survey(plan.function, plan.project)))
+        internals.tell(LoopList(survey(plan.function, plan.project)))
 
 
 def _compile(plan: Plan, internals: Internals) -> None:

@@ -24,11 +24,11 @@ from aproc._wire.board import (
     BLOCKED_AT,
     BOUNDS,
     BUCKETS,
+    CONNECTIONS,
     DEADLINE,
     DONE,
     FAILED,
     LAST_DEADLINE,
-    LASTING,
     LONG_JOBS,
     OVERDUE,
     SECONDS,
@@ -162,11 +162,11 @@ class _Endless(Job):
     def enter(self) -> Any:
         super().enter()
         self._began = inf  # how long a client stays says nothing of latency
-        self._jobs.row[LASTING] += 1
+        self._jobs.row[CONNECTIONS] += 1
         return _AT_ONCE
 
     def leave(self, *outcome: Any, **named: Any) -> Any:
-        self._jobs.row[LASTING] -= 1
+        self._jobs.row[CONNECTIONS] -= 1
         return super().leave(*outcome, **named)
 
     __aenter__, __aexit__ = enter, leave

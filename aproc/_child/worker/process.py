@@ -94,12 +94,12 @@ class WorkerProcess:
                 code, reason = 1, str(request.code)[:1000]
         except BaseException as error:
             # The app's own handler may have had the template's signal, with no word from a master.
-            if (self._drain.begun or self._row[board.DISMISSED]) and _is_our_doing(error):
+            if (self._drain.begun or self._row[board.SIGNALLED]) and _is_our_doing(error):
                 code = 128 + self._halted_by if self._kind.batch else 0
             else:
                 reason, trace, code = stacks.failure_of(error)
                 uncaught = error
-        self._row[board.BEAT] = 0
+        self._row[board.HEARTBEAT] = 0
         if self._drain.begun and self._drain.main and not code:
             with suppress(BaseException):  # other loops may still be in a turn
                 self._internals.driver.run(self._drain.quiet())
@@ -176,7 +176,7 @@ class WorkerProcess:
         now = monotonic()
         interval = min((self._settings.stall_timeout or 20) / 10, 2)
         self._row[board.LAG] = max(now - due, 0)
-        self._row[board.BEAT] = now + interval
+        self._row[board.HEARTBEAT] = now + interval
         self._loop.call_later(interval, self._beat, now + interval)
         if now >= self._patrol_at:
             self._patrol_at = now + _PATROL
@@ -186,7 +186,7 @@ class WorkerProcess:
     def _job_overdue(self, late: float) -> None:
         # The master is going to kill this process, so let the other jobs out first.
         if late > self._settings.kill_after / 4 and not self._drain.begun and not self._kind.batch:
-            self._tell(messages.Leaving("a job ignores its cancellation"))
+            self._tell(messages.DrainBegun("a job ignores its cancellation"))
             self._drain.begin()
 
     def _tell(self, message: Message) -> None:
@@ -216,10 +216,10 @@ class WorkerProcess:
                     self._begin_drain(interrupt=not self._kind.batch)
                 if not message.patient:
                     self._drain.hurry()
-            elif isinstance(message, messages.Bequeath):  # the end of the line will mean nothing
+            elif isinstance(message, messages.Detach):  # the end of the line will mean nothing
                 self._loop.remove_reader(self._sock)
                 self._internals.reprieved = True
-            elif isinstance(message, messages.Reprieve):
+            elif isinstance(message, messages.KeepWorking):
                 self._internals.reprieved = True
             else:
                 self._internals.on_message(message)
@@ -232,7 +232,7 @@ class WorkerProcess:
         faulthandler.unregister(signals.RAW_STACKS)
         faulthandler.register(signals.RAW_STACKS, self._sock.fileno())
         if self._kind.foreground:
-            forks.handle(self._on_stop, *signals.heeded(signal.SIGHUP))
+            forks.handle(self._on_stop, *signals.without_ignored_hangup(signal.SIGHUP))
 
     def _handler_of_the_app(self) -> Callable[..., object] | None:
         handler = signal.getsignal(signal.SIGTERM)
@@ -258,7 +258,7 @@ class WorkerProcess:
         if self._halted_by or (on_stop is OnStop.HANG_UP and not self._loopless):
             return
         self._halted_by = number
-        self._tell(messages.Leaving(f"it received {signal.Signals(number).name}", number))
+        self._tell(messages.DrainBegun(f"it received {signal.Signals(number).name}", number))
         self._pass_on(number, frame)
         self._begin_drain(interrupt=True)
         if on_stop is OnStop.LET_FINISH or drain.cooperative or self._internals.jobs.used:
@@ -272,7 +272,7 @@ class WorkerProcess:
             return
         drain.was_cut = True
         self._halted_by = self._halted_by or signal.SIGTERM
-        self._tell(messages.Leaving("it was cancelled"))
+        self._tell(messages.DrainBegun("it was cancelled"))
         drain.begin(interrupt=False)
         pause = min(1, self._settings.kill_after / 4)
         tasks = self._internals.tasks

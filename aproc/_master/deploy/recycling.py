@@ -11,7 +11,7 @@ from aproc._master.deploy.rollout import replace_one
 from aproc._master.groups.service import Service
 from aproc._master.groups.slot import Slot
 from aproc._master.process.worker import Worker
-from aproc._wire.messages import Reprieve
+from aproc._wire.messages import KeepWorking
 from aproc.errors import StartError
 
 
@@ -46,7 +46,7 @@ class Recycler:
             await wait_briefly(old.gone, until=patience)
             if not old.exit and slot.worker:
                 log.info("%s is recycled only once %s has drained", slot.worker, old)
-                slot.worker.send(Reprieve())
+                slot.worker.send(KeepWorking())
             await old.gone.wait()
         self._put_off.discard(slot)
         self.add(slot)
@@ -64,7 +64,7 @@ class Recycler:
     def _reprieve(self, first: Slot) -> None:
         for slot in (first, *self._waiting):
             if slot.worker and slot.worker.life.retiring:
-                slot.worker.send(Reprieve())
+                slot.worker.send(KeepWorking())
 
     async def _recycle(self, slot: Slot) -> float:
         """Returns how long to wait before another try, if it failed."""
@@ -83,7 +83,7 @@ class Recycler:
                     return 0
                 self._failures += 1
                 log.error("cannot recycle %s, so it stays: %s", worker, error.message)
-                worker.send(Reprieve())
+                worker.send(KeepWorking())
                 cap = group.settings.max_backoff
                 return rules.backoff(self._failures + 1, cap, random.random()) or 0.1
             self._failures = 0

@@ -90,14 +90,14 @@ class Departure:
 
 async def _let_go(template: Template, workers: Iterable[Worker]) -> None:
     with suppress(AprocError):  # then it is dead
-        await template.ask(messages.Bequeath(), str(template), timeout=60)
+        await template.ask(messages.Detach(), str(template), timeout=60)
     for worker in [each for each in workers if each.template is template and template.alive]:
         worker.wiring.finish_output()  # or a line that we read at the last moment would be lost
         worker.health.note_blocking()
         worker.health.note_a_programs_work(worker.life, worker.pid)
-        worker.send(messages.Bequeath())
+        worker.send(messages.Detach())
         if worker.life.drained:
-            worker.health.row[board.DISMISSED] = board.TOP
+            worker.health.row[board.SIGNALLED] = board.TOP_PROCESS
         if worker.kind.batch and (limit := worker.settings.job_timeout):
             at = worker.life.born + limit
             template.link.send(messages.Deadlines(worker.id, at, at + worker.settings.kill_after))

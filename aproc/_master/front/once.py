@@ -21,7 +21,7 @@ from aproc._master.io.spawn import Boot, Spawned
 from aproc._master.process.worker import Worker
 from aproc._text import seconds
 from aproc._wire import board
-from aproc._wire.signals import ONCE_SIGNALS, heeded
+from aproc._wire.signals import ONCE_SIGNALS, without_ignored_hangup
 from aproc.errors import AlreadyRunning
 
 TIMED_OUT = 124
@@ -45,7 +45,7 @@ class Once:
         """`claim` is already held. Without one the guard is in Redis."""
         tree, runtime = self._tree, self._tree.runtime
         self._task = asyncio.current_task()
-        for number in heeded(*ONCE_SIGNALS):
+        for number in without_ignored_hangup(*ONCE_SIGNALS):
             runtime.loop.add_signal_handler(number, self._on_signal, number)
         runtime.loop.add_signal_handler(signal.SIGCHLD, tree.reap)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, ONCE_SIGNALS)

@@ -35,7 +35,7 @@ class Probe:
         self._failures = 0
         self._scaler = rules.Scaler()
         self._alarm = rules.Alarm()
-        self._unsent: deque[messages.Page] = deque(maxlen=10)
+        self._unsent: deque[messages.SendAlert] = deque(maxlen=10)
         self._failing = False
         self._wanted: int | None = None
 
@@ -114,7 +114,7 @@ class Probe:
 
     def _page(self, is_firing: bool, message: str) -> None:
         if (rule := self._group.settings.alert) and rule["call"]:
-            self._unsent.append(messages.Page(self._group.name, is_firing, self.size, message))
+            self._unsent.append(messages.SendAlert(self._group.name, is_firing, self.size, message))
             self._deliver()
 
     async def _scale(self) -> None:

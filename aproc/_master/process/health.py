@@ -68,7 +68,7 @@ class Health:
         is_a_ready_program = life.terms.kind.program and life.phase is Phase.READY
         if is_a_ready_program and pid and not self._settings.has_own_grace:
             heeds = processes.catches(pid, life.terms.stop_signal)
-            self.row[board.TURN] = heeds and not processes.listens(pid)
+            self.row[board.WORK_IN_HAND] = heeds and not processes.listens(pid)
 
     def observe(self, life: Life) -> Observed:
         if life.phase is not Phase.DRAINING:
@@ -80,7 +80,7 @@ class Health:
     def check_time(self, life: Life, now: float, witnessed: float) -> Event | None:
         """The event that ends the worker, if it is stuck or has reached `max_age`."""
         settings, row = self._settings, self.row
-        deadline, beat = row[board.OVERDUE] or row[board.DEADLINE], row[board.BEAT]
+        deadline, beat = row[board.OVERDUE] or row[board.DEADLINE], row[board.HEARTBEAT]
         if 0 < deadline < now or 0 < beat < now:
             witnessed = 0.0 if self.is_blocked else witnessed
             if self._job_late.measure(deadline, now, witnessed) >= settings.kill_after:
@@ -115,7 +115,7 @@ class Health:
         if process and now - self._sample[0] >= 0.5:
             self._cpu = 100 * (process.cpu - self._sample[1]) / (now - self._sample[0])
             self._sample = now, process.cpu
-        beat = board.read(self.row, board.BEAT)
+        beat = board.read(self.row, board.HEARTBEAT)
         kind = "cooperative" if self.count(board.COOPERATIVE) else "plain"
         return {
             "jobs": self.count(board.DONE),

@@ -307,7 +307,7 @@ class Worker:
         if self.exit:
             return
         if self.kind.program and number != signal.SIGKILL:  # for its template, and before it dies
-            self.health.row[board.DISMISSED] = board.ALL if group else board.TOP
+            self.health.row[board.SIGNALLED] = board.WHOLE_GROUP if group else board.TOP_PROCESS
         if not self.pid:
             self._unsent.append(life.Signal(number, group))
         elif group:
