@@ -44,7 +44,7 @@ class AlreadyRunning(AprocError):
 
     exit_code = 75
 
-    survivor = False  # its master is dead, and it is draining
+    is_orphan = False  # its master is dead, and it is draining
 
     def __init__(self, message: str, pid: int = 0) -> None:
         super().__init__(message)

@@ -26,7 +26,7 @@ from aproc._wire.kinds import OnStop
 __all__ = ["cancelled_at", "run_worker"]
 
 _BUGS = (AssertionError, AttributeError, NameError, TypeError)
-_family: ContextVar[WeakSet[asyncio.Task[Any]]] = ContextVar("family")
+_descendants: ContextVar[WeakSet[asyncio.Task[Any]]] = ContextVar("family")
 
 
 @asynccontextmanager
@@ -149,11 +149,11 @@ def _start_tracked(
     loop = internals.loop
     if not isinstance(factory := loop.get_task_factory(), _Tracker):
         loop.set_task_factory(_Tracker(factory))
-    token = _family.set(descendants)
+    token = _descendants.set(descendants)
     try:
         return internals.start(work)
     finally:
-        _family.reset(token)
+        _descendants.reset(token)
 
 
 class _Tracker:
@@ -166,7 +166,7 @@ class _Tracker:
 
     def __call__(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> Any:
         task = self._factory(loop, work, **options)
-        if (family := _family.get(None)) is not None:
+        if (family := _descendants.get(None)) is not None:
             family.add(task)
         return task
 

@@ -10,7 +10,7 @@ from aproc._child.loading.project import Project
 from aproc._config.settings import GroupSettings
 from aproc._config.variables import BY_SLOT, SLOT_VARIABLE
 from aproc._host import system
-from aproc._host.pidlock import WORKERS, join_family
+from aproc._host.pidlock import WORKERS, share_lock
 from aproc._wire import pinned
 from aproc._wire.board import Board
 from aproc._wire.kinds import KINDS, PROBE, Kind
@@ -80,7 +80,7 @@ class Plan:
         os.setsid() if fork.terminal else os.setpgid(0, 0)
         system.arm_lifeline(fork.lifeline)
         for fd in inherited.locks + fork.guards:
-            join_family(fd, WORKERS)
+            share_lock(fd, WORKERS)
         if fork.output:
             os.dup2(fork.output[0], 1)
             os.dup2(fork.output[-1], 2)

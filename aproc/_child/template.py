@@ -26,7 +26,7 @@ from aproc._child.plan import Inheritance, Plan, runner_of
 from aproc._child.relay import Relay
 from aproc._child.worker import exits, forks
 from aproc._host import processes, system
-from aproc._host.pidlock import TEMPLATES, join_family
+from aproc._host.pidlock import TEMPLATES, share_lock
 from aproc._wire import channel, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.messages import Fork
@@ -167,7 +167,7 @@ class TemplateProcess:
         if definition.sources == -1:
             return messages.Failed("Too many open files")
         self._private.update(filter(None, [definition.sources]))
-        setup.move_back_in(self._directory)
+        setup.reenter_directory(self._directory)
         plan = self._plans[definition.plan] = Plan(definition)
         if reason := self._why_outdated(plan):
             return messages.Done(outdated=reason)
@@ -214,7 +214,7 @@ class TemplateProcess:
             system.set_title(f"template {', '.join(names)}")
 
     def _fork_all(self, wanted: list[Fork]) -> None:
-        setup.move_back_in(self._directory)
+        setup.reenter_directory(self._directory)
         # Nothing else happens between these forks: each page that we wrote to in the meantime
         # would become one more that the earlier workers no longer share.
         for fork, outcome in [(fork, self._fork(fork)) for fork in wanted]:
@@ -238,7 +238,7 @@ class TemplateProcess:
             return "Too many open files"
         try:
             for fd in fork.guards:
-                join_family(fd, TEMPLATES)
+                share_lock(fd, TEMPLATES)
             self._plans[fork.plan].share_pinned_sources()
             return os.fork() or self._become_worker(fork)
         except OSError as error:

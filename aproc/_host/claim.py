@@ -1,4 +1,4 @@
-"""The right to be the one process on this host that runs an instance or a job."""
+"""The PID files that make a process the only one on this host to run an instance or a job."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ class Claim:
 
     @property
     def descriptors(self) -> list[int]:
-        return [file.family_fd for file in self.files]
+        return [file.shared_fd for file in self.files]
 
     def acquire(self, kept: dict[str, list[int]] | None = None) -> None:
         kept = kept or {}
@@ -32,13 +32,15 @@ class Claim:
                 file.acquire(kept.pop(file.path, None))
                 taken.callback(file.release)
             taken.pop_all()
-        for path, fds in kept.items():  # names that it no longer goes by
+        # A restart may have changed the instance's name, so the files that are left over are given
+        # up.
+        for path, fds in kept.items():
             (old := PidLock(path)).acquire(fds)
             old.release()
             self._former.append(old)
 
     def try_out(self, successor: "Claim") -> None:
-        """Raise what taking its files would, for those that we do not hold."""
+        """Check that a successor could take its files. Those that we hold ourselves are skipped."""
         held = {file.path for file in self.files}
         for file in successor.files:
             if file.path not in held:
@@ -53,28 +55,31 @@ class Claim:
         for file in self.files:
             file.record_identity()
 
-    def mend(self) -> None:
+    def restore_files(self) -> None:
         for file in self.files:
-            file.mend()
+            file.restore_files()
 
     def release(self) -> None:
         for file in reversed(self.files):
             file.release()
-        for (
-            file
-        ) in self._former:  # workers from before a restart may have kept its lock file in place
+        # Workers from before a restart may have kept a former lock file in place until now.
+        for file in self._former:
             with suppress(AprocError):
                 file.acquire()
                 file.release()
 
 
 def directory_names(directory: str) -> list[str]:
-    """Behind a link such as `current`, the real name changes with a deploy and the other stays."""
+    """The real path of a directory, and the path as it was given.
+
+    Behind a link such as `current`, the real path changes with each deploy while the other stays. A
+    claim takes both, so that it keeps out a rival which uses either.
+    """
     return [os.path.realpath(directory), directory]
 
 
 def job_key(settings: GroupSettings) -> str:
-    """The same for app:job and ./app.py:job."""
+    """What identifies a job. `app:job` and `./app.py:job` have the same key."""
     if not settings.run:
         return settings.job
     module, function, call = Target.of(settings.run)
@@ -94,7 +99,7 @@ def pack_args(args: Sequence[object]) -> str | None:
 
 
 def require_lock_name(settings: GroupSettings, args: str | None) -> None:
-    """Nothing else says which job it is across hosts: two apps may have one target."""
+    """Refuse a `lock` with no `lock_name`, since two apps on other hosts may have one target."""
     if settings.lock and not settings.lock_name:
         key = job_key(settings)
         what = settings.run or os.path.basename((settings.command or [""])[0])
@@ -112,13 +117,17 @@ def job_claim(
     label = settings.command[0] if settings.command else key
     places = [(directory, key) for directory in directory_names(settings.chdir)]
     source, function, call = Target.of(settings.run or "")
-    if source.endswith(".py") or os.sep in source:  # the same file, from whichever directory
+    # A target that names a file is the same job from whichever directory it is started.
+    if source.endswith(".py") or os.sep in source:
         folder, file = os.path.split(os.path.realpath(os.path.join(settings.chdir, source)))
         places.append((folder, f"{file.removesuffix('.py')}:{function}{call}"))
     twin = [settings.name] if settings.has_a_twin else []
     paths = [run_file(name, "job", name, suffix=".pid")] if name else []
-    for directory, job in () if name and name_alone else places:
+    if name and name_alone:
+        places = []
+    for directory, job in places:
         title = os.path.basename(label) if settings.command else job
         paths.append(run_file(title, "job", directory, job, args or "", *twin, suffix=".pid"))
-    # The job may be the one that would make room on a full disk.
+    # On a full disk the guard is taken with empty files, since this job may be the one that frees
+    # space.
     return Claim(paths, name or settings.run or label, may_stay_blank=True, **notes)

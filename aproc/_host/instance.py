@@ -1,6 +1,7 @@
 """How a master is found: its PID file, its control socket, and its entry in the run directory.
 
-An entry says only where to look. Whether the instance is running is always the lock's word.
+An entry in the run directory says only where to look for a master. Whether that master is running
+is always decided by its lock.
 """
 
 import json
@@ -30,7 +31,7 @@ def _companion(pidfile: PidLock, suffix: str) -> str:
 
 
 class Instance:
-    """The master's side."""
+    """An instance, as its own master sees it. It holds the PID file and the entry."""
 
     def __init__(
         self,
@@ -77,13 +78,14 @@ class Instance:
         with suppress(OSError):  # this copy stays, so that the journal can be found afterwards
             write_file(self._last_run_path, json.dumps(self._entry) + "\n")
 
-    def mend(self) -> None:
+    def restore_files(self) -> None:
         with suppress(OSError, AprocError):
             if not os.path.exists(self._entry_path):
                 run_directory()
                 write_file(self._entry_path, json.dumps(self._entry) + "\n")
-        self.claim.mend()
-        if monotonic() >= self._touch_at:  # or the system's cleaner takes them for abandoned
+        self.claim.restore_files()
+        # The system's cleaner of /tmp removes files that have not been touched for days.
+        if monotonic() >= self._touch_at:
             self._touch_at = monotonic() + 3600
             with suppress(OSError, AprocError):
                 for entry in os.scandir(run_directory()):
@@ -96,7 +98,7 @@ class Instance:
 
 
 class Running(NamedTuple):
-    """A client's side."""
+    """A running instance, as a command such as `aproc status` sees it."""
 
     name: str
     directory: str
@@ -118,7 +120,8 @@ def _entries(suffix: str) -> Iterator[dict[str, Any]]:
             texts = {key: str(entry[key]) for key in ("name", "directory", "pidfile")}
             yield entry | texts | {"started_from": [str(each) for each in entry["started_from"]]}
         except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
-            continue  # its master puts it right, if it has one
+            # A damaged entry is skipped. If its master is running, that writes it again.
+            continue
         except OSError as error:
             raise AprocError(f"cannot read {error.filename}: {error.strerror}") from None
 
@@ -126,7 +129,7 @@ def _entries(suffix: str) -> Iterator[dict[str, Any]]:
 def running() -> list[Running]:
     found = []
     for entry in _entries(".json"):
-        with suppress(ValueError):  # it is no path
+        with suppress(ValueError):  # the entry's `pidfile` is not a valid path
             if holder := (pidfile := PidLock(entry["pidfile"])).holder():
                 found.append(
                     Running(
@@ -147,12 +150,13 @@ def _nearest(candidates: list[tuple[T, list[str]]]) -> list[T]:
         found = [each for each, started_from in places if here in started_from]
         if found or any(os.path.exists(os.path.join(here, name)) for name in CONFIG_FILES):
             return found
-        if (here := os.path.dirname(here)) == os.sep:  # a service often starts from there
+        # The root directory is never searched, since systemd starts many unrelated services there.
+        if (here := os.path.dirname(here)) == os.sep:
             return []
 
 
 def journals(name: str | None, path: str | None) -> list[str]:
-    """Those of the instances that a command could mean, whether or not they are running."""
+    """The journals of the instances that a command could mean, whether or not they are running."""
     entries = [entry for entry in _entries(".last") if isinstance(entry.get("journal"), str)]
     if path:
         entries = [entry for entry in entries if entry["pidfile"] == PidLock(path).path]

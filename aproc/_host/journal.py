@@ -13,7 +13,7 @@ from typing import Any
 Entry = dict[str, Any]
 
 KEPT = 10_000
-_SLACK = 500  # more lines than that, after which the file is written anew
+_SLACK = 500  # extra lines that may gather before the file is shortened
 
 TROUBLES = frozenset(
     {
@@ -45,7 +45,7 @@ def parse(lines: Iterable[bytes]) -> Iterator[Entry]:
 
 
 def read_lines(path: str) -> list[bytes]:
-    """Raises OSError, unless there is no journal yet."""
+    """The lines of a journal, or none if it does not exist yet. Other errors raise OSError."""
     with suppress(FileNotFoundError), open(path, "rb") as file:
         return file.readlines()
     return []

@@ -5,8 +5,8 @@ alive means holding a lock on FILE.lock, which also records who the holder is. O
 binds an abstract socket too, which no `rm` can take away.
 
 The locks are POSIX record locks: a fork does not inherit them, and asking who holds one takes no
-lock. Their price is that closing any descriptor of the file drops them, so the holder never opens
-it again.
+lock. Their drawback is that closing any descriptor of the file drops them, so the holder never
+opens the file a second time.
 """
 
 import errno
@@ -40,12 +40,12 @@ class Holder(NamedTuple):
 
     pid: int  # 0 if it lives in another PID namespace
     record: dict[str, Any]  # empty if the lock file is lost or describes another process
-    survivor: bool = False  # the owner is dead, and this process of its tree is still draining
+    is_orphan: bool = False  # the owner is dead, and this process of its tree is still draining
     worker: int | None = None
 
 
 class PidLock:
-    """A PID file, its lock and its beacon: taking them, or asking who holds them."""
+    """A PID file with its lock and its abstract socket: taking them, or asking who holds them."""
 
     def __init__(
         self,
@@ -63,8 +63,8 @@ class PidLock:
         self._what = what or f"the owner of {self.path}"
         self._record: dict[str, Any] = dict(notes)
         self._fd = -1
-        self._beacon: socket.socket | None = None
-        self.family_fd = -1  # read-only, for the owner's descendants to lock
+        self._abstract_socket: socket.socket | None = None
+        self.shared_fd = -1  # read-only, for the owner's descendants to lock
 
     def acquire(self, kept: list[int] | None = None) -> None:
         """`kept` is what `hand_over` returned before this process's exec."""
@@ -73,13 +73,13 @@ class PidLock:
                 raise self.refusal(self.holder())
             try:
                 if kept:
-                    self._fd, self.family_fd = kept
+                    self._fd, self.shared_fd = kept
                     for fd in kept:
                         os.set_inheritable(fd, False)
                 else:
                     self._check_path()
                     self._lock()
-                self._light_beacon()
+                self._bind_abstract_socket()
                 self._record |= {"format": FORMAT, "since": time.time()}
                 self._publish()
             except BaseException as error:
@@ -102,7 +102,7 @@ class PidLock:
 
     def hand_over(self) -> list[int]:
         """Keep the lock through an exec."""
-        for fd in (kept := [self._fd, self.family_fd]):
+        for fd in (kept := [self._fd, self.shared_fd]):
             os.set_inheritable(fd, True)
         return kept
 
@@ -119,14 +119,14 @@ class PidLock:
                             return found
                     finally:
                         os.close(fd)
-                return self._ask_beacon()
+                return self._holder_of_abstract_socket()
             except OSError as error:
                 raise self._failure(error) from None
 
     def signal(self, number: int) -> bool:
         """Signal the holder, and nobody else. False if there is none."""
         holder = self.holder()
-        if holder is None or holder.survivor:
+        if holder is None or holder.is_orphan:
             return False
         pidfd = system.open_pidfd(holder.pid) if holder.pid else None
         try:
@@ -144,11 +144,11 @@ class PidLock:
                 os.close(pidfd)
         return True
 
-    def mend(self) -> None:
+    def restore_files(self) -> None:
         """Put back the files if something, such as a cleaner of /tmp, has removed them."""
         with _mutex, suppress(OSError, AlreadyRunning):
             if not _is_at(self._lock_path, self._fd):
-                lost = self._fd, self.family_fd
+                lost = self._fd, self.shared_fd
                 self._lock()
                 for fd in lost:
                     os.close(fd)
@@ -157,7 +157,10 @@ class PidLock:
                 self._publish()
 
     def record_identity(self) -> None:
-        """For after a change of title: with no boot id, the cmdline has to match."""
+        """Write down who holds the lock. Call this again after a change of the process's title.
+
+        Where there is no boot id, the recorded command line is the only proof of identity.
+        """
         self._record |= _identity(os.getpid())
         content = json.dumps(self._record).encode() + b"\n"
         with self._unless_the_disk_is_full():
@@ -173,13 +176,13 @@ class PidLock:
                 raise
 
     def refusal(self, holder: Holder | None) -> AlreadyRunning:
-        pid, record, survivor, worker = holder or Holder(0, {})
+        pid, record, is_orphan, worker = holder or Holder(0, {})
         if record.get("supervised"):  # the owner is a master, which runs more than this job
             pid = worker or pid
         since = record.get("since")
         known = isinstance(since, float) and 0 < since < 1e11
         error = AlreadyRunning.of(self._what, pid, since if known else None)
-        error.survivor = survivor
+        error.is_orphan = is_orphan
         return error
 
     def _check_path(self) -> None:
@@ -188,7 +191,9 @@ class PidLock:
             if not stat.S_ISREG(mode):
                 kind = "a symbolic link" if stat.S_ISLNK(mode) else "not a regular file"
                 raise OSError(errno.EINVAL, f"it is {kind}")
-            if not self.path.lower().endswith(("pid", "pidfile")):  # or else any debris may go
+            # A file with another name may have been given by mistake, so it is replaced only if it
+            # holds a PID or nothing.
+            if not self.path.lower().endswith(("pid", "pidfile")):
                 with open(self.path, "rb") as file:
                     content = file.read(64).strip(b"\0 \r\n")
                 if content and not (content.isdigit() and len(content) < 11):
@@ -207,24 +212,24 @@ class PidLock:
                     fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, OWNER)
                     # The last owner may have unlinked this file after we opened it.
                     if _is_at(self._lock_path, fd) and not _examine(fd):
-                        self.family_fd = os.open(self._lock_path, os.O_RDONLY | os.O_NOFOLLOW)
+                        self.shared_fd = os.open(self._lock_path, os.O_RDONLY | os.O_NOFOLLOW)
                         self._fd, fd = fd, -1
                         return
             finally:
                 if fd >= 0:
                     os.close(fd)
 
-    def _light_beacon(self) -> None:
+    def _bind_abstract_socket(self) -> None:
         if address := system.abstract_address(digest(self.path)):
-            self._beacon = socket.socket(socket.AF_UNIX)
+            self._abstract_socket = socket.socket(socket.AF_UNIX)
             try:
-                self._beacon.bind(address)
-                self._beacon.listen(socket.SOMAXCONN)
+                self._abstract_socket.bind(address)
+                self._abstract_socket.listen(socket.SOMAXCONN)
             except OSError:
-                if holder := self._ask_beacon():
+                if holder := self._holder_of_abstract_socket():
                     raise self.refusal(holder) from None
 
-    def _ask_beacon(self) -> Holder | None:
+    def _holder_of_abstract_socket(self) -> Holder | None:
         if not (address := system.abstract_address(digest(self.path))):
             return None
         with socket.socket(socket.AF_UNIX) as sock:
@@ -247,11 +252,11 @@ class PidLock:
                 os.unlink(path)
 
     def _close(self) -> None:
-        if self._beacon:
-            self._beacon.close()
-        os.close(self.family_fd)
+        if self._abstract_socket:
+            self._abstract_socket.close()
+        os.close(self.shared_fd)
         os.close(self._fd)
-        self._fd = self.family_fd = -1
+        self._fd = self.shared_fd = -1
 
     def _failure(self, error: OSError) -> AprocError:
         reason = error.strerror
@@ -260,7 +265,7 @@ class PidLock:
         return AprocError(f"cannot use the PID file {self.path}: {reason}")
 
 
-def join_family(fd: int, byte: int) -> None:
+def share_lock(fd: int, byte: int) -> None:
     """Keep the next owner out for as long as this process lives and keeps `fd` open."""
     fcntl.lockf(fd, fcntl.LOCK_SH, 1, byte)
 
@@ -271,7 +276,8 @@ def is_same(record: dict[str, Any], pid: int) -> bool:
     proofs = [(record.get(key), now[key]) for key in ("boot_id", "start_time")]
     if any(old and new and old != new for old, new in proofs):
         return False
-    # Titles get rewritten and cut short, which is forgiven only on both of the other proofs.
+    # A process can rewrite its title. So a command line that differs is accepted, but only if both
+    # the boot id and the start time are known and match.
     return all(old and new for old, new in proofs) or record.get("cmdline") == now["cmdline"]
 
 
@@ -309,7 +315,7 @@ def _is_at(path: str, fd: int) -> bool:
 
 
 def _forget_in_child() -> None:
-    """A fork owns no lock, and must neither keep the beacon lit nor remove the files."""
+    """A fork does not own its parent's locks, so it only closes their descriptors."""
     _mutex.release()
     while _held:
         _held.popitem()[1]._close()

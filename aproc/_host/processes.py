@@ -81,7 +81,7 @@ def alive(pid: int) -> bool:
 
 
 def children(pid: int | None = None) -> set[int]:
-    """Those of this process's main thread, or of every thread of another process."""
+    """The children of this process's main thread, or of every thread of another process."""
     found: set[int] = set()
     with suppress(OSError):
         if has_own_proc():
@@ -92,7 +92,7 @@ def children(pid: int | None = None) -> set[int]:
     return found
 
 
-def _family(pid: int) -> list[int]:
+def _with_descendants(pid: int) -> list[int]:
     family = [pid]
     for member in family:
         family += children(member)
@@ -101,7 +101,9 @@ def _family(pid: int) -> list[int]:
 
 def is_busy(pid: int) -> bool:
     """Whether any thread of a process or its descendants wants the CPU, or waits for the disk."""
-    for member in _family(pid) if has_own_proc() else ():
+    if not has_own_proc():
+        return False
+    for member in _with_descendants(pid):
         with suppress(OSError):  # it has ended meanwhile
             for thread in os.listdir(folder := f"/proc/{member}/task"):
                 if read_text(f"{folder}/{thread}/stat").rpartition(") ")[2][:1] in ("R", "D"):
@@ -130,7 +132,8 @@ def _open_files(pid: int) -> set[str]:
 def catches(pid: int, number: int) -> bool:
     """Whether a signal is known to meet a handler in a process, or in those that its death leaves.
 
-    A shell's does not count: it waits for the command that is running, and that is never told.
+    A shell's handler does not count. A shell runs it only after its current command has ended, and
+    that command never gets the signal.
     """
     with suppress(OSError, IndexError):  # a sandbox's /proc may lack these fields
         if has_own_proc():
@@ -144,7 +147,7 @@ def catches(pid: int, number: int) -> bool:
 
 def listens(pid: int) -> bool:
     """Whether a process or a descendant has a socket on which it takes connections."""
-    held = {name for member in _family(pid) for name in _open_files(member)}
+    held = {name for member in _with_descendants(pid) for name in _open_files(member)}
     return any(f"socket:[{inode}]" in held for inode in _listening_inodes(pid))
 
 
@@ -152,21 +155,24 @@ def _listening_inodes(pid: int) -> Iterator[int]:
     for table in ("tcp", "tcp6", "unix"):
         with suppress(OSError), open(f"/proc/{pid}/net/{table}", "rb") as file:
             rows = map(bytes.split, islice(file, 1, None))
-            if table != "unix":  # the kernel lists these before its connections, which may be many
+            # The kernel lists the listeners first, so the many connections after them need not be
+            # read.
+            if table != "unix":
                 yield from (int(row[9]) for row in takewhile(lambda row: row[3] == b"0A", rows))
             else:  # `multiprocessing` listens only for its own processes
                 found = (row for row in rows if row[3:4] == [b"00010000"])
                 yield from (int(row[6]) for row in found if b"/pymp-" not in row[-1])
 
 
-def own_memory(pid: int, template: int, worry: int) -> int:
+def own_memory(pid: int, template: int, threshold: int) -> int:
     """The bytes that a process and its descendants do not share with their template.
 
-    The exact figure costs milliseconds, so if their resident size is within `worry`, it is that.
+    The exact figure takes milliseconds to read. So if their resident size, which is never smaller,
+    is within `threshold`, that is returned instead.
     """
-    family = _family(pid)
+    family = _with_descendants(pid)
     resident = sum(found.memory for member in family if (found := look_up(member)))
-    if resident <= worry or not has_own_proc():
+    if resident <= threshold or not has_own_proc():
         return resident
     private = sum(_size_in(f"/proc/{member}/smaps_rollup", "Private_Dirty") for member in family)
     # What it shares with its own forks is private to none of them.

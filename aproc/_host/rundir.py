@@ -63,7 +63,10 @@ def current_directory() -> str:
 
 
 def write_file(path: str, content: str) -> None:
-    """Replace `path` in one step, following no link. No change needs no room on the disk."""
+    """Replace `path` in one step, following no link.
+
+    A file that already has this content is left alone, so that this works on a full disk.
+    """
     with suppress(OSError), open(os.open(path, os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as old:
         if old.read(len(content) + 1) == content.encode():
             return

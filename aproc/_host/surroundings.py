@@ -8,7 +8,7 @@ from aproc._host import accounts
 from aproc.errors import AprocError
 
 
-def move_in(directory: str, pwd: str, user: str | None, env: dict[str, str]) -> None:
+def enter_as(directory: str, pwd: str, user: str | None, env: dict[str, str]) -> None:
     if user:
         try:
             account = accounts.look_up(user)
@@ -25,7 +25,10 @@ def move_in(directory: str, pwd: str, user: str | None, env: dict[str, str]) -> 
 
 
 def search_path(settings: GroupSettings) -> str:
-    """A project's programs are in its virtualenv, which a unit file or cron has not activated."""
+    """The PATH for a group's programs, with aproc's own virtualenv on it.
+
+    A project's programs are installed there, and systemd and cron do not activate it.
+    """
     path = os.environ.get("PATH", os.defpath)
     if sys.prefix == sys.base_prefix or "PATH" in settings.env:
         return path

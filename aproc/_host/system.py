@@ -97,7 +97,7 @@ def open_pidfd(pid: int) -> int | None:
 
 
 def widen_pipe(fd: int, size: int) -> None:
-    with suppress(OSError):  # the user's allowance is spent
+    with suppress(OSError):  # the user has reached the kernel's limit on pipe memory
         if LINUX:
             fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, size)
 
@@ -117,7 +117,11 @@ def signal_group(leader: int, number: int) -> None:
 
 
 def arm_lifeline(fd: int) -> None:
-    """Have this process group killed once nobody holds the write end of the pipe."""
+    """Have this process group killed once nobody holds the write end of this pipe.
+
+    The master and the template hold that end, so no worker outlives both. The pipe is called a
+    lifeline.
+    """
     if LINUX:
         kill_group_at_eof(fd, os.getpid())
         _die_at_eof(fd, 0)  # an EOF from before the arming raises no signal
@@ -142,7 +146,7 @@ def _die_at_eof(fd: int, patience: int | None) -> None:
 
 @contextmanager
 def on_lifeline(fd: int) -> Iterator[None]:
-    """The same for one block, in a process that is going to fork and so can have no thread."""
+    """Arm a lifeline for one block only, in a process that will fork and so can have no thread."""
     if LINUX:
         arm_lifeline(fd)
     try:
@@ -218,13 +222,13 @@ def nameless_file() -> int:
             return _libc("memfd_create", b"aproc", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     import tempfile
 
-    with tempfile.TemporaryFile(dir=run_directory()) as file:  # the root may be read-only
+    with tempfile.TemporaryFile(dir=run_directory()) as file:  # /tmp may be read-only
         return os.dup(file.fileno())
 
 
 def seal_size(fd: int) -> None:
     """Fix a nameless file's size. If a child could shrink it, a read of its mapping would crash."""
-    with suppress(OSError):  # it is not in memory
+    with suppress(OSError):  # a file on disk cannot be sealed
         if LINUX:
             fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE)
 

@@ -40,7 +40,7 @@ def _connect(instance: Running, timeout: float) -> socket.socket:
         holder = instance.pidfile.holder()
         if not holder:
             raise NotRunning(f"{instance.name} is not running")
-        if holder.survivor:
+        if holder.is_orphan:
             raise NotRunning(f"the master is dead, and PID {holder.pid} is still draining")
         sock = socket.socket(socket.AF_UNIX)
         sock.settimeout(_FOR_AN_ANSWER)

@@ -42,7 +42,7 @@ def enter_a_group(given: Given, module: str | None = None) -> bool:
     env = {key: value.replace(BY_SLOT, "0") for key, value in group.env.items()}
     os.environ.update({SLOT_VARIABLE: "0"} | env)
     os.environ["PATH"] = surroundings.search_path(group)
-    surroundings.move_in(group.chdir, group.chdir, group.user, env)
+    surroundings.enter_as(group.chdir, group.chdir, group.user, env)
     return True
 
 

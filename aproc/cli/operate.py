@@ -24,7 +24,7 @@ def _say(instance: Running, outcome: str) -> None:
 
 def _await_end(instance: Running) -> None:
     old = instance.holder
-    while (now := instance.pidfile.holder()) and (now.survivor or now.pid == old.pid):
+    while (now := instance.pidfile.holder()) and (now.is_orphan or now.pid == old.pid):
         time.sleep(0.002)
     # A master lets go of its lock just before it exits; other holders may go on for good.
     give_up = time.monotonic() + 0.5

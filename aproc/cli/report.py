@@ -35,7 +35,7 @@ def list_command(words: list[str], given: Given) -> int:
             "pidfile": each.pidfile.path,
         }
         for each in running()
-        if not each.holder.survivor
+        if not each.holder.is_orphan
     ]
     if given.get("json"):
         print(json.dumps(entries))

@@ -173,7 +173,7 @@ def _acquire(instance: Instance, kept: dict[str, list[int]]) -> None:
         try:
             return instance.acquire(kept)
         except AlreadyRunning as refusal:
-            if not refusal.survivor:
+            if not refusal.is_orphan:
                 raise
             if not told:
                 told = True

@@ -110,10 +110,10 @@ async def test_a_control_socket_is_mended_only_until_it_is_closed(lab):
     control = Control(str(path), None)
     await control.open()
     path.unlink()
-    await control.mend()
+    await control.restore_files()
     assert path.is_socket()
     await control.close()
-    await control.mend()
+    await control.restore_files()
     assert not path.exists()
 
 

@@ -216,7 +216,7 @@ def test_workers_outlive_their_template_but_not_both_parents(lab):
 def test_while_no_template_can_be_made_the_survivors_go_on(lab):
     lab.app("assert not flag('down')")
     master = lab.run("app:idle", "-n", 2, "--max-backoff", 0.2, "--preload", "true")
-    survivor, victim = master.pids()
+    is_orphan, victim = master.pids()
     down = lab.flag("down")
     kill(master.templates()[0])
     kill(victim)
@@ -224,7 +224,7 @@ def test_while_no_template_can_be_made_the_survivors_go_on(lab):
     assert [w["state"] for w in master.group()["workers"]] == ["ready", "backoff"]
     down.unlink()
     until(lambda: len(master.pids()) == 2)
-    assert survivor in master.pids()
+    assert is_orphan in master.pids()
 
 
 @pytest.mark.parametrize("preload", ["false", "true"])

@@ -9,7 +9,7 @@ from typing import NoReturn
 from aproc._child.plan import Plan
 from aproc._config.variables import BY_SLOT
 from aproc._host import surroundings
-from aproc._host.pidlock import WORKERS, join_family
+from aproc._host.pidlock import WORKERS, share_lock
 from aproc._wire import channel, messages, signals
 from aproc._wire.kinds import KINDS
 from aproc.errors import AprocError
@@ -61,7 +61,7 @@ def become(plan: Plan, fork: messages.Fork, keep: list[int]) -> NoReturn:
     for fd in keep:
         os.close(fd)
     for fd in kept[1:]:  # closing the originals dropped the locks
-        join_family(fd, WORKERS)
+        share_lock(fd, WORKERS)
     for place, fd in enumerate(sockets, _FIRST_SOCKET):
         os.dup2(fd, place)
     if sockets:

@@ -49,7 +49,7 @@ class Control:
             self._server.close()
         self._server = await asyncio.start_server(self._accept, sock=sock, limit=REQUEST_LIMIT)
 
-    async def mend(self) -> None:
+    async def restore_files(self) -> None:
         """Put back the socket if something has removed it, unless that was `close`."""
         if self._server and not os.path.exists(self._path):
             with suppress(AprocError):

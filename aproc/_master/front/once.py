@@ -51,7 +51,7 @@ class Once:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, ONCE_SIGNALS)
         guard: Guard | None = HostGuard(claim, held=True) if claim else None
         if claim:
-            runtime.wheel.every(1, claim.mend)
+            runtime.wheel.every(1, claim.restore_files)
         try:
             await deploys.start(tree, [self._spec])
             if not guard:

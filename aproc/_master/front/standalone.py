@@ -142,7 +142,7 @@ class Standalone:
             runtime.listeners.activated = activated_sockets(launch.systemd)
         await self._control.open()
         services.push_async_callback(self._control.close)
-        runtime.wheel.every(1, self._mend)
+        runtime.wheel.every(1, self._restore_files)
         self._notifier.keep_up(runtime.wheel)
         if launch.settings.metrics:
             from aproc._master.front.metrics import Metrics
@@ -305,11 +305,11 @@ class Standalone:
         except AprocError as error:
             self._report(error)
 
-    async def _mend(self) -> None:
+    async def _restore_files(self) -> None:
         instance = self._launch.instance
-        instance.mend()
+        instance.restore_files()
         self._runtime.options.locks = instance.claim.descriptors
-        await self._control.mend()
+        await self._control.restore_files()
 
     def _note_reload(self, begun: bool) -> None:
         self._changed.set()

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from aproc._host import system
-from aproc._host.launcher import HANDOVER, TRIAL, WAY, Launcher
+from aproc._host.launcher import HANDOVER, LINKED_PYTHON, TRIAL, Launcher
 from aproc._wire import messages
 from aproc.errors import AprocError
 
@@ -67,5 +67,9 @@ def become_successor(
         os.set_inheritable(file.fileno(), True)
         kept = kept | {"estate": file.fileno()}
     command = launcher.command_line()
-    more = {"PWD": launcher.directory, WAY: launcher.way, HANDOVER: json.dumps(kept)}
+    more = {
+        "PWD": launcher.directory,
+        LINKED_PYTHON: launcher.linked_python,
+        HANDOVER: json.dumps(kept),
+    }
     os.execve(command[0], command, {**os.environ, **variables, **more})

@@ -72,7 +72,7 @@ class Generation:
         self._read_tls()
         key = self._template_key()
         while running := self._running_template(key):
-            if await self._move_in(running):
+            if await self._use_template(running):
                 return
         name, kill_after = self.settings.name, self.settings.kill_after
         try:
@@ -80,14 +80,14 @@ class Generation:
         except OSError as error:
             raise start_error(name, str(error.strerror)) from None
         template.key = key
-        if not await self._move_in(template):
+        if not await self._use_template(template):
             raise start_error(name, "its template ended as soon as it had loaded")
 
     def _running_template(self, key: object) -> Template | None:
         templates = self.runtime.live(Template)
         return next((each for each in templates if each.key == key and each.is_open), None)
 
-    async def _move_in(self, template: Template) -> bool:
+    async def _use_template(self, template: Template) -> bool:
         """Returns whether the template can fork our workers, and then it is ours."""
         template.users.add(self)
         try:

@@ -100,7 +100,7 @@ class Health:
         limit = self._settings.max_memory
         if not limit or life.terms.kind.helper or life.phase is Phase.STARTING:
             return None
-        used = processes.own_memory(pid, template, worry=limit)
+        used = processes.own_memory(pid, template, threshold=limit)
         if life.phase is Phase.READY:
             self._weight = used
             if used > limit:
