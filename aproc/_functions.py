@@ -40,13 +40,13 @@ def takes(function: Callable[..., Any], count: int) -> bool:
         inspect.signature(function).bind(*range(count))
     except TypeError:
         return False
-    except ValueError:  # a builtin that does not say
+    except ValueError:  # a builtin with no signature
         pass
     return True
 
 
 def web_interface(app: Callable[..., Any]) -> str | None:
-    """The setting that it needs, if it looks like a web app and not like a worker."""
+    """The setting that this object needs, if it looks like a web app and not like a worker."""
     if takes(app, 1):
         return None
     if takes(app, 3):
@@ -55,7 +55,7 @@ def web_interface(app: Callable[..., Any]) -> str | None:
 
 
 def names_used(code: CodeType, module: Mapping[str, Any]) -> set[str]:
-    """By this code, and by the functions of its module that it names."""
+    """The names that this code uses, and those that the functions it names in its module use."""
     named = (module.get(name) for name in code.co_names)
     helpers = (each.__code__ for each in named if type(each) is FunctionType)
     return {name for each in (code, *helpers) for name in each.co_names}

@@ -33,7 +33,7 @@ _node_clients: WeakKeyDictionary[RedisCluster, dict[str, Redis]] = WeakKeyDictio
 
 
 def connect(url: str, **options: Any) -> Client:
-    """Takes redis-py's URLs, and these two. Raises ValueError for one that is wrong.
+    """Make a client from one of redis-py's URLs or one of these two. Raises ValueError.
 
     redis+sentinel://[USER:PASSWORD@]HOST:PORT,HOST:PORT/SERVICE[/DB][?OPTION=VALUE]
     redis+cluster://[USER:PASSWORD@]HOST:PORT,HOST:PORT[?OPTION=VALUE]
@@ -88,7 +88,7 @@ def _through_sentinel(places: list[tuple[str, int]], path: str, options: dict[st
     return sentinels.master_for(unquote(service), **options)  # type: ignore[no-any-return]
 
 
-def twin(client: Client, url: str | None) -> Client:
+def clone(client: Client, url: str | None) -> Client:
     """A client of the same server, with connections of its own."""
     if url:
         return connect(url)
@@ -136,7 +136,7 @@ async def hang_up(client: Client) -> None:
 
 
 async def find_the_primary_anew(client: Client) -> None:
-    """After trouble. A primary that has vanished tells nobody where its keys have gone."""
+    """Forget where the primary is, after an error. One that has died cannot redirect us."""
     await hang_up(client)
     if isinstance(client, RedisCluster):
         with suppress(*TROUBLE):
@@ -145,7 +145,7 @@ async def find_the_primary_anew(client: Client) -> None:
 
 
 async def close(client: Client) -> None:
-    """It can still be used afterwards, and then connects again."""
+    """Close a client's connections. It can still be used afterwards, and then connects again."""
     await hang_up(client)
     if isinstance(client, RedisCluster):
         await client.aclose()

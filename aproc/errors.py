@@ -7,7 +7,7 @@ class AprocError(Exception):
     """A failure whose message is meant for the user as it stands."""
 
     exit_code = 1
-    is_done = False  # what was asked has been done, but at a loss
+    is_done = False  # the request was carried out, but work was cut off
 
     def __init__(self, message: str, trace: str = "") -> None:
         super().__init__(message)
@@ -36,7 +36,7 @@ class NotRunning(AprocError):
     """No master answers to that name, PID file or directory."""
 
     exit_code = 3
-    others = False  # other instances are running, so this may be a slip of the name or the place
+    others = False  # other instances are running, so the name or the directory may be wrong
 
 
 class AlreadyRunning(AprocError):
@@ -44,7 +44,7 @@ class AlreadyRunning(AprocError):
 
     exit_code = 75
 
-    is_orphan = False  # its master is dead, and it is draining
+    is_orphan = False  # the holder is a worker whose master is dead, and is still draining
 
     def __init__(self, message: str, pid: int = 0) -> None:
         super().__init__(message)

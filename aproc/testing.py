@@ -127,7 +127,10 @@ async def run_worker(
                 raise mistakes[0]
         finally:
             for key, value in before.items():
-                os.environ.pop(key, None) if value is None else os.environ.update({key: value})
+                if value is None:
+                    os.environ.pop(key, None)
+                else:
+                    os.environ[key] = value
             for sock in internals.ctx.sockets:
                 sock.close()
             for listener in listeners:
@@ -145,7 +148,10 @@ def cancelled_at(ctx: Context) -> list[str]:
 def _start_tracked(
     internals: Internals, work: Coroutine[Any, Any, object], descendants: WeakSet[asyncio.Task[Any]]
 ) -> asyncio.Task[Any]:
-    """The loop is the test's, so the worker's tasks are told from the others by their descent."""
+    """Start the worker's main task, and collect every task that descends from it.
+
+    The event loop also runs the test's own tasks, and a drain must leave those alone.
+    """
     loop = internals.loop
     if not isinstance(factory := loop.get_task_factory(), _Tracker):
         loop.set_task_factory(_Tracker(factory))
@@ -174,7 +180,7 @@ class _Tracker:
 async def _drain(
     internals: Internals, task: asyncio.Task[Any], thread: asyncio.Future[object] | None
 ) -> None:
-    """The master's part: ask, wait for `grace`, and cancel."""
+    """Do what a master does in a stop: ask the worker to drain, wait for `grace`, and cancel."""
     drain, settings = internals.drain, internals.settings
 
     async def ended() -> None:
@@ -201,6 +207,9 @@ async def _drain(
 
 
 async def _after(thread: asyncio.Future[object]) -> None:
-    """A drain cannot cancel a thread. The function may also have only made a coroutine."""
+    """Wait for a plain function on its thread, which a drain cannot cancel.
+
+    A decorator may make an async function look plain. Then its result is awaited too.
+    """
     if isawaitable(result := await shielded(thread)):
         await result

@@ -1,11 +1,13 @@
 """A timer wheel over a single `loop.call_later` handle.
 
-Timers sit in buckets, each keyed by the time at which it is next looked at: a tick for a near
-deadline, a whole second for a far one. A timer's bucket is never later than the tick after its
-deadline, so postponing a timer only rewrites the deadline, and it moves when its bucket comes up.
-Most timers are cancelled before the wheel next wakes, so new ones wait in an inbox, unsorted.
-A timer fires only after the clock has been read at or past its deadline, because uvloop's own
-timers can fire early.
+Timers sit in buckets, and each bucket has the time at which it is next looked at. For a near
+deadline that is the next tick, and for a far one a whole second. A timer's bucket is never later
+than the tick after its deadline. So to postpone a timer only rewrites its deadline, and the timer
+moves when its bucket comes up.
+
+Most timers are cancelled before the wheel next wakes, so new ones first wait in an unsorted inbox.
+uvloop's own timers can fire early, so a timer fires only after the clock has been read at or past
+its deadline.
 """
 
 import asyncio
@@ -78,7 +80,7 @@ class Timer:
                 if bucket is not wheel._inbox:
                     wheel._filled -= 1
                 if not wheel._filled and not wheel._inbox:
-                    wheel._rest()
+                    wheel._go_idle()
 
 
 class Periodic:
@@ -173,7 +175,7 @@ class TimerWheel:
         else:
             self._place(timer, deadline, seconds)
             if len(inbox) >= _INBOX:
-                self._shelve_inbox()
+                self._inbox_to_bucket()
         return timer
 
     def every(self, interval: Delay, callback: Callable[..., object], *args: Any) -> Periodic:
@@ -216,8 +218,10 @@ class TimerWheel:
             for timer in list(bucket):
                 timer.cancel()
 
-    def _shelve_inbox(self) -> None:
-        """A full one becomes a bucket as it is, to be sorted when its first timer is nearly due."""
+    def _inbox_to_bucket(self) -> None:
+        """Turn a full inbox into a bucket, unsorted. It is sorted when its first timer is nearly
+        due.
+        """
         bucket, self._inbox = self._inbox, set()
         key, self._earliest = self._earliest - self._tick, inf
         while key in self._buckets:
@@ -269,9 +273,9 @@ class TimerWheel:
         self._wake_at = min(key, (now // self._tick + 1) * self._tick) if self.resolution else key
         # Below a millisecond uvloop would not sleep at all, and the wheel would spin.
         delay = max(self._wake_at - now, 0.001)
-        self._handle = loop.call_later(delay, self._turn, context=contextvars.Context())
+        self._handle = loop.call_later(delay, self._run_due, context=contextvars.Context())
 
-    def _rest(self) -> None:
+    def _go_idle(self) -> None:
         self._buckets.clear()
         self._keys.clear()
         if self._handle:
@@ -279,7 +283,7 @@ class TimerWheel:
         self._handle = None
         self._wake_at = inf
 
-    def _turn(self) -> None:
+    def _run_due(self) -> None:
         now = self._now = self._clock()
         self._handle = None
         self._wake_at = -inf  # no re-arming until the turn is over
@@ -296,7 +300,7 @@ class TimerWheel:
             timer._bucket = taken
         try:
             for timer in found:
-                if timer._bucket is taken:  # or an earlier callback cancelled or moved it
+                if timer._bucket is taken:  # an earlier callback may have cancelled or moved it
                     self._fire(timer, now)
         finally:
             self._wake_at = -inf
@@ -306,7 +310,7 @@ class TimerWheel:
             if keys:
                 self._sleep(keys[0])
             else:
-                self._rest()
+                self._go_idle()
 
     def _fire(self, timer: Timer, now: float) -> None:
         self._due.remove(timer)

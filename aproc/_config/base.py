@@ -7,8 +7,9 @@ from aproc._config import values
 from aproc._text import redact
 from aproc.errors import SettingsError
 
-# What gunicorn and supervisor call some settings. Only for hints.
-FOREIGN = {
+# What gunicorn and supervisor call some settings. These names are never accepted. They only let an
+# error suggest the right one.
+NAMES_IN_OTHER_TOOLS = {
     **dict.fromkeys(("w", "workers", "numprocs"), "count"),
     **dict.fromkeys(("graceful_timeout", "stopwaitsecs"), "grace"),
     "max_requests": "max_jobs",
@@ -87,7 +88,7 @@ class Settings:
 
     @classmethod
     def _completed(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """With anything filled in that one setting lets the user leave out of another."""
+        """The given values, with anything filled in that one setting allows another to leave out."""
         return given
 
     @classmethod
@@ -100,12 +101,14 @@ class Settings:
                 "count" if key == "workers" and "count" in cls.fields.keys() - given.keys() else key
             )
             if key not in cls.fields:
-                hint = values.nearest(FOREIGN.get(key, key), cls.fields)
+                hint = values.nearest(NAMES_IN_OTHER_TOOLS.get(key, key), cls.fields)
                 raise SettingsError(f"unknown setting {spell(key[:100])}{hint}")
             try:
                 if value is not None:
                     parsed[key] = cls.fields[key].parse(value)
-                elif key == "stall_timeout":  # the only limit that is on unless turned off
+                elif key == "stall_timeout":
+                    # This is the only limit that is on by default, so here None has to be kept, to
+                    # turn it off.
                     parsed[key] = None
             except (ValueError, RecursionError) as error:
                 value = value[0] if isinstance(value, list) and len(value) == 1 else value

@@ -14,7 +14,7 @@ def is_procfile(path: str) -> bool:
 
 
 def _settings(text: str, number: int) -> dict[str, Any]:
-    """Other tools take `# aproc: count = 2, on_reload = "keep"` for a comment."""
+    """Read a comment such as `# aproc: count = 2`. Other tools that use the file ignore it."""
     import tomllib
 
     try:
@@ -46,7 +46,8 @@ def table_of(text: str, directory: str) -> dict[str, Any]:
     if not commands:
         raise SettingsError("it has no process; add a line like worker: python app.py")
     files = [path for path in [os.path.join(directory, ".env")] if os.path.isfile(path)]
-    # As foreman does, each has a PORT: the first has the one that is set, and the next 100 more.
+    # As under foreman, each process gets a PORT. The first has the one that is set, and each next
+    # one has 100 more.
     port = from_files(files).get("PORT") or os.environ.get("PORT") or "5000"
     if not port.isdecimal() or len(port) > 5:
         raise SettingsError("the variable PORT is not the number of a port")

@@ -24,7 +24,10 @@ _ALIASES = {
 
 
 def _split(expression: str) -> tuple[list[int], str]:
-    """Its seconds, and its other five fields. cronsim follows daylight saving only for five."""
+    """Split an expression into its seconds and its other five fields.
+
+    cronsim handles daylight saving only for five fields, so the seconds are applied here.
+    """
     fields = expression.split()
     if len(fields) != 6:
         return [0], expression
@@ -76,7 +79,10 @@ def _local_zone() -> tzinfo:
 
 
 class Schedule:
-    """Ticks on the wall clock: at most one per look, however far the clock has been stepped."""
+    """The times at which a cron group is due, by the wall clock.
+
+    However far the clock is stepped forward, one call of `due` gives at most one tick.
+    """
 
     def __init__(self, expression: str, zone: str | None, now: float) -> None:
         self.zone = ZoneInfo(zone) if zone else _local_zone()
@@ -90,7 +96,8 @@ class Schedule:
             yield from (minute.timestamp() + second for second in self._seconds)
 
     def _after(self, moment: float) -> float:
-        # In the hour that autumn repeats, the next time by the wall can lie in the past.
+        # When daylight saving ends an hour is repeated, and the next tick by the wall clock may
+        # then lie in the past.
         return next(tick for tick in self._ticks_from(moment) if moment < tick != self._last)
 
     def due(self, now: float) -> float | None:

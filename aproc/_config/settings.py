@@ -171,11 +171,16 @@ class GroupSettings(Settings):
         [], values.several(values.name), "GROUP...", "Start once these groups are ready."
     )
 
-    has_a_twin = False  # another group of its file runs the same thing, and is another job
-    is_in_an_app = False  # a group of its file runs Python, so our virtualenv is the project's
-    is_from_a_procfile = False  # so each worker has a PORT of its own, and its stdin stays open
-    is_debugged = False  # a worker may be waiting at a prompt, so no time limit applies
-    has_own_grace = True  # it was given, so it bounds a program's drain in a deploy too
+    # Another group of its file runs the same target, so each of them needs a guard of its own.
+    has_a_twin = False
+    # A group of its file runs Python code, so aproc's virtualenv is also the project's.
+    is_in_an_app = False
+    # Each worker of a Procfile gets a PORT of its own, and a stdin that stays open.
+    is_from_a_procfile = False
+    # Under --debug a worker may wait at a prompt, so no time limit applies.
+    is_debugged = False
+    # The user has set `grace`, so it also limits how long a deploy waits for a program.
+    has_own_grace = True
 
     _own_env: dict[str, str]  # as it was given, without what the files add
 
@@ -192,7 +197,11 @@ class GroupSettings(Settings):
         return given
 
     def is_like(self, other: "GroupSettings") -> bool:
-        """A dotenv file is for all groups, so only the variables that a command names count."""
+        """Whether a reload would change nothing that matters to a program with these settings.
+
+        A dotenv file is usually shared by all groups. So of its variables, only those that the
+        command or its `ready_check` names are compared.
+        """
         keys = {*self.fields, "has_a_twin", "_own_env"} - {"env"}
         named = re.findall(r"\$\{?(\w+)", str([self.command, self.ready_check]))
         return all(getattr(self, key) == getattr(other, key) for key in keys) and all(

@@ -8,14 +8,16 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from aproc._config import procfile, values, variables
-from aproc._config.base import FOREIGN, Given, Settings, flag
+from aproc._config.base import NAMES_IN_OTHER_TOOLS, Given, Settings, flag
 from aproc._config.combining import fits
 from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._host.claim import job_key, require_lock_name
 from aproc._host.rundir import CONFIG_FILES
 from aproc.errors import SettingsError
 
-_DEEPEST = 32  # tomllib takes time by the square of a key's parts
+# The time that tomllib takes grows with the square of a dotted key's parts, so deeper keys are
+# refused.
+_DEEPEST = 32
 _PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
 _DEEP_KEY = rf"(?m)(?:^|[{{,])[ \t\[]*+(?:{_PART}){{{_DEEPEST}}}"
 _PER_GROUP = ("name", "run", "command", "after")  # no variable sets these for every group
@@ -69,10 +71,13 @@ def load(words: list[str], given: Given, here: str) -> Config:
     return config._replace(groups=groups)
 
 
-def beside(
+def settings_for_command(
     groups: list[GroupSettings], name: str, command: list[str], directory: str
 ) -> GroupSettings:
-    """A command that belongs to no group has what the groups of the project's own code share."""
+    """The settings for a command that belongs to no group, such as `release` or `notify`.
+
+    It gets the user and the variables that all the groups of the project's own code share.
+    """
     first, *others = [group for group in groups if group.run] or groups
     env = {k: v for k, v in first.env.items() if all(each.env.get(k) == v for each in others)}
     user = first.user if all(each.user == first.user for each in others) else None
@@ -81,7 +86,7 @@ def beside(
 
 
 def _for_debugging(group: GroupSettings) -> GroupSettings:
-    """One worker has the terminal, and its prompt may be left open for any time."""
+    """The settings under --debug: one worker, with no time limit on its prompt."""
     one_worker = group.replace(count=min(group.count, 1), surge=0, scale=None, preload=False)
     return one_worker.replace(
         is_debugged=True, stall_timeout=None, job_timeout=None, start_timeout=86400.0
@@ -104,9 +109,10 @@ def _load(words: list[str], given: Given, here: str) -> Config:
         "run": next(iter(words), None),
         "command": given.get("command"),
         "name": given.get("group"),
-        "wsgi": common.get("wsgi"),  # which says what a target with no colon means
+        "wsgi": common.get("wsgi"),  # under wsgi, a target with no colon means `application`
     }
-    if "lock" not in given and not fits("lock", common):  # APROC_LOCK may be meant for another
+    # APROC_LOCK may have been set for another command, so it is ignored where it does not fit.
+    if "lock" not in given and not fits("lock", common):
         common.pop("lock", None)
     spelling = {"run": "the target", "command": "--command", "name": "--group"}
     group = GroupSettings(
@@ -181,7 +187,9 @@ def _from_file(path: str, master: dict[str, Any], common: dict[str, Any]) -> Con
         for key in top.keys() - MasterSettings.fields.keys():
             if key in GroupSettings.fields:
                 raise SettingsError(f"{key} belongs to a group, under [{prefix}workers.NAME]")
-            hint = values.nearest(FOREIGN.get(key, key), [*MasterSettings.fields, "workers"])
+            hint = values.nearest(
+                NAMES_IN_OTHER_TOOLS.get(key, key), [*MasterSettings.fields, "workers"]
+            )
             raise SettingsError(f"unknown setting {prefix}{key[:100]}{hint}")
         master = _anchored(MasterSettings.parse(top, lambda key: prefix + key), directory) | master
         if not tables:

@@ -38,7 +38,7 @@ def read_text(path: str) -> str:
 
 
 def from_files(paths: Iterable[str]) -> dict[str, str]:
-    """A later file wins, and may refer to an earlier one."""
+    """The variables of these dotenv files. A later file wins, and may refer to an earlier one."""
     found: dict[str, str] = {}
     for path in paths:
         from dotenv.parser import parse_stream

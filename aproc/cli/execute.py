@@ -55,4 +55,4 @@ def _choose(config: sources.Config, name: str | None, module: str | None) -> Gro
     for group in config.groups:
         if any(values.Target.of(target).source == module for target in group.targets):
             return group
-    return sources.beside(config.groups, "exec", ["exec"], config.directory)
+    return sources.settings_for_command(config.groups, "exec", ["exec"], config.directory)

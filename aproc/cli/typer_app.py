@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import aproc
-from aproc._config.base import FOREIGN
+from aproc._config.base import NAMES_IN_OTHER_TOOLS
 from aproc._config.values import nearest
 from aproc._wire import requests
 from aproc.cli.client import ask, find
@@ -74,7 +74,9 @@ def _catch_habits(command: str = "", *words: str) -> None:
         name = word.partition("=")[0]
         if not name.startswith("-") or name in known or known.get(before):  # that is, a value
             continue
-        if command == "run" and (ours := FOREIGN.get(name.lstrip("-").replace("-", "_"))):
+        if command == "run" and (
+            ours := NAMES_IN_OTHER_TOOLS.get(name.lstrip("-").replace("-", "_"))
+        ):
             raise SettingsError(f"there is no {name}; did you mean {flag(ours)}?")
         if command == "once":
             advice = f"put -- before the job's own arguments{nearest(name, known)}"

@@ -15,7 +15,7 @@ from redis.asyncio.cluster import RedisCluster
 from redis.client import NEVER_DECODE
 from redis.exceptions import ResponseError
 
-from aproc._redis import Client, close, pools_of, server_of, twin
+from aproc._redis import Client, clone, close, pools_of, server_of
 
 ANSWER_TIMEOUT = 10.0  # a primary that has vanished closes no connection
 
@@ -28,13 +28,13 @@ class QueueConnection:
         self._url = url
         self._key = key
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._twins: dict[asyncio.AbstractEventLoop, Client] = {}
+        self._clones: dict[asyncio.AbstractEventLoop, Client] = {}
 
     def move_to_this_loop(self) -> None:
         loop = asyncio.get_running_loop()
         if self._loop not in (None, loop):
             if isinstance(self.client, RedisCluster):
-                self.client = twin(self.client, self._url)
+                self.client = clone(self.client, self._url)
             for pool in pools_of(self.client):
                 pool.reset()
         self._loop = loop
@@ -46,10 +46,10 @@ class QueueConnection:
         if current_thread() is main_thread() and not (self._loop and self._loop.is_running()):
             self.move_to_this_loop()
             return self.client, True
-        if found := self._twins.get(loop):
+        if found := self._clones.get(loop):
             return found, False
-        live = {each: kept for each, kept in self._twins.items() if not each.is_closed()}
-        self._twins = live | {loop: (made := twin(self.client, self._url))}  # others may read it
+        live = {each: kept for each, kept in self._clones.items() if not each.is_closed()}
+        self._clones = live | {loop: (made := clone(self.client, self._url))}  # others may read it
         return made, True
 
     async def command(self, *words: object, after: Sequence[object] = ()) -> Any:

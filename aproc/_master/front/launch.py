@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from aproc._config.settings import GroupSettings, MasterSettings
-from aproc._config.sources import beside
+from aproc._config.sources import settings_for_command
 from aproc._host.instance import Instance
 from aproc._host.launcher import Launcher
 from aproc._master.core.rules import with_dependencies
@@ -41,7 +41,9 @@ class Launch(NamedTuple):
     def reporter(self, runtime: Runtime) -> Reporter:
         notify = None
         if command := self.settings.notify:
-            notify = NotifyCommand(runtime, beside(self.groups, "notify", command, self.directory))
+            notify = NotifyCommand(
+                runtime, settings_for_command(self.groups, "notify", command, self.directory)
+            )
         return Reporter(runtime, self.instance.journal, self.instance.name, notify)
 
     def specs(
@@ -53,7 +55,12 @@ class Launch(NamedTuple):
         chosen = with_dependencies(set(self.only), groups)
         specs = [Spec.of(g, starts_by_itself=g.name in chosen or not chosen) for g in groups]
         if settings.release:
-            specs.append(Spec(beside(groups, "release", settings.release, self.directory), RELEASE))
+            specs.append(
+                Spec(
+                    settings_for_command(groups, "release", settings.release, self.directory),
+                    RELEASE,
+                )
+            )
         return specs
 
 
