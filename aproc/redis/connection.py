@@ -21,7 +21,7 @@ ANSWER_TIMEOUT = 10.0  # a primary that has vanished closes no connection
 
 
 class QueueConnection:
-    """Replies are never decoded, or one item that is not text would fail every read."""
+    """Sends a queue's commands. Replies stay bytes, since one item may not be valid text."""
 
     def __init__(self, client: Client, url: str | None, key: str) -> None:
         self.client = client
@@ -40,7 +40,7 @@ class QueueConnection:
         self._loop = loop
 
     def _client_of_this_loop(self) -> tuple[Client, bool]:
-        """With whether this is the first time that this loop asks."""
+        """The client for the running event loop, and whether that loop is new to us."""
         if (loop := asyncio.get_running_loop()) is self._loop:
             return self.client, False
         if current_thread() is main_thread() and not (self._loop and self._loop.is_running()):
@@ -49,7 +49,8 @@ class QueueConnection:
         if found := self._clones.get(loop):
             return found, False
         live = {each: kept for each, kept in self._clones.items() if not each.is_closed()}
-        self._clones = live | {loop: (made := clone(self.client, self._url))}  # others may read it
+        # The dict is replaced and not changed, since other threads may be reading it.
+        self._clones = live | {loop: (made := clone(self.client, self._url))}
         return made, True
 
     async def command(self, *words: object, after: Sequence[object] = ()) -> Any:
@@ -62,7 +63,9 @@ class QueueConnection:
                 return await client.execute_command(*words, **{NEVER_DECODE: True})
         finally:
             if is_new and len(asyncio.all_tasks()) == 1:
-                await close(client)  # sync code makes a loop for each call
+                # Sync code makes a new event loop for each call, so its connection would never be
+                # used again.
+                await close(client)
 
     async def server(self) -> Redis:
         """For a consumer: the one server that has the queue."""
@@ -76,7 +79,10 @@ class QueueConnection:
             return await line.read_response(disable_decoding=True)
 
     async def block(self, *words: Any) -> None:
-        """Send a blocking command with its reply off, or every idle consumer would get the item."""
+        """Send a blocking command, only to wait for an item.
+
+        Its reply is turned off, or Redis would send the item to every idle consumer.
+        """
         quiet = [("CLIENT", "REPLY", "OFF"), words, ("CLIENT", "REPLY", "ON"), ("ECHO", "over")]
         async with asyncio.timeout(ANSWER_TIMEOUT), (await self.server()).client() as one:
             line: Any = one.connection

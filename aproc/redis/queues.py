@@ -32,7 +32,9 @@ Data = TypeVar("Data")
 
 _RETENTION = 600.0
 _PAGE = 100
-_WAIT = 0.5  # well inside redis-py's socket timeout, and a drain waits this long at most
+# Seconds of one wait for an item. It is well inside redis-py's socket timeout, and is the longest
+# that an idle consumer delays a drain.
+_WAIT = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +62,8 @@ class Queue(ABC, Generic[Data]):
     """What a Stream and a ListQueue have in common."""
 
     _scripts: ClassVar[dict[str, str]]
-    _length: ClassVar[str]  # the command
-    _commands: ClassVar[str]  # all that it needs
+    _length: ClassVar[str]  # the command that counts its dead letters
+    _commands: ClassVar[str]  # every command that it needs, for the check of an ACL
     _can_read_directly = False
 
     def __init__(
@@ -160,7 +162,8 @@ class Queue(ABC, Generic[Data]):
     async def _remove_dead(self, action: str, ids: Iterable[str] | None) -> list[str]:
         wanted = None if ids is None else [ids] if isinstance(ids, str) else list(ids)
         removed: list[str] = []
-        # Only so many are looked at, or one that fails again meanwhile would be replayed twice.
+        # A replayed item may fail again while this runs. So only the letters that are there now are
+        # looked at, or that item would be replayed twice.
         left = await self._connection.command(self._length, self.dead_letters)
         cursor, seen = b"", 1
         while seen and left > 0 and wanted != []:
@@ -194,7 +197,7 @@ class Queue(ABC, Generic[Data]):
 
     @abstractmethod
     async def _wait(self, position: bytes) -> None:
-        """Return when there may be a new item, or soon. It takes nothing, so loses nothing."""
+        """Wait a short time for a new item. This takes no item, so cancelling it loses none."""
 
     @abstractmethod
     def _data(self, body: Any, decode: Callable[[bytes], Any] | None) -> Data: ...
@@ -240,7 +243,9 @@ class Stream(Queue[dict[Any, Any]]):
         if not fields:
             raise ValueError("a stream's item must have at least one field")
         mark: Sequence[object] = ()
-        if monotonic() >= self._mark_at:  # for its consumers, who may be told nothing else
+        # The consumers may have been given no `retention`, so the producer leaves one in Redis for
+        # them.
+        if monotonic() >= self._mark_at:
             kept_for = int(1000 * (_RETENTION if self.retention is None else self.retention))
             only_if_unset = ["NX"] if self.retention is None else []
             mark = "SET", self._retention_key, kept_for, *only_if_unset

@@ -33,7 +33,8 @@ end
 """
 )
 
-# An item's history is three numbers: its deliveries, its failures, and the deaths it was near.
+# An item's history is three numbers: its deliveries, its failures, and how many workers have died
+# while they held it.
 _RULES = """
 local function finish(...)  -- true if any of them had a history
   remove(...)

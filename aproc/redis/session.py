@@ -1,4 +1,4 @@
-"""One worker's time as a consumer of one queue.
+"""One worker as a consumer of one queue, from the call of `consume` until its drain.
 
 A consumer is dead when it has been silent for a few seconds and its connection is gone too, so a
 worker whose loop is blocked keeps its items. Silence alone counts only after `dead_after`, which
@@ -40,12 +40,14 @@ if TYPE_CHECKING:
 
 Data = TypeVar("Data")
 
-_BEAT = 1.0
-_QUIET = 3.0  # also how long others get to come back, after Redis itself has been away
-_RECOUNT = 2.0
+_HEARTBEAT_INTERVAL = 1.0
+# Seconds of silence after which a consumer with no connection is dead. After an outage of Redis,
+# consumers have as long to come back.
+_DEAD_AFTER_SILENCE = 3.0
+_RECONCILE_INTERVAL = 2.0
 _ACK_DELAY = 0.005  # the longest that an acknowledgement waits for a fetch to ride on
-_MOST = 1000  # ids in one step; Lua's stack holds 8000
-_CONNECTIONS = 3  # to show that we live, to wait for items, and for all else
+_MOST_IDS = 1000  # ids in one step; Lua's stack holds 8000
+_CONNECTIONS = 3  # one to show that the consumer lives, one to wait for items, and one for the rest
 _LONG_STREAM = 100_000
 # A script copies what it reads several times over. So from this size on, in bytes, a consumer reads
 # new entries with a plain command, although that takes a second round trip.
@@ -65,7 +67,7 @@ class Item(Generic[Data]):
 
 
 def lenient(data: bytes) -> str:
-    """An item may be dead for the very reason that it is not text."""
+    """Decode a dead letter, which may be dead for the very reason that it is not valid text."""
     return data.decode(errors="backslashreplace")
 
 
@@ -83,34 +85,41 @@ class Session(Generic[Data]):
         self._ctx = ctx
         self._handle = handle
         self._on_error = on_error
-        self._me = f"{ctx.id}-{os.urandom(2).hex()}~2"  # which says that it keeps a set
+        # The ending ~2 tells other consumers that this one keeps a set of the ids that it holds.
+        self._me = f"{ctx.id}-{os.urandom(2).hex()}~2"
         self._step = partial(queue._step, self._me)
         self._internals = ctx._internals
         self._retention = "" if queue.retention is None else int(queue.retention * 1000)
-        self._weights: dict[str, int] = {}  # of the items in hand that have been near deaths
-        self._room = 1  # for those
+        # How much of `_room` each item in hand takes. Only items that were in progress during
+        # several deaths take any.
+        self._weights: dict[str, int] = {}
+        self._room = 1  # how many such items may run at a time
         self._has_warned = False
-        self._most_bytes = MOST_BYTES  # of one take
+        self._most_bytes = MOST_BYTES  # the limit of one take; it shrinks after a timeout
         self._item_size = MOST_BYTES  # the largest of the last take; the first takes one item
         self._letters_from = b""  # where to look for this group's dead letters
         self._channel = queue.prefix + "consumer:"
-        self._held: dict[str, Item[Any]] = {}  # until Redis has been told the outcome
+        self._held: dict[str, Item[Any]] = {}  # the items in hand, until Redis has their outcome
         self._done: list[str] = []
         self._suspects: deque[Item[Any]] = deque()
         self._isolated = False
         self._presence: PubSub | None = None
         self._acks_due = asyncio.Event()
-        self._tending = asyncio.Lock()
-        self._recount_at = 0.0
-        self._steady_since = -inf  # Redis knows how long the group as a whole has been
-        self._away = False
+        self._sending_heartbeat = asyncio.Lock()
+        self._reconcile_at = 0.0
+        # Since when this consumer has reached Redis with no gap. Redis keeps the same time for the
+        # group as a whole.
+        self._steady_since = -inf
+        self._redis_is_away = False
         self._closed = False
 
     async def run(self, concurrency: int, timeout: float | str | None) -> None:
         self._room = max(concurrency // 16, 1)
         await self._begin()
         self._internals.row[CONSUMERS] += 1
-        chores = [asyncio.create_task(chore) for chore in (self._keep_alive(), self._keep_acking())]
+        background = [
+            asyncio.create_task(task) for task in (self._keep_alive(), self._keep_acking())
+        ]
         try:
             await self._ctx.consume(
                 self._fetch,
@@ -120,26 +129,26 @@ class Session(Generic[Data]):
                 on_error=self._failed,
             )
             while self._held.keys() - {item.id for item in self._suspects}:
-                await self._insist(self._take, 0)
+                await self._retry_through_outages(self._take, 0)
                 await asyncio.sleep(0 if self._done else 0.001)
         finally:
             self._closed = True
             self._internals.row[CONSUMERS] -= 1
             self._publish_dead_letters(False)
-            await self._leave(chores)
+            await self._leave(background)
 
-    async def _leave(self, chores: list[asyncio.Task[None]]) -> None:
+    async def _leave(self, background: list[asyncio.Task[None]]) -> None:
         """Give back what this consumer holds. If Redis is away, the others take that over later."""
         try:
             # A heartbeat that is on its way must arrive first, or it would list us as alive again.
             with suppress(*TROUBLE):
-                async with asyncio.timeout(1), self._tending:
+                async with asyncio.timeout(1), self._sending_heartbeat:
                     await self._take(0)
                     await self._step("release", 1, self._retention)
                     await self._drop_presence()
         finally:
-            for chore in chores:
-                chore.cancel()
+            for task in background:
+                task.cancel()
 
     async def _begin(self) -> None:
         queue, connection = self._queue, self._queue._connection
@@ -149,34 +158,36 @@ class Session(Generic[Data]):
                     f"a queue's client needs a pool of at least {_CONNECTIONS} connections"
                 )
             await access.check(connection, queue.name, self._channel + self._me, queue._commands)
-            await self._tend()
+            await self._heartbeat()
         except TROUBLE as error:
             reason = explain(error, queue.client)
             raise AprocError(redact(f"cannot use the queue {queue.name}: {reason}")) from None
 
     async def _fetch(self, free: int) -> list[Item[Any]]:
         try:
-            if monotonic() >= self._recount_at:
-                # A reply that was lost, even one that redis-py retried, leaves us holding items.
+            if monotonic() >= self._reconcile_at:
+                # If the reply to a take is lost, Redis counts items as ours that we never got, even
+                # when redis-py has retried. So we regularly give back all but those that we know
+                # of.
                 await self._step("release", 0, "", *self._held)
-                self._recount_at = monotonic() + _RECOUNT
+                self._reconcile_at = monotonic() + _RECONCILE_INTERVAL
             if self._suspects or self._isolated:
                 return await self._isolate()
-            position, items = await self._take(min(free, _MOST))
+            position, items = await self._take(min(free, _MOST_IDS))
             if position is not None:
                 await self._queue._wait(position)
                 if not self._ctx.stopping:
-                    _, items = await self._take(min(free, _MOST))
+                    _, items = await self._take(min(free, _MOST_IDS))
         except TROUBLE as error:
             if isinstance(error, TimeoutError | RedisTimeoutError):
                 self._most_bytes, self._item_size = self._most_bytes // 4 + 1, MOST_BYTES
-            await self._sit_out(error)
+            await self._wait_for_redis(error)
             return []
         return items
 
     async def _take(self, count: int) -> tuple[bytes | None, list[Item[Any]]]:
         """Acknowledge what is done, and take new items, or else say where to wait from."""
-        acks, self._done = self._done[:_MOST], self._done[_MOST:]
+        acks, self._done = self._done[:_MOST_IDS], self._done[_MOST_IDS:]
         try:
             if self._weights:
                 self._weights = {id: n for id, n in self._weights.items() if id in self._held}
@@ -194,7 +205,10 @@ class Session(Generic[Data]):
             deaths = past[1] if past else 0
             if deaths > 1:
                 self._weights[item.id] = 1 if deaths == 2 else self._room
-            (self._suspects if deaths > 3 else items).append(item)
+            if deaths > 3:  # it must run with nothing beside it
+                self._suspects.append(item)
+            else:
+                items.append(item)
         return None if entries else position, items
 
     async def _take_entries(
@@ -224,7 +238,7 @@ class Session(Generic[Data]):
     async def _work(self, item: Item[Any]) -> None:
         try:
             item.data = self._queue._data(item.data, self._queue._decode)
-        except UnicodeDecodeError as error:  # which no retry would cure
+        except UnicodeDecodeError as error:  # no retry would cure that
             item.data = self._queue._data(item.data, lenient)
             raise Reject(f"it is not text: {error}") from None
         try:
@@ -240,7 +254,9 @@ class Session(Generic[Data]):
         self, item: Item[Any], reason: bytes | str, attempts: int, wait: float
     ) -> Any:
         delay = int(self._queue.retry_delay * 1000)
-        outcome = await self._insist(self._step, "fail", item.id, reason, attempts, delay, wait)
+        outcome = await self._retry_through_outages(
+            self._step, "fail", item.id, reason, attempts, delay, wait
+        )
         if self._held.get(item.id) is item:
             del self._held[item.id]
         return outcome
@@ -251,7 +267,7 @@ class Session(Generic[Data]):
         outcome = await self._give_back(item, reason, attempts, random.uniform(0.75, 1.25))
         if isinstance(outcome, bytes):
             text = f"cannot add to {self._queue.dead_letters}, so it will be tried again"
-            self._complain("burial", f"item {item.id}: {text}: {outcome.decode()}")
+            self._log_error("burial", f"item {item.id}: {text}: {outcome.decode()}")
         elif outcome:
             self._report_burial(item.id)
         if not self._on_error:
@@ -261,28 +277,30 @@ class Session(Generic[Data]):
 
     def _report_burial(self, id: str) -> None:
         self._internals.row[DEAD] += 1
-        self._complain(
+        self._log_error(
             "dead", f"item {id} has failed for good; it is in {self._queue.dead_letters}"
         )
 
-    def _complain(self, sort: str, text: str) -> None:
+    def _log_error(self, sort: str, text: str) -> None:
         if (more := self._internals.failures.allows(sort)) is not None:
             self._ctx.log.error("%s%s", text, more)
 
-    async def _insist(self, step: Callable[..., Awaitable[Any]], *args: object) -> Any:
+    async def _retry_through_outages(
+        self, step: Callable[..., Awaitable[Any]], *args: object
+    ) -> Any:
         while True:
             try:
                 return await step(*args)
             except TROUBLE as error:
-                await self._sit_out(error)
+                await self._wait_for_redis(error)
 
-    async def _sit_out(self, error: Exception) -> None:
-        if not self._away:
+    async def _wait_for_redis(self, error: Exception) -> None:
+        if not self._redis_is_away:
             why = redact(f"waiting for Redis: {explain(error, self._queue.client)}")
             self._ctx.log.warning("%s", why)
             self._internals.tell(Trouble(why))
-        self._away = True
-        self._recount_at = 0
+        self._redis_is_away = True
+        self._reconcile_at = 0
         self._steady_since = monotonic()
         await find_the_primary_anew(self._queue._connection.client)
         await asyncio.sleep(0.5)
@@ -293,24 +311,27 @@ class Session(Generic[Data]):
             await asyncio.sleep(_ACK_DELAY)
             self._acks_due.clear()
             while self._done and not self._closed:
-                await self._insist(self._take, 0)
+                await self._retry_through_outages(self._take, 0)
 
     async def _keep_alive(self) -> None:
         while not self._closed:
-            await asyncio.sleep(_BEAT)
-            async with self._tending:
-                while not self._closed and await self._insist(self._tend):
+            await asyncio.sleep(_HEARTBEAT_INTERVAL)
+            async with self._sending_heartbeat:
+                while not self._closed and await self._retry_through_outages(self._heartbeat):
                     pass
-            if self._away:
-                self._away = False
+            if self._redis_is_away:
+                self._redis_is_away = False
                 self._ctx.log.info("Redis is back")
                 self._internals.tell(Trouble(None))
 
-    async def _tend(self) -> bool:
-        """Returns whether the dead have left more to take over."""
+    async def _heartbeat(self) -> bool:
+        """Show that this consumer lives, and take over the items of dead ones.
+
+        One step moves only so many items, so this returns whether there are more.
+        """
         queue, channel = self._queue, self._channel
-        judge = int(monotonic() - self._steady_since > _QUIET)
-        ages = int(_QUIET * 1000), int(queue.dead_after * 1000)
+        judge = int(monotonic() - self._steady_since > _DEAD_AFTER_SILENCE)
+        ages = int(_DEAD_AFTER_SILENCE * 1000), int(queue.dead_after * 1000)
         report = await self._step(
             "tend", channel, judge, *ages, self._retention, self._letters_from
         )
@@ -328,19 +349,21 @@ class Session(Generic[Data]):
                 self._steady_since = monotonic()
             await self._drop_presence()
             self._presence = (await queue._connection.server()).pubsub()
-            async with asyncio.timeout(_QUIET):
+            async with asyncio.timeout(_DEAD_AFTER_SILENCE):
                 await self._presence.subscribe(channel + self._me)
                 # This raises if an ACL forbids the channel.
-                await self._presence.get_message(timeout=_QUIET)
+                await self._presence.get_message(timeout=_DEAD_AFTER_SILENCE)
         return bool(more)
 
     def _publish_dead_letters(self, has_some: bool) -> None:
-        """The master keeps its alert up for as long as any queue of this worker has some."""
+        """Tell the master whether any queue of this worker has dead letters, for its alert."""
         queues = self._internals.queues_with_dead_letters
-        (queues.add if has_some else queues.discard)(self)
-        self._internals.row[DEAD_LETTERS] = (
-            SOME_WAITING if queues else 0 if self._closed else NONE_WAITING
-        )
+        if has_some:
+            queues.add(self)
+        else:
+            queues.discard(self)
+        without_any = 0 if self._closed else NONE_WAITING  # a closed consumer no longer knows
+        self._internals.row[DEAD_LETTERS] = SOME_WAITING if queues else without_any
 
     async def _drop_presence(self) -> None:
         presence, self._presence = self._presence, None
