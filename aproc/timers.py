@@ -219,9 +219,7 @@ class TimerWheel:
                 timer.cancel()
 
     def _inbox_to_bucket(self) -> None:
-        """Turn a full inbox into a bucket, unsorted. It is sorted when its first timer is nearly
-        due.
-        """
+        """Turn a full inbox into a bucket, to be sorted when its first timer is nearly due."""
         bucket, self._inbox = self._inbox, set()
         key, self._earliest = self._earliest - self._tick, inf
         while key in self._buckets:

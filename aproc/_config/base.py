@@ -88,7 +88,7 @@ class Settings:
 
     @classmethod
     def _completed(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The given values, with anything filled in that one setting allows another to leave out."""
+        """The given values, with anything added that one setting lets another leave out."""
         return given
 
     @classmethod

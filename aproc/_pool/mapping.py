@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, I
 from itertools import islice
 from typing import Any
 
-from aproc._pool.line import Call
+from aproc._pool.connection import Call
 
 _WIDEST = 128  # calls in the window, for each worker
 _BUDGET = 32 << 20  # bytes of arguments and results in the window
@@ -63,12 +63,12 @@ async def results(
     widest = min(_WIDEST * narrowest // 2, limit)
     width = min(narrowest, widest)
     window: dict[asyncio.Future[Any], Call] = {}
-    turn: deque[asyncio.Future[Any]] = deque()  # the order in which to yield
+    to_yield: deque[asyncio.Future[Any]] = deque()  # the order in which to yield
     arrived = asyncio.Event()
     failure: Exception | None = None
 
     def on_done(future: asyncio.Future[Any]) -> None:
-        turn.append(future)
+        to_yield.append(future)
         arrived.set()
 
     try:
@@ -79,21 +79,25 @@ async def results(
                         break
                     call = submit(item)
                     window[call.future] = call
-                    turn.append(call.future) if ordered else call.future.add_done_callback(on_done)
-            except Exception as error:  # it comes after the results of the items before it
+                    if ordered:
+                        to_yield.append(call.future)
+                    else:
+                        call.future.add_done_callback(on_done)
+            except Exception as error:
+                # It is raised only after the results of the items before it.
                 failure, items.ended = error, True
-            if items.coming and len(window) < width and not (turn and turn[0].done()):
+            if items.coming and len(window) < width and not (to_yield and to_yield[0].done()):
                 await asyncio.wait(
-                    [items.coming, *(islice(turn, 1) if ordered else window)],
+                    [items.coming, *(islice(to_yield, 1) if ordered else window)],
                     return_when="FIRST_COMPLETED",
                 )
                 continue
-            while window and not turn:
+            while window and not to_yield:
                 arrived.clear()
                 await arrived.wait()
-            if turn:
-                result = await turn[0]
-                size = window.pop(turn.popleft()).size
+            if to_yield:
+                result = await to_yield[0]
+                size = window.pop(to_yield.popleft()).size
                 width = min(width + 1, widest, max(_BUDGET // size, narrowest))
                 for each in result if chunked else (result,):
                     yield each

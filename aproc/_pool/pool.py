@@ -14,8 +14,8 @@ from aproc._config.keywords import PoolKeywords
 from aproc._master.front import embedded
 from aproc._pool import mapping
 from aproc._pool.chunks import run_each
+from aproc._pool.connection import Call
 from aproc._pool.dispatch import Dispatcher
-from aproc._pool.line import Call
 from aproc._wire import kinds
 from aproc.errors import AprocError, PoolFull, SettingsError
 from aproc.reports import GroupStatus
@@ -28,8 +28,8 @@ P = ParamSpec("P")
 _SETTINGS = list(PoolKeywords.__annotations__)
 
 
-def _vet(function: object, timeout: object) -> float | None:
-    """The timeout in seconds, if the two make a call."""
+def _check_call(function: object, timeout: object) -> float | None:
+    """Check the function and the timeout of a call. Returns the timeout in seconds."""
     if not callable(function):
         raise TypeError(f"give the function itself, not {function!r:.80}")
     return None if timeout is None else values.timeout(timeout)
@@ -162,7 +162,7 @@ class Pool:
             pickle.PicklingError: An argument or the result cannot cross between processes.
         """
         dispatcher = self._open()
-        timeout = _vet(function, timeout)
+        timeout = _check_call(function, timeout)
         if dispatcher.unfinished >= self._limit:
             raise PoolFull(f"{self._max_queue} calls are already waiting (max_queue)")
         call = dispatcher.submit(function, args, kwargs, timeout)
@@ -208,13 +208,13 @@ class Pool:
         one timeout and one fate.
         """
         dispatcher = self._open()
-        timeout = _vet(function, timeout)
+        timeout = _check_call(function, timeout)
         chunked = _checked("chunksize", chunksize, values.integer(1)) > 1
 
         def submit(item: Any) -> Call:
             if chunked:
                 call = self._open().submit(run_each, (function, item), {}, timeout)
-                call.function = function  # which decides how it is stopped
+                call.function = function  # whether that is async decides how the call is stopped
                 return call
             return self._open().submit(function, (item,), {}, timeout)
 

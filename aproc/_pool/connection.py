@@ -1,4 +1,4 @@
-"""The pool's line to one worker: the calls that it has been sent, and their tickets."""
+"""A pool's connection to one worker: the calls that it has been sent, and their tickets."""
 
 import asyncio
 import os
@@ -22,15 +22,15 @@ class Call:
     """One call, from when it is made until it is answered."""
 
     __slots__ = (
+        "connection",
+        "forced_error",
         "function",
         "future",
-        "line",
         "number",
         "pieces",
         "size",
         "timeout",
         "timer",
-        "verdict",
     )
 
     def __init__(
@@ -45,10 +45,11 @@ class Call:
         self.pieces = pieces
         self.size = len(pieces[0]) if len(pieces) == 1 else sum(map(len, pieces))
         self.timeout = timeout
-        self.line: Line | None = None
+        self.connection: WorkerConnection | None = None
         self.number = 0
         self.timer: Timer | None = None
-        self.verdict: Exception | None = None  # what it ends with, however its worker answers
+        # the error that it ends with, whatever its worker answers
+        self.forced_error: Exception | None = None
 
 
 class RemoteTraceback(Exception):
@@ -63,24 +64,30 @@ def rebuild_error(body: bytes) -> Exception:
     error = None
     with suppress(BaseException):
         error = pickle.loads(pickled)
-    # The others would end the host, or cannot be put in a future.
+    # SystemExit and the like would end the host program, and StopIteration cannot be put in a
+    # future. So those become a RuntimeError.
     if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):
         error = RuntimeError(f"the call raised {reason}")
-    object.__setattr__(error, "__cause__", RemoteTraceback(trace))  # it may be frozen
+    # the exception may be a frozen dataclass
+    object.__setattr__(error, "__cause__", RemoteTraceback(trace))
     return error
 
 
-class Line:
+class WorkerConnection:
     """The socket and the ticket pipe between a pool and one worker."""
 
     def __init__(
-        self, worker: Worker, on_frames: Callable[["Line", list[frames.Frame]], None], depth: int
+        self,
+        worker: Worker,
+        on_frames: Callable[["WorkerConnection", list[frames.Frame]], None],
+        depth: int,
     ) -> None:
         self.worker = worker
         self.sent: dict[int, Call] = {}
         self.depth = depth  # how many calls it may have at once
-        self.answered = 0  # since the pool last looked
-        self.quota = worker.settings.max_jobs or -1  # counts down to 0, or never gets there
+        self.answered = 0  # calls that it has answered since the pool's last review
+        # calls left until max_jobs; negative if there is no limit
+        self.quota = worker.settings.max_jobs or -1
         self._on_frames = on_frames
         self._loop = asyncio.get_running_loop()
         self._number = 0
@@ -107,7 +114,7 @@ class Line:
         tickets, pieces = [], []
         size = 0
         for call in calls:
-            call.line = self
+            call.connection = self
             call.number = self._number = number = self._number + 1
             self.sent[number] = call
             kind = frames.CALL if call.timeout is None else frames.TIMED_CALL
@@ -123,14 +130,14 @@ class Line:
         self._write([HEADER.pack(call.number, frames.CANCEL, 0)])
 
     def take_back(self) -> list[Call]:
-        """Every call that the worker has not started. It never will now."""
+        """Take back every call that the worker has not started. With no ticket it never will."""
         try:
             tickets = os.read(self._tickets_out, 1 << 16)
         except BlockingIOError:
             return []
         calls = [self.sent.pop(number) for (number,) in TICKET.iter_unpack(tickets)]
         for call in calls:
-            call.line = None
+            call.connection = None
         self.quota += len(calls)
         return calls
 
