@@ -86,3 +86,11 @@ def test_a_full_run_directory_stops_no_cron_job(lab, pid_namespace):
     """
     result = lab.execute(["unshare", "--mount", "sh", "-c", script])
     assert "both ran" in result.stdout, result.stderr
+
+
+def test_a_refused_reload_shows_the_new_programs_output_and_not_the_old_ones(lab):
+    lab.write("serve.sh", "while sleep 0.01; do seq 30; done")
+    master = lab.run("--surge", 1, "--", "sh", "serve.sh")
+    lab.write("new.sh", "echo no licence; sleep 0.2; exit 3").rename(lab.dir / "serve.sh")
+    refusal = master.ask("reload")
+    assert refusal.returncode == 1 and refusal.stderr.splitlines()[1:] == ["no licence"]

@@ -219,10 +219,9 @@ class Runtime:
         self._traces[trace] = now
         return "\n" + trace.rstrip()
 
-    def last_words(self, group: str, since: float) -> str:
-        """What a program printed, in place of a traceback. The log has had it already."""
-        lines = self.output.recent.since(since, group, 20)["lines"]
-        self.unseen(text := "\n".join(line for label, line in lines if label != "master"))
+    def as_trace(self, lines: list[str]) -> str:
+        """A program's last output, to show in place of a traceback. The log will not repeat it."""
+        self.unseen(text := "\n".join(lines[-20:]))
         return text
 
     @contextmanager

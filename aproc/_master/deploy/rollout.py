@@ -33,16 +33,16 @@ def start_first_groups(groups: list[GroupSettings]) -> set[str]:
 
 async def explained(generation: Generation, bring_up: Callable[[str], Awaitable[None]]) -> None:
     """A program that fails leaves no traceback, and has no old code to go back to."""
-    settings, began = generation.settings, monotonic()
+    settings = generation.settings
     try:
         await bring_up(settings.name)
     except StartError as error:
         if not settings.command:
             raise
-        message, last_words = error.message, generation.runtime.last_words(settings.name, began)
+        message = error.message
         if is_stop_first(settings) and generation.number > 1:
             message += "; the old one was stopped first, and can only start from the code on disk"
-        raise StartError(message, last_words) from None
+        raise StartError(message, generation.runtime.as_trace(generation.last_lines)) from None
 
 
 async def roll(group: Service, generation: Generation) -> None:

@@ -78,10 +78,9 @@ class Batch(BaseGroup):
         """Load it and run it once. Raises StartError unless it succeeds."""
         await self.generation.load()
         log.info("running %s", self.name)
-        began = monotonic()
         run = await self.launch(None)[1]
         if run.exit.failed:
-            output = self.runtime.last_words(self.name, began)
+            output = self.runtime.as_trace(self.generation.last_lines)
             raise StartError(f"{self.name} {run.exit.reason}", output)
         log.info("%s finished in %s", self.name, seconds(run.took))
 

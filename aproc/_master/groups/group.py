@@ -299,9 +299,7 @@ def _may_have_lost_work(worker: Worker) -> bool:
 def last_words(worker: Worker) -> dict[str, Any]:
     """The fields of an event about a worker that has ended."""
     assert worker.exit
-    recent = worker.generation.runtime.output.recent
-    lines = recent.of_worker(worker.settings.name, worker.label, since=worker.life.born)
-    output = "\n".join([*lines, *worker.exit.trace.splitlines()][-_LAST_LINES:])
+    output = "\n".join([*worker.last_lines, *worker.exit.trace.splitlines()][-_LAST_LINES:])
     return {"pid": worker.pid, "index": worker.index, "exit": worker.exit.code, "output": output}
 
 

@@ -32,6 +32,7 @@ _PAUSE_AT = 4 << 20
 _PAUSE_AT_WHEN_STOPPING = 64 << 20  # so that a stuck reader does not hold up a drain
 _DROP_AT = 96 << 20  # for the master's own records, which cannot wait
 _CHUNK = 1 << 16
+_TAIL = 4000  # bytes of each pipe that are kept, to show why its process has failed
 _PACE = 0.001
 _HELD_PACE = 0.05
 _PROMPT_DELAY = 0.5
@@ -168,6 +169,7 @@ class Pipe:
         self._sink = sink
         self._output = output
         self._partial = bytearray(unfinished_line)
+        self._tail = b""
         self._read_at = 0.0
         self._prompt_timer: asyncio.TimerHandle | None = None
         self._prefix = _prefix(source[1]) if sink.is_terminal else b""
@@ -250,7 +252,13 @@ class Pipe:
             self._emit(bytes(self._partial))
             self._partial.clear()
 
+    def last_lines(self) -> list[str]:
+        """The end of what has come through it, without a first line that may have been cut."""
+        lines = self._tail.decode(errors="replace").splitlines()
+        return lines[1:] if len(self._tail) == _TAIL and lines[1:] else lines
+
     def _emit(self, lines: bytes) -> None:
+        self._tail = (self._tail + lines[-_TAIL:])[-_TAIL:]
         if not isinstance(self._sink, Muted):
             self._output.recent.add(*self._source, lines)
         prefix = self._prefix

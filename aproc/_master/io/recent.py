@@ -6,7 +6,6 @@ from time import monotonic
 from typing import Any
 
 _KEPT = 128 << 10  # bytes for each group
-_TAIL = 4000
 _OVERHEAD = 100  # of one piece
 
 
@@ -33,16 +32,6 @@ class Recent:
     def forget(self, group: str) -> None:
         for table in (self._pieces, self._sizes, self._lost_until):
             table.pop(group, None)
-
-    def of_worker(self, group: str, label: str, since: float) -> list[str]:
-        """The last few thousand bytes that one worker has printed."""
-        tail = b""
-        for at, its_label, lines in reversed(self._pieces.get(group, ())):
-            if at < since or len(tail) > _TAIL:
-                break
-            tail = lines[-2 * _TAIL :] + tail if its_label == label else tail
-        lines_kept = tail.decode(errors="replace").splitlines()
-        return lines_kept[1:] if len(tail) > _TAIL and lines_kept[1:] else lines_kept
 
     def hand_over(self) -> list[list[Any]]:
         """As JSON data, for `adopt` after a restart."""

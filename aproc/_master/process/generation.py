@@ -44,6 +44,7 @@ class Generation:
         self.directory = os.path.realpath(spec.settings.chdir)  # a deploy may repoint the link
         self.preload = _preload_of(spec)
         self.sources: int | None = None  # the file of its pinned sources
+        self.last_lines: list[str] = []  # of the output of its last worker that has failed
         self._tls: dict[str, str] = {}
         self._reviving: asyncio.Task[None] | None = None
 

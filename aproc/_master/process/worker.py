@@ -76,6 +76,7 @@ class Worker:
         self.health = Health(settings, self.life.born, self.wiring.pipes)
         self.on_message: Callable[[Message], object] = lambda _: None  # for what is not ours
         self.trouble: str | None = None
+        self.last_lines: list[str] = []  # of its output, once it has ended
         self.called_off = False  # it was a successor that never got to be ready
         self.decided = asyncio.Event()  # it is no longer starting
         self.gone = asyncio.Event()
@@ -374,6 +375,9 @@ class Worker:
         if self.pid and (self.life.status_by < inf or not self.template.alive):
             system.signal_group(self.pid, signal.SIGKILL)  # the template may not have done it
         self.wiring.finish_output()
+        self.last_lines = [line for pipe in self.wiring.pipes for line in pipe.last_lines()]
+        if self.exit and self.exit.failed and not (self.kind.helper or self.called_off):
+            self.generation.last_lines = self.last_lines
         self._runtime.live(Worker).discard(self)
         try:
             self._owner(self, Change.EXITED)  # first, so that its replacement starts sooner
