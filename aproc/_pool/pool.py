@@ -88,7 +88,7 @@ class Pool:
         await self._supervisor.__aenter__()
         dispatcher = Dispatcher(self._concurrency)
         try:
-            spec = replace(self._spec, kind=kinds.POOL, attendant=dispatcher)
+            spec = replace(self._spec, kind=kinds.POOL, observer=dispatcher)
             self._group = await self._supervisor._start(spec)
         except BaseException:
             with closing(dispatcher):

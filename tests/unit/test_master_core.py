@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulation import World, spec
 
-from aproc._master.deploy import deploys, singles
+from aproc._master.deploy import deploys, single_groups
 from aproc._wire.messages import DrainBegun
 from aproc.errors import AprocError, StartError
 
@@ -49,7 +49,7 @@ async def carry_out(world, verb, *args):
         elif verb == "scale":
             await tree.scale(args[0], lambda _: args[1])
         elif verb in ("stop", "start"):
-            act = singles.stop_groups if verb == "stop" else singles.start_groups
+            act = single_groups.stop_groups if verb == "stop" else single_groups.start_groups
             await tree.operate(act(tree, [args[0]]))
         elif verb == "kill_template" and (found := world.templates()):
             world.signal(found[args[0] % len(found)].pid, signal.SIGKILL)

@@ -13,11 +13,12 @@ from aproc.reports import Event, EventKind
 
 KEPT = 1000
 
-# The steps in a worker's life are too many for the journal, and go only to a host.
+# These steps in a worker's life are too frequent for the journal. Only a program that embeds the
+# supervisor gets them, from `Supervisor.events()`.
 _STEPS = ("spawned", "ready", "draining", "exited")
 
 # What `Supervisor.events()` calls each kind that it gives.
-_FOR_A_HOST: dict[str, EventKind] = {
+_EMBEDDED_KINDS: dict[str, EventKind] = {
     "spawned": "spawned",
     "ready": "ready",
     "draining": "draining",
@@ -69,7 +70,8 @@ class Events:
 
     def __init__(self) -> None:
         self.history = History()
-        # Gets each event that belongs in the journal, and whether it is news to send.
+        # This is called with each event that belongs in the journal, and with whether it is new
+        # enough to be passed to `notify`.
         self.on_event: Callable[[Entry, bool], None] = lambda *_: None
         self._readers: WeakSet[Subscription] = WeakSet()
         self._ended = False
@@ -86,7 +88,7 @@ class Events:
             entry = {"time": round(now, 3), "kind": kind, "group": group, "message": message}
             entry |= {key: value for key, value in fields.items() if value is not None}
             self.on_event(entry, self.history.note(entry))
-        name = _FOR_A_HOST.get(fields["trouble"] if kind == "recovered" else kind)
+        name = _EMBEDDED_KINDS.get(fields["trouble"] if kind == "recovered" else kind)
         if name and (kind != "recovered" or name == "alert"):
             for reader in self._readers:
                 reader.put(Event(name, now, group, message, fields.get("pid"), fields.get("index")))

@@ -10,8 +10,8 @@ from math import inf
 from aproc._host.journal import TROUBLES, Entry
 from aproc.reports import PastEvent
 
-# These are over as soon as they have happened, so no recovery follows. One that comes within this
-# many seconds of the last counts as a repeat.
+# Some troubles, such as work being cut off, are over as soon as they have happened, so no recovery
+# follows. One that comes within this many seconds of the last counts as a repeat.
 _REPEAT_WITHIN = 3600.0
 _RUNS_KEPT = 5
 

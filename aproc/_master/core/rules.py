@@ -8,8 +8,8 @@ from aproc._config.settings import GroupSettings
 from aproc._text import seconds
 
 HEALTHY_AFTER = 10.0  # a worker that lives this long clears its slot's failures
-PROBATION = 1.0  # a reload trusts a new worker that has run this long since its import
-PROGRAM_PROBATION = 5.0  # and its first new program, unless that has a ready_check
+PROBATION = 1.0  # seconds that a new worker must run after its import, before a reload trusts it
+PROGRAM_PROBATION = 5.0  # the same for a group's first new program, unless that has a ready_check
 START_TRIES = 3  # crashes in a row, each soon after its start, make a crash loop
 
 
@@ -18,7 +18,7 @@ def is_stop_first(settings: GroupSettings) -> bool:
 
 
 def in_waves(groups: list[GroupSettings]) -> list[list[GroupSettings]]:
-    """In the order of a start: each wave is `after` only the earlier ones."""
+    """Sort groups into waves, so that each is `after` only groups of the earlier waves."""
     waves = []
     while groups:
         waiting = {group.name for group in groups}
@@ -78,18 +78,18 @@ def next_count(now: int, configured: int, new: GroupSettings) -> int:
 
 
 class Interrupts:
-    """Tells a second Ctrl+C from an echo of the first, which `timeout` and npm pass on."""
+    """Tells a real second Ctrl+C from an echo, since `timeout` and npm pass the first one on."""
 
     def __init__(self) -> None:
         self._first = math.inf
 
-    def insists(self, now: float) -> bool:
+    def is_a_second_press(self, now: float) -> bool:
         self._first = min(self._first, now)
         return now - self._first > 0.25
 
 
 class RestartBudget:
-    """The restarts of one group, within its window."""
+    """Counts the restarts of one group within `restart_window`, for `max_restarts`."""
 
     def __init__(self) -> None:
         self._times: deque[float] = deque()
@@ -105,9 +105,9 @@ class RestartBudget:
 
 
 class Lateness:
-    """How long a deadline has been missed, counting only the time that the master witnessed.
+    """For how long a deadline has been missed, counting only the time that the master has watched.
 
-    So nobody is blamed for time in which the whole tree was stopped, or the host was asleep.
+    If the master was paused or the host was asleep, so was the worker, and it is not to blame.
     """
 
     __slots__ = ("_deadline", "_late")
@@ -115,16 +115,16 @@ class Lateness:
     def __init__(self) -> None:
         self._deadline = self._late = 0.0
 
-    def measure(self, deadline: float, now: float, witnessed: float) -> float:
+    def measure(self, deadline: float, now: float, watched: float) -> float:
         if deadline != self._deadline:
             self._deadline, self._late = deadline, 0.0
         if 0 < deadline < now:
-            self._late += min(witnessed, now - deadline)
+            self._late += min(watched, now - deadline)
         return self._late
 
 
 class Scaler:
-    """Up at once; down by half the excess, each time it has lasted `down_after`."""
+    """Follows a backlog. It adds workers at once, and removes half the excess each `down_after`."""
 
     def __init__(self) -> None:
         self._low_since: float | None = None

@@ -34,8 +34,8 @@ log = logging.getLogger("aproc")
 SWEEP = 0.5  # seconds between looks at shared memory; this much is added to any detection
 
 
-class Attendant(Protocol):
-    """Someone outside the core who deals with a group's workers directly, as a Pool does."""
+class WorkerObserver(Protocol):
+    """An object outside the core that deals with a group's workers directly, as a Pool does."""
 
     def attach(self, worker: Any) -> list[int]:
         """Descriptors for a worker that is about to be forked. The caller closes them."""
@@ -51,8 +51,8 @@ class Spec:
     settings: GroupSettings
     kind: Kind
     caller: Caller = field(default_factory=Caller)
-    attendant: Attendant | None = None
-    starts_by_itself: bool = True  # or else a new group is there, stopped
+    observer: WorkerObserver | None = None
+    starts_by_itself: bool = True  # if False, the group is created stopped, as with --only
 
     @classmethod
     def of(cls, settings: GroupSettings, **more: Any) -> "Spec":
@@ -61,16 +61,18 @@ class Spec:
 
 @dataclass
 class Options:
-    """How a front wants its children run."""
+    """How the master's children are to be run. The command and `Supervisor` choose differently."""
 
-    capture: bool = True  # relay children's output, or let them have our three streams
-    debug: bool = field(default=False, kw_only=True)  # and let workers read the terminal
+    capture: bool = True  # relay the children's output; if False, they share our three streams
+    debug: bool = field(default=False, kw_only=True)  # let workers read the terminal
     log_labels: bool = field(default=False, kw_only=True)
     log_format: str = "text"
     log_level: str = "info"
     descriptor_limit: int | None = None  # the soft limit that children get
-    locks: list[int] = field(default_factory=list)  # the instance's, for every descendant to hold
-    early: list[tuple[Boot, Spawned]] = field(default_factory=list)  # started ahead of the loop
+    # the instance's locks, which every descendant holds too
+    locks: list[int] = field(default_factory=list)
+    # Templates that were started before the event loop, to save time.
+    early: list[tuple[Boot, Spawned]] = field(default_factory=list)
     interpreter: Callable[[], str] = own_interpreter  # the Python for a generation that loads now
 
 
@@ -98,7 +100,7 @@ class Runtime:
         self.on_trouble: Callable[[], None] = lambda: None  # a worker or a template has failed
         self.on_reaped: dict[int, Callable[[int], None]] = {}  # by the PID of some other child
         self.stop_by: tuple[float, float] | None = None  # when a stop's grace ends, and all of it
-        self.cut_notes: dict[object, list[str]] = {}
+        self.cut_off_lists: dict[object, list[str]] = {}
         self.losses: list[str] = []  # the workers that have ended badly since the stop began
         self._on_fault = on_fault
         self._lasting: set[asyncio.Task[Any]] = set()
@@ -129,7 +131,7 @@ class Runtime:
         return spawn_template(boot, self.output.pipes)
 
     def dismiss_early(self) -> None:
-        """Those that turned out not to be needed end when their channel closes."""
+        """End the templates that were started early and not needed, by closing their channels."""
         while self.options.early:
             _, (_, sock, lifeline, output) = self.options.early.pop()
             sock.close()
@@ -137,8 +139,11 @@ class Runtime:
                 os.close(fd)
 
     @contextmanager
-    def vital(self) -> Iterator[None]:
-        """For code that supervision depends on. After a fault there, no state can be trusted."""
+    def fatal_on_error(self) -> Iterator[None]:
+        """Stop the master if the block raises.
+
+        This is for code that supervision depends on. After an error there, no state can be trusted.
+        """
         try:
             yield
         except Exception as error:
@@ -149,9 +154,9 @@ class Runtime:
         failure = AprocError(f"aproc stopped on a fault of its own: {error!r}")
         self.loop.call_soon(self._on_fault, failure)
 
-    def launch(self, duty: Coroutine[Any, Any, T], through_stop: bool = False) -> asyncio.Task[T]:
-        """Start a task that nobody awaits, so that any error in it is a fault."""
-        task = self.loop.create_task(duty)
+    def launch(self, work: Coroutine[Any, Any, T], through_stop: bool = False) -> asyncio.Task[T]:
+        """Start a task that nobody awaits. Since nobody would see its error, one stops the master."""
+        task = self.loop.create_task(work)
         task.add_done_callback(self._check)
         return self._keep(task, self._lasting) if through_stop else self.track(task)
 
@@ -169,11 +174,12 @@ class Runtime:
 
     def _check(self, task: asyncio.Task[Any]) -> None:
         error = None if task.cancelled() else task.exception()
-        if error and not isinstance(error, Restarting):  # the next master takes that duty up again
+        # Work that a restart has interrupted is taken up again by the next master.
+        if error and not isinstance(error, Restarting):
             self.fault(error)
 
     async def wind_down(self) -> None:
-        """Once the last process has gone."""
+        """Cancel the remaining tasks and close what is open. The last child must have ended."""
         for task in self._lasting:
             task.cancel()
         if self._lasting:
@@ -183,7 +189,11 @@ class Runtime:
         self.events.end()
 
     def deadline(self, delay: float, callback: Callable[[], object]) -> Timer:
-        """A timer for a child's time. If we were stopped meanwhile, so was it, and it gets more."""
+        """Set a time limit for a child process.
+
+        A timer that fires very late shows that the master was paused. The child probably was too,
+        so it gets more time.
+        """
 
         def fire() -> object:
             if monotonic() - timer.deadline < 2 * SWEEP:
@@ -210,7 +220,7 @@ class Runtime:
         grace = max(grace, whole / 2)
         return round(grace, 1), max(whole - grace, 0.1)
 
-    def unseen(self, trace: str) -> str:
+    def trace_unless_logged(self, trace: str) -> str:
         """The traceback on a line of its own, or nothing if the log has shown it this minute."""
         now = monotonic()
         self._traces = {old: at for old, at in [*self._traces.items()][-32:] if at > now - 60}
@@ -221,17 +231,19 @@ class Runtime:
 
     def as_trace(self, lines: list[str]) -> str:
         """A program's last output, to show in place of a traceback. The log will not repeat it."""
-        self.unseen(text := "\n".join(lines[-20:]))
+        self.trace_unless_logged(text := "\n".join(lines[-20:]))
         return text
 
     @contextmanager
-    def noting_cuts(self) -> Iterator[list[str]]:
-        """The programs that are cut off during the block, since they had not drained in time."""
-        self.cut_notes[key := object()] = []
+    def collecting_cut_offs(self) -> Iterator[list[str]]:
+        """Collect a line for each program that is cut off during the block, having drained too
+        slowly.
+        """
+        self.cut_off_lists[key := object()] = []
         try:
-            yield self.cut_notes[key]
+            yield self.cut_off_lists[key]
         finally:
-            del self.cut_notes[key]
+            del self.cut_off_lists[key]
 
     def forget_traces(self) -> None:
         self._traces.clear()

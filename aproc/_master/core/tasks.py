@@ -20,7 +20,7 @@ async def together(work: Iterable[Coroutine[Any, Any, object]]) -> None:
 
 
 def shielded(work: asyncio.Future[T]) -> asyncio.Future[T]:
-    """From 3.14 `asyncio.shield` reports to the loop an error that its caller did not stay for."""
+    """Like `asyncio.shield`, which from 3.14 logs the work's error if its caller has left."""
     if work.done():
         return work
     outcome: asyncio.Future[T] = work.get_loop().create_future()

@@ -12,7 +12,7 @@ from aproc._master.core.tasks import together
 from aproc._master.deploy import rollout
 from aproc._master.deploy.probation import await_first_workers
 from aproc._master.deploy.recycling import Recycler
-from aproc._master.deploy.rollout import explained, start_first_groups
+from aproc._master.deploy.rollout import explaining_failure, start_first_groups
 from aproc._master.groups.batch import Batch, Cron
 from aproc._master.groups.group import BaseGroup, Totals, Wanted
 from aproc._master.groups.service import Service
@@ -26,7 +26,10 @@ from aproc.errors import AprocError
 
 
 class Changeover:
-    """One attempt. A group stays and is rolled if it can be, and otherwise a new one is made.
+    """One attempt at a start or a reload.
+
+    A group that can stay has its workers replaced. If it cannot, as when a service becomes a cron
+    group, a new group is made beside it.
 
     The caller will remove the `outgoing` groups if it succeeds. Only a restart `may_move_ports`,
     since a port refuses connections while it is bound anew.
@@ -40,13 +43,15 @@ class Changeover:
         self._generations: dict[str, Generation] = {}
         self._groups: dict[str, BaseGroup] = {}
         self._new: set[BaseGroup] = set()
-        self._displaced: list[BaseGroup] = []  # stopped to make way
-        self._in_the_way = [  # of a port
+        # old groups that were stopped to make way for new ones
+        self._displaced: list[BaseGroup] = []
+        # Old groups that hold a port which a new group is to bind in another way.
+        self._in_the_way = [
             group
             for group in tree.groups.values()
             if may_move_ports and any(clash(group.settings, spec.settings) for spec in specs)
         ]
-        self._harmless = start_first_groups([spec.settings for spec in specs])
+        self._start_first = start_first_groups([spec.settings for spec in specs])
         self._up = {spec.settings.name: asyncio.Event() for spec in specs}
         for spec in specs:
             self._plan(spec)
@@ -54,7 +59,7 @@ class Changeover:
     def _plan(self, spec: Spec) -> None:
         tree, name = self._tree, spec.settings.name
         old = tree.groups.get(name)
-        before = old.continuity() if old else tree.before_upgrade.get(name)
+        before = old.carried_state() if old else tree.before_upgrade.get(name)
         made = Generation(tree.runtime, spec, before.generation + 1 if before else 1)
         self._generations[name] = made
         has_finished = old and old.finished.is_set()
@@ -69,7 +74,7 @@ class Changeover:
             group.wanted = Wanted.STOPPED
 
     async def carry_out(self) -> None:
-        """The caller holds the lock."""
+        """Bring every group up, or undo all of it and raise. The caller holds the tree's lock."""
         tree, generations = self._tree, self._generations.values()
         tree.incoming |= self._new
         try:
@@ -79,7 +84,7 @@ class Changeover:
             for generation in generations:
                 generation.listen()
             await together(map(_load, generations))
-            await together(explained(each, self._bring_up) for each in generations)
+            await together(explaining_failure(each, self._bring_up) for each in generations)
         except BaseException:
             await self._abandon()
             raise
@@ -91,8 +96,8 @@ class Changeover:
         group, old = self._groups[name], self._tree.groups.get(name)
         generation = self._generations[name]
         settings = generation.settings
-        rivals = [old] if old else former_selves(settings, self._outgoing)
-        trials = self._harmless if rivals and is_stop_first(settings) else ()
+        competitors = [old] if old else possible_old_names(settings, self._outgoing)
+        trials = self._start_first if competitors and is_stop_first(settings) else ()
         for other in self._up.keys() & {*settings.after, *trials}:
             await self._up[other].wait()
         if group not in self._new:
@@ -100,16 +105,18 @@ class Changeover:
             if isinstance(group, Service):
                 await rollout.roll(group, generation)
         elif group.is_wanted:
-            await self._start(group, rivals)
+            await self._start(group, competitors)
         self._up[name].set()
 
-    async def _start(self, group: BaseGroup, rivals: list[BaseGroup]) -> None:
-        were_serving = [each for each in rivals if each.is_wanted and not each.finished.is_set()]
+    async def _start(self, group: BaseGroup, competitors: list[BaseGroup]) -> None:
+        were_serving = [
+            each for each in competitors if each.is_wanted and not each.finished.is_set()
+        ]
         is_a_successor = any(each.ready for each in were_serving)
         is_a_successor |= group.name in self._tree.before_upgrade
-        for rival in rivals:
-            if is_stop_first(rival.settings) or is_stop_first(group.settings):
-                await self._displace(rival)
+        for competitor in competitors:
+            if is_stop_first(competitor.settings) or is_stop_first(group.settings):
+                await self._displace(competitor)
         await group.start()
         if is_a_successor and isinstance(group, Service):
             await await_first_workers(group.slots, group.generation)
@@ -138,9 +145,10 @@ class Changeover:
 
     async def _abandon(self) -> None:
         tree, new = self._tree, self._new
-        is_a_deploy = tree.state == "reloading"  # which cuts no job short
+        is_a_deploy = tree.state == "reloading"  # to undo a deploy cuts no job short
         closing = [tree.remove(group, "the start failed", is_a_deploy) for group in new]
-        # But a long job is not waited for, unless the old workers cannot come back beside it.
+        # A new worker may have begun a long job. We wait for that only if the old workers cannot
+        # come back while it runs.
         is_exclusive = self._in_the_way or any(is_stop_first(group.settings) for group in new)
         grace = max((group.settings.grace for group in new), default=0)
         rolled = [each for each in self._groups.values() if each not in new]
@@ -183,7 +191,8 @@ async def try_out(
         for generation in generations:
             make_group(generation, Totals())
         await together(generation.load() for generation in generations)
-        for generation in generations:  # in turn, since two imports may want the same port or lock
+        # One at a time, since two imports may want the same port or lock.
+        for generation in generations:
             await examine(generation)
     finally:
         for generation in generations:
@@ -191,7 +200,11 @@ async def try_out(
 
 
 async def try_ahead(generation: Generation) -> None:
-    """Most code is proved by new workers that start beside the old ones. This tries the rest."""
+    """Compile the code that no new worker will run before the old ones have gone.
+
+    Most code is tested by new workers that start beside the old ones. That does not hold for a cron
+    group, a stop-first group, a group of no workers or a probe.
+    """
     settings = generation.settings
     is_unproved = (
         settings.cron or is_stop_first(settings) or not settings.count or settings.backlog_probe
@@ -202,8 +215,8 @@ async def try_ahead(generation: Generation) -> None:
             log.warning("%s is not fully checked: %s", settings.name, doubt)
 
 
-def former_selves(new: GroupSettings, outgoing: Iterable[BaseGroup]) -> list[BaseGroup]:
-    """Those that a new stop-first group may have been renamed from, and so must not run beside."""
+def possible_old_names(new: GroupSettings, outgoing: Iterable[BaseGroup]) -> list[BaseGroup]:
+    """The old groups that a new stop-first group may be a renaming of, and must not run beside."""
     live = [old for old in outgoing if not old.finished.is_set()]
     return [old for old in live if is_stop_first(new) and is_stop_first(old.settings)]
 

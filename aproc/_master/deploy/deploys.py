@@ -38,7 +38,9 @@ async def reload(tree: Tree, read: Callable[[], list[Spec]], only: str | None = 
 
     async def carry_out() -> None:
         async with tree.reloading():
-            del tree.waiting_reloads[only]  # a later request may mean later code
+            # The code is read from here on, so a request that comes later needs a reload of its
+            # own.
+            del tree.waiting_reloads[only]
             await move_to(tree, read, only)
 
     if only not in tree.waiting_reloads:
@@ -55,7 +57,7 @@ async def move_to(
         await _move_to(tree, read(), only is None, is_a_restart)
     except AprocError as error:
         what = "restart" if is_a_restart else "reload"
-        message, trace = error.message, tree.runtime.unseen(error.trace)
+        message, trace = error.message, tree.runtime.trace_unless_logged(error.trace)
         log.error("the %s failed, and has been rolled back: %s%s", what, message, trace)
         text, output = f"the {what} was refused: {message}", error.trace or None
         tree.runtime.events.emit("deploy_refused", only or "", text, lasts=True, output=output)
@@ -83,7 +85,8 @@ async def _move_to(tree: Tree, specs: list[Spec], is_complete: bool, is_a_restar
     for group in outgoing:
         log.info("removing %s", group.name)
         tree.remove(group, "reload", patient=True)
-    if is_complete:  # back into the order of the file
+    # Put the groups back into the order of the file.
+    if is_complete:
         tree.groups = {
             name: tree.groups[name] for name in names if name in tree.groups
         } | tree.groups

@@ -24,7 +24,7 @@ def freeze(tree: Tree) -> None:
     """Start nothing more. The caller has the lock, so no deploy is under way."""
     tree.runtime.mode = Mode.HANDING_OVER
     for group in tree.all_groups():
-        group.generation.stop_reviving()
+        group.generation.stop_replacing_template()
 
 
 async def settle(tree: Tree) -> None:
@@ -66,7 +66,7 @@ def record(tree: Tree) -> TreeRecord:
 
 
 def adopt(tree: Tree, handed: TreeRecord) -> None:
-    """In the new master, before its loop has reaped any child."""
+    """Rebuild the tree in the new master. Its loop must not have reaped any child yet."""
     runtime = tree.runtime
     runtime.serials = itertools.count(handed.next_id)
     runtime.output.recent.adopt(handed.output)
@@ -82,7 +82,8 @@ def adopt(tree: Tree, handed: TreeRecord) -> None:
 
     # Nothing may be forked until every row that is in use on a board is known.
     runtime.mode = Mode.HANDING_OVER
-    for helper in handed.helpers:  # whoever needs one starts another
+    # Helpers are ended. A group that needs one starts another.
+    for helper in handed.helpers:
         adopt_worker(helper, lambda *_: None).drain("restart")
     for each in handed.groups:
         generation = generations[each.generation]
@@ -96,5 +97,5 @@ def adopt(tree: Tree, handed: TreeRecord) -> None:
     tree.expects_groups = True
     for group in tree.groups.values():
         group.generation.listen()
-        group.generation.revive()
+        group.generation.replace_template()
         group.fill()

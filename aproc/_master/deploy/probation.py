@@ -22,7 +22,8 @@ from aproc._master.process.worker import Worker
 from aproc._text import seconds
 from aproc.errors import StartError
 
-_LOOKS = 10  # in a second. A program is quiet if it was idle at most of the last so many.
+# Looks in a second. A program is quiet if it was idle at most of the last so many.
+_LOOKS = 10
 
 
 class Probation(NamedTuple):
@@ -48,7 +49,7 @@ async def await_probation(worker: Worker, probation: Probation) -> None:
 
 
 async def await_first_workers(slots: list[Slot], generation: Generation) -> None:
-    """The same for slots that a start has just filled. A worker may finish, but must not fail."""
+    """Put the workers of a new group through probation. One may finish, but none may fail."""
     for worker in [slot.worker for slot in slots if slot.worker]:
         await _watch(worker, probation_of(generation, is_first=True))
     for slot in slots:
@@ -67,7 +68,10 @@ async def _watch(worker: Worker, probation: Probation) -> None:
 
 
 async def _await_quiet(worker: Worker) -> None:
-    """A program that never rests, such as a consumer with a backlog, passes at `start_timeout`."""
+    """Wait for a program to go quiet, but not past `start_timeout`.
+
+    Some never do, such as a consumer that has a backlog.
+    """
     limit, has_said = worker.settings.start_timeout, False
     was_busy: deque[bool] = deque(maxlen=_LOOKS)
     while worker.pid and worker.is_ready and monotonic() < worker.life.born + limit:

@@ -34,16 +34,19 @@ class Recycler:
                 group.runtime.launch(self._add_after(draining, slot))
             return
         self._waiting[slot] = None
-        # A pool's spent worker takes no calls, so making it wait would only leave it idle.
+        # A pool's worker takes no calls past max_jobs, so to make it wait would only leave it idle.
         if self._running < (group.count if expendable else rules.recycling_width(group.count)):
             self._running += 1
             group.runtime.launch(self._work())
 
     async def _add_after(self, draining: list[Worker], slot: Slot) -> None:
-        """Or old workers would pile up behind a long job or an idle connection."""
-        patience = monotonic() + self._group.settings.grace
+        """Recycle a slot only once its earlier workers have gone.
+
+        Otherwise old workers would pile up behind a long job or an idle connection.
+        """
+        give_up_at = monotonic() + self._group.settings.grace
         for old in draining:
-            await wait_briefly(old.gone, until=patience)
+            await wait_briefly(old.gone, until=give_up_at)
             if not old.exit and slot.worker:
                 log.info("%s is recycled only once %s has drained", slot.worker, old)
                 slot.worker.send(KeepWorking())
@@ -61,7 +64,7 @@ class Recycler:
         finally:
             self._running -= 1
 
-    def _reprieve(self, first: Slot) -> None:
+    def _tell_to_keep_working(self, first: Slot) -> None:
         for slot in (first, *self._waiting):
             if slot.worker and slot.worker.life.retiring:
                 slot.worker.send(KeepWorking())
@@ -69,8 +72,9 @@ class Recycler:
     async def _recycle(self, slot: Slot) -> float:
         """Returns how long to wait before another try, if it failed."""
         group = self._group
-        # A reload may hold the lock for long, as through its `release` command.
-        while_kept_waiting = group.runtime.wheel.every(0.5, self._reprieve, slot)
+        # A reload may hold the lock for a long time, as while `release` runs. Meanwhile the workers
+        # that wait to be recycled are told to go on working.
+        while_kept_waiting = group.runtime.wheel.every(0.5, self._tell_to_keep_working, slot)
         async with group.runtime.locked():
             while_kept_waiting.cancel()
             worker = slot.worker

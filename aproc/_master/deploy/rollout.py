@@ -1,7 +1,8 @@
 """Replacing the workers of a service, for a reload or for recycling.
 
-Start-first, a worker is drained only after its successor has proved itself. Stop-first, no two
-workers ever have the same index, and a successor that fails gives the slot back to the old code.
+Normally a worker is drained only after its successor has proved itself. In a stop-first group the
+old worker ends first, so that no two ever have the same index. If the successor then fails, the
+slot goes back to the old code.
 """
 
 import asyncio
@@ -23,16 +24,19 @@ from aproc.errors import AprocError, StartError
 
 
 def start_first_groups(groups: list[GroupSettings]) -> set[str]:
-    """Those that can try the new code before any old worker has to stop. The others wait for them.
+    """The groups that can try the new code before any old worker has to stop.
 
-    So a bad deploy is usually found before it touches a program, which cannot be taken back.
+    The other groups wait for these. So a bad deploy is usually found before it has stopped a
+    program, whose old code cannot be started again.
     """
     stop_first = {group.name for group in groups if is_stop_first(group)}
     return {group.name for group in groups} - rules.with_dependants(stop_first, groups)
 
 
-async def explained(generation: Generation, bring_up: Callable[[str], Awaitable[None]]) -> None:
-    """A program that fails leaves no traceback, and has no old code to go back to."""
+async def explaining_failure(
+    generation: Generation, bring_up: Callable[[str], Awaitable[None]]
+) -> None:
+    """Bring a group up, and explain a program's failure, since that has no traceback."""
     settings = generation.settings
     try:
         await bring_up(settings.name)
@@ -58,7 +62,7 @@ async def roll_back(group: Service) -> None:
     if not group.is_wanted:
         return
     reason, old = "the reload failed", group.generation
-    group.shed(group.count, reason)
+    group.close_slots_from(group.count, reason)
     try:
         await _move(
             group, [slot for slot in group.slots if slot.generation is not old], old, reason
@@ -66,7 +70,7 @@ async def roll_back(group: Service) -> None:
     except StartError as error:
         log.error("cannot bring the old code back, so the new workers stay: %s", error.message)
     group.settle_on(old, group.count, reason)
-    await see_off([each.gone for each in group.workers if each.generation is not old])
+    await await_exits([each.gone for each in group.workers if each.generation is not old])
 
 
 async def replace_one(group: Service, slot: Slot, reason: str) -> None:
@@ -81,16 +85,16 @@ async def _move(group: Service, slots: list[Slot], generation: Generation, reaso
     sides = [generation.settings, *(slot.generation.settings for slot in slots)]
     stop_first = any(map(is_stop_first, sides))
     if generation.settings.singleton:  # the workers from before it was one must all go first
-        group.shed(1, reason)
+        group.close_slots_from(1, reason)
     width = 1 if stop_first else generation.settings.surge or len(slots) or 1
-    if group.miscounted(generation):
-        group.shed(group.count_for(generation), reason)
+    if group.workers_with_another_count(generation):
+        group.close_slots_from(group.count_for(generation), reason)
         width = len(slots) or 1
     replace = _stop_first if stop_first else _start_first
     new: list[Worker] = []
     leaving: list[Worker] = []
     for start in range(0, len(slots), width):
-        for worker in leaving:  # they still count as extra
+        for worker in leaving:  # a draining worker still counts towards `surge`
             await worker.gone.wait()
         batch = slots[start : start + width]
         leaving = await replace(
@@ -100,14 +104,17 @@ async def _move(group: Service, slots: list[Slot], generation: Generation, reaso
             if worker.exit and worker.exit.failed:
                 raise unproven(worker)
         new += [slot.worker for slot in batch if slot.worker]
-    await see_off(worker.gone for worker in leaving)
+    await await_exits(worker.gone for worker in leaving)
 
 
-async def see_off(departures: Iterable[asyncio.Event]) -> None:
-    """Most workers go at once, and then whoever asked for the deploy finds only those that stay."""
-    patience = monotonic() + 1
-    for departure in departures:
-        await wait_briefly(departure, until=patience)
+async def await_exits(exits: Iterable[asyncio.Event]) -> None:
+    """Give drained workers a second to exit.
+
+    Most do so at once, and then whoever asked for the deploy sees only the workers that stay.
+    """
+    give_up_at = monotonic() + 1
+    for old_side in exits:
+        await wait_briefly(old_side, until=give_up_at)
 
 
 async def _start_first(
@@ -140,7 +147,7 @@ async def _stop_first(
     reason: str,
     probation: Probation,
 ) -> list[Worker]:
-    """The same, after the old workers have gone. On a failure the slots fill up as they were."""
+    """Like `_start_first`, but after the old workers have gone. A failure restores the old code."""
     before = slots[0].generation
     try:
         for slot in slots:
@@ -149,19 +156,20 @@ async def _stop_first(
                 slot.worker.drain(reason, patient=True)
         for slot in slots:
             await group.await_vacant(slot.index)
-        for worker in group.miscounted(generation):
+        for worker in group.workers_with_another_count(generation):
             worker.drain(reason, patient=True)
             await worker.gone.wait()
-        if generation is not before:  # or else it is a respawn like any other
-            await group.keeper.follow(generation.spec)
-            if group.keeper.allows_a_worker:
+        # In recycling the generation stays, and the slots are simply refilled.
+        if generation is not before:
+            await group.guard_holder.follow(generation.spec)
+            if group.guard_holder.allows_a_worker:
                 await _start_first(group, slots, generation, reason, probation)
         for slot in slots:
             slot.generation = generation
         return []
     except BaseException:
-        with suppress(AprocError):  # then it stands by
-            await group.keeper.follow(before.spec)
+        with suppress(AprocError):  # without its guard, the group stands by
+            await group.guard_holder.follow(before.spec)
         raise
     finally:
         for slot in slots:

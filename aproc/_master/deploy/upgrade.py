@@ -4,8 +4,8 @@ The new master cannot supervise the old workers. So their templates take over th
 deadlines, and the new master keeps the listeners and starts every group afresh. All that it can do
 with an old worker is to have it drained, and to hear that it has ended.
 
-What passes between the two masters is the *estate*, a list of groups as JSON data. Every version
-must be able to read it. docs/reference.md has its format.
+The old master writes its groups down for the new one, as JSON data in a file that is called
+`estate`. Every later version must be able to read that. docs/reference.md has its format.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from aproc._master.core import rules
 from aproc._master.core.runtime import Runtime, log
 from aproc._master.core.tasks import together
 from aproc._master.deploy.handover import freeze
-from aproc._master.groups.group import BaseGroup, Continuity, Wanted
+from aproc._master.groups.group import BaseGroup, CarriedState, Wanted
 from aproc._master.groups.tree import Tree
 from aproc._master.io.listeners import clash
 from aproc._master.process.link import Link
@@ -33,10 +33,10 @@ from aproc._wire import board, messages, signals
 from aproc._wire.channel import Message
 from aproc.errors import AprocError
 
-Estate = list[dict[str, Any]]
+OldGroups = list[dict[str, Any]]
 
 
-class Departure:
+class OldMasterSide:
     """The old master's side."""
 
     def __init__(self, tree: Tree) -> None:
@@ -46,7 +46,8 @@ class Departure:
     async def prepare(self, check_again: Callable[[], Awaitable[object]]) -> None:
         """End what cannot do without a master, and let go of the rest. The caller has the lock."""
         runtime, groups = self._tree.runtime, self._tree.groups.values()
-        # Nobody would renew their leases.
+        # The new master cannot renew the old workers' leases, so groups with a `lock` are stopped
+        # first.
         self._paused = [group for group in groups if group.settings.lock and group.is_wanted]
         for group in self._paused:
             group.stop(Wanted.STOPPED, "restart", patient=True)
@@ -56,24 +57,27 @@ class Departure:
                 await check_again()
         except AprocError:
             for group in self._paused:
-                with suppress(AprocError):  # it goes on trying
+                with suppress(AprocError):  # its slots go on trying by themselves
                     await group.start()
             raise
         freeze(self._tree)
         workers = runtime.live(Worker)
-        await together(_let_go(each, workers) for each in {worker.template for worker in workers})
-        # With no template to hold their lifelines, these would die at the exec.
+        await together(
+            _detach_workers(each, workers) for each in {worker.template for worker in workers}
+        )
+        # A worker whose template has died depends on this master's end of its lifeline, and would
+        # be killed at the exec. So it is drained first.
         while orphans := [worker for worker in workers if not worker.template.alive]:
             for worker in orphans:
                 worker.drain("restart", patient=True)
             await orphans[0].gone.wait()
 
-    def estate(self) -> Estate:
+    def estate(self) -> OldGroups:
         """The loop must not run again between this and the exec."""
         return [self._describe(group) for group in self._tree.all_groups()]
 
     def _describe(self, group: BaseGroup) -> dict[str, Any]:
-        known = group.continuity()
+        known = group.carried_state()
         return {
             "settings": vars(known.settings),
             "generation": known.generation,
@@ -88,8 +92,8 @@ class Departure:
         }
 
 
-async def _let_go(template: Template, workers: Iterable[Worker]) -> None:
-    with suppress(AprocError):  # then it is dead
+async def _detach_workers(template: Template, workers: Iterable[Worker]) -> None:
+    with suppress(AprocError):  # the template has died
         await template.ask(messages.Detach(), str(template), timeout=60)
     for worker in [each for each in workers if each.template is template and template.alive]:
         worker.wiring.finish_output()  # or a line that we read at the last moment would be lost
@@ -125,9 +129,10 @@ class OldGroup:
         self.workers: dict[int, dict[str, Any]] = {each["id"]: each for each in entry["workers"]}
         self._runtime, self._links = runtime, links
         self._has_changed = asyncio.Event()
+        addresses = [] if entry["gone"] else settings.bind
         self._listeners = [
             listener
-            for address in ([] if entry["gone"] else settings.bind)
+            for address in addresses
             for listener in runtime.listeners.take(settings.name, address, settings.reuse_port)
         ]
 
@@ -163,14 +168,14 @@ class OldGroup:
         if failed and self._runtime.stopping:
             self._runtime.losses.append(text)
         elif word and word.forced:
-            for notes in self._runtime.cut_notes.values():
+            for notes in self._runtime.cut_off_lists.values():
                 notes.append(text)
 
 
-class Arrival:
+class NewMasterSide:
     """The new master's side."""
 
-    def __init__(self, tree: Tree, estate: Estate) -> None:
+    def __init__(self, tree: Tree, estate: OldGroups) -> None:
         self._runtime = tree.runtime
         lines = {worker["line"] for entry in estate for worker in entry["workers"]}
         links = {fd: self._connect(fd) for fd in lines}
@@ -180,7 +185,7 @@ class Arrival:
             if not entry["gone"]:
                 totals = tree.totals[group.settings.name]
                 totals.past, totals.last_outcome = Counter(entry["totals"]), entry["last_outcome"]
-                tree.before_upgrade[group.settings.name] = Continuity(
+                tree.before_upgrade[group.settings.name] = CarriedState(
                     group.settings,
                     entry["generation"],
                     entry["count"],
@@ -221,7 +226,7 @@ class Arrival:
                 group.stop_listening()
 
     def dismiss_all(self) -> None:
-        """Once the new groups are up."""
+        """Drain every old worker. Call this once the new groups are up."""
         for group in self._groups:
             group.dismiss(patient=True)
             group.stop_listening()

@@ -1,1 +1,1 @@
-"""The ways in: the command's master, the embedded one, and what each serves."""
+"""The front ends that drive the core: `aproc run`, `aproc once` and `Supervisor`."""

@@ -19,7 +19,7 @@ from aproc._wire.channel import Message
 from aproc.errors import AprocError, Restarting
 
 REQUEST_LIMIT = 4096
-_PATIENCE = 5.0
+_CLIENT_TIMEOUT = 5.0
 
 
 class Control:
@@ -31,10 +31,10 @@ class Control:
         self._server: asyncio.Server | None = None
         self._clients: set[asyncio.Task[Any]] = set()
         self._answering: dict[asyncio.Task[Any], asyncio.StreamWriter] = {}
-        self.last_word = "the master ended before it answered"
+        self.closing_message = "the master ended before it answered"
 
     async def open(self) -> None:
-        """The caller holds the instance's lock, so a socket that is there is a leftover."""
+        """Listen on the socket. The caller has the instance's lock, so an existing file is stale."""
         sock = socket.socket(socket.AF_UNIX)
         try:
             with suppress(FileNotFoundError):
@@ -56,23 +56,27 @@ class Control:
                 await self.open()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(self._converse(reader, writer))
+        task = asyncio.create_task(self._serve_client(reader, writer))
         self._clients.add(task)
         task.add_done_callback(self._clients.discard)
         task.add_done_callback(lambda _: self._answering.pop(task, None))
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_client(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         try:
             peer = system.peer(writer.get_extra_info("socket"))
             if peer and peer[1] not in (0, os.geteuid()):
                 return
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_CLIENT_TIMEOUT):
                 (request,) = channel.Decoder(requests.REQUESTS).feed(await reader.readuntil())
-            self._answering |= {task: writer for task in [asyncio.current_task()] if task}
+            task = asyncio.current_task()
+            assert task
+            self._answering[task] = writer
             writer.write(channel.line(requests.Accepted()))
             writer.write(channel.line(await self._answer(request)))
             writer.close()
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_CLIENT_TIMEOUT):
                 await writer.wait_closed()
         except (OSError, EOFError, asyncio.LimitOverrunError):
             pass
@@ -101,6 +105,6 @@ class Control:
             await asyncio.wait(self._answering, timeout=1)
         for writer in self._answering.values():
             if not writer.is_closing():
-                writer.write(channel.line(requests.Error(self.last_word)))
+                writer.write(channel.line(requests.Error(self.closing_message)))
         for task in self._clients:
             task.cancel()

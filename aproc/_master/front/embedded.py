@@ -48,7 +48,9 @@ class Group:
         except ValueError as error:
             raise SettingsError(f"count: {count!r:.200} {error}") from None
         self._check_running()
-        await self._tree.scale(self.name, lambda now: values.stepped(now * is_step, wanted))
+        await self._tree.scale(
+            self.name, lambda now: values.stepped(now, wanted) if is_step else wanted
+        )
 
     async def start(self) -> None:
         """After `stop`: run it again, from the code that is on disk now."""
@@ -56,10 +58,10 @@ class Group:
             if self._group.wanted is not Wanted.GONE:
                 return
             await shielded(self._tree.remove(self._group))  # it may still be draining
-            count = self._group.continuity().group_count
+            count = self._group.carried_state().group_count
             await deploys.start(self._tree, [self._spec()])
             self._group = group = self._tree.groups[self.name]
-            if count != group.continuity().group_count and not group.settings.scale:
+            if count != group.carried_state().group_count and not group.settings.scale:
                 await self.scale(count)
 
     async def reload(self) -> None:

@@ -30,12 +30,14 @@ class Launch(NamedTuple):
     instance: Instance
     early: list[tuple[Boot, Spawned]]
     descriptor_limit: int
-    systemd: dict[str, str]  # its variables, which children must not see
+    systemd: dict[str, str]  # systemd's variables, which children must not see
     listeners: Listeners | None  # from the master before a restart
-    handed: dict[str, Any] | list[Any] | None  # likewise: its tree, or across protocols an estate
+    # What the master before a restart has handed over: its tree, or across protocols a list of
+    # groups.
+    handed: dict[str, Any] | list[Any] | None
     log_file: str | None
     reopen_log: Callable[[], None]
-    on_outcome: Callable[[AprocError | None], None]  # of the start
+    on_outcome: Callable[[AprocError | None], None]  # is told whether the start has succeeded
     only: list[str]  # the groups that `--only` has named
 
     def reporter(self, runtime: Runtime) -> Reporter:

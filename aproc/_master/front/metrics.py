@@ -33,7 +33,7 @@ except ImportError:
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _HEAD_LIMIT = 16384
-_PATIENCE = 5.0
+_CLIENT_TIMEOUT = 5.0
 _MOST_CLIENTS = 64
 
 _COUNTERS = {
@@ -87,18 +87,21 @@ class Metrics:
             task.cancel()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(self._clients) >= _MOST_CLIENTS:  # the oldest goes, so a probe always gets in
+        # The oldest client is dropped, so that a health probe always gets in.
+        if len(self._clients) >= _MOST_CLIENTS:
             oldest = next(iter(self._clients))
             del self._clients[oldest]
             oldest.cancel()
-        task = asyncio.create_task(self._converse(reader, writer))
+        task = asyncio.create_task(self._serve_client(reader, writer))
         self._clients[task] = None
         task.add_done_callback(lambda _: self._clients.pop(task, None))
         task.add_done_callback(lambda _: hang_up(writer))
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_client(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         with suppress(OSError, EOFError, ValueError, asyncio.LimitOverrunError):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_CLIENT_TIMEOUT):
                 writer.write(_Exchange(await reader.readuntil(b"\r\n\r\n"), self).response)
                 writer.close()
                 await writer.wait_closed()

@@ -42,7 +42,7 @@ class Once:
         self._interrupts = Interrupts()
 
     async def run(self, claim: Claim | None, wait: bool) -> int:
-        """`claim` is already held. Without one the guard is in Redis."""
+        """Run the job, and return the exit code. With no `claim`, its guard is a lease in Redis."""
         tree, runtime = self._tree, self._tree.runtime
         self._task = asyncio.current_task()
         for number in without_ignored_hangup(*ONCE_SIGNALS):
@@ -82,7 +82,8 @@ class Once:
         finally:
             if terminal and terminal.close() and not self.halted_by:
                 self.halted_by.append(signal.SIGINT)
-                os.killpg(0, signal.SIGINT)  # for the script that runs us
+                # The job had the terminal, so the script that runs us has missed that Ctrl+C.
+                os.killpg(0, signal.SIGINT)
 
     def _on_signal(self, number: int) -> None:
         self.halted_by.append(number)
@@ -91,12 +92,12 @@ class Once:
             if self._task:
                 self._task.cancel()
         elif number == signal.SIGQUIT or (
-            number == signal.SIGINT and self._interrupts.insists(monotonic())
+            number == signal.SIGINT and self._interrupts.is_a_second_press(monotonic())
         ):
             self._worker.kill(f"the stop was forced by {name}")
         else:
-            # A terminal would have sent these to every process of the job. But one that drains by
-            # itself still needs its subprocesses.
+            # Under plain Python, a terminal sends SIGINT and SIGHUP to every process of the job, so
+            # we do too. But a job that drains by itself still needs its subprocesses.
             health = self._worker.health
             drains = health.count(board.COOPERATIVE) or health.count(board.STARTED)
             to_all = number in (signal.SIGINT, signal.SIGHUP) and not drains

@@ -40,7 +40,7 @@ class Reporter:
     def open(self) -> None:
         """Learn from the journal what earlier masters have reported, and begin to add to it."""
         lines: list[bytes] = []
-        with suppress(OSError):  # the first write will say so
+        with suppress(OSError):  # if it cannot be read, the first write will log that
             lines = journal.read_lines(self._path)
         for entry in journal.parse(lines):
             self._runtime.events.history.note(entry)
@@ -48,13 +48,15 @@ class Reporter:
         writer = threading.Thread(
             target=self._write, args=[appender], name="aproc-journal", daemon=True
         )
-        with suppress(RuntimeError):  # no thread can be had, and supervision matters more
+        with suppress(RuntimeError):  # with no thread there is no journal, but supervision goes on
             writer.start()
             self._writer = writer
         self._runtime.events.on_event = self._on_event
 
     def learn_secrets(self, groups: Iterable[GroupSettings]) -> None:
-        """Nothing says which variables are secret, so all count, apart from the paths of files."""
+        """Note the values to mask. Any variable may be a secret, so all count, except paths of
+        files.
+        """
         for variables in (os.environ, *(group.env for group in groups)):
             for name, value in variables.items():
                 if len(value) >= _SHORTEST_SECRET and not os.path.exists(value):

@@ -29,7 +29,7 @@ _UPGRADE_PAUSE = 30.0  # between looks at the aproc on disk
 
 
 class Restarts:
-    """`make_way` is called once the tree can be handed over."""
+    """The restarts of one master. It calls `make_way` when the tree is ready to be handed over."""
 
     def __init__(
         self, tree: Tree, launch: Launch, reporter: Reporter, make_way: Callable[[], None]
@@ -39,34 +39,35 @@ class Restarts:
         self.failure: AprocError | None = None  # of that reload
         self.losses: list[str] = []  # the programs that it cut off
         self.metrics_port = ""  # which this master holds
-        self.old_workers: upgrade.Arrival | None = None  # from a master of another protocol
-        self.strangers: frozenset[int] = frozenset()  # children that aproc has not started
+        self.old_workers: upgrade.NewMasterSide | None = None  # from a master of another protocol
+        self.foreign_children: frozenset[int] = frozenset()  # children that aproc has not started
         self._tree = tree
         self._runtime = tree.runtime
         self._launch = launch
         self._reporter = reporter
         self._make_way = make_way
-        self._departure: upgrade.Departure | None = None
+        self._old_master_side: upgrade.OldMasterSide | None = None
         self._task: asyncio.Task[None] | None = None
         self._look_for_upgrade_at = 0.0
 
     # After the exec.
 
     def take_over(self) -> None:
-        """Before any child is reaped."""
+        """Adopt what the last master has handed over. No child must have been reaped yet."""
         handed, early = self._launch.handed, {each.pid for _, each in self._launch.early}
-        self.strangers = frozenset(processes.children() - early)
+        self.foreign_children = frozenset(processes.children() - early)
         if isinstance(handed, dict):
-            self.strangers = frozenset(handed["strangers"])
+            self.foreign_children = frozenset(handed["foreign_children"])
             handover.adopt(self._tree, channel.from_data(TreeRecord, handed["tree"]))
         elif handed is not None:
-            self.old_workers = upgrade.Arrival(self._tree, handed)
+            self.old_workers = upgrade.NewMasterSide(self._tree, handed)
 
     async def reload(self, specs: list[Spec]) -> None:
-        """In place of a start. If it fails, the workers from before the restart go on."""
+        """Move the adopted groups to the new code. If that fails, the old workers go on."""
         tree = self._tree
-        groups = [spec for spec in specs if spec.kind is not RELEASE]  # the check has run that
-        with self._runtime.noting_cuts() as self.losses:
+        # `release` has already run, before the exec.
+        groups = [spec for spec in specs if spec.kind is not RELEASE]
+        with self._runtime.collecting_cut_offs() as self.losses:
             async with tree.reloading():
                 try:
                     if self.old_workers:
@@ -106,15 +107,17 @@ class Restarts:
             await deploys.run_release(self._tree, self._read())
             protocol = await self._check()
             log.info("restarting: %s", why)
-            if self.old_workers:  # the next master would not know of them
+            # The next master would not know of the workers from before an upgrade, so they must end
+            # first.
+            if self.old_workers:
                 await self.old_workers.await_end()
             await self._reporter.finish_notifying()
             if protocol == PROTOCOL:
                 handover.freeze(self._tree)
             else:
-                departure = upgrade.Departure(self._tree)
-                await departure.prepare(self._check)
-                self._departure = departure
+                old_side = upgrade.OldMasterSide(self._tree)
+                await old_side.prepare(self._check)
+                self._old_master_side = old_side
 
     def _read(self) -> list[Spec]:
         return self._launch.specs(*self._launch.reread(True), self._runtime.listeners)
@@ -131,8 +134,8 @@ class Restarts:
 
     def hand_over(self) -> object:
         """What the next master finds as `Launch.handed`. The loop must not run again."""
-        if self._departure:
-            return self._departure.estate()
+        if self._old_master_side:
+            return self._old_master_side.estate()
         descriptors: list[int] = []
 
         def keep(fd: int) -> int:
@@ -141,10 +144,17 @@ class Restarts:
             return fd
 
         tree: Any = channel.to_data(handover.record(self._tree), keep)
-        return {"tree": tree, "descriptors": descriptors, "strangers": list(self.strangers)}
+        return {
+            "tree": tree,
+            "descriptors": descriptors,
+            "foreign_children": list(self.foreign_children),
+        }
 
     def restart_if_upgraded(self) -> None:
-        """This master can start no template of another protocol, and that may be the trouble."""
+        """Restart, if a failure may be due to an upgrade of aproc on disk.
+
+        This master cannot start a template of another protocol, but its successor can.
+        """
 
         async def restart() -> None:
             try:

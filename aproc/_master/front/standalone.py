@@ -17,15 +17,15 @@ from aproc._host import processes
 from aproc._master.core import rules
 from aproc._master.core.runtime import Options, Spec, log
 from aproc._master.deploy import deploys, handover
-from aproc._master.deploy.singles import own_up, refuse_doubles
-from aproc._master.front import desk
+from aproc._master.deploy.single_groups import raise_for_losses, refuse_doubles
+from aproc._master.front import group_requests
 from aproc._master.front.control import Control
 from aproc._master.front.launch import Launch, has_terminal
 from aproc._master.front.restarts import Restarts
 from aproc._master.front.systemd import Notifier, activated_sockets
 from aproc._master.groups.tree import Tree
 from aproc._master.io.listeners import port_of
-from aproc._master.io.output import PATIENCE, describe_loss
+from aproc._master.io.output import READER_STALL_LIMIT, describe_loss
 from aproc._master.io.rotation import Rotation
 from aproc._master.process.worker import Worker
 from aproc._wire import requests
@@ -86,7 +86,7 @@ class Standalone:
             runtime.output.errors.rotation = Rotation(launch.log_file, limit, launch.reopen_log)
         self._reporter.learn_secrets(launch.groups)
         self._reporter.open()
-        with runtime.vital():
+        with runtime.fatal_on_error():
             self._restarts.take_over()
         self._handle_signals()
         self._tree.reap()  # any that ended during a restart
@@ -104,10 +104,10 @@ class Standalone:
                 await self._shut_down()
         if self.restarting:
             await handover.settle(self._tree)
-        if not self.restarting and not self._stopped.is_set():  # a stop has overtaken it
+        if not self.restarting and not self._stopped.is_set():  # a stop came during the handover
             await self._shut_down()
         self._reporter.close()
-        # Closing the loop restores the defaults.
+        # Closing the loop restores the default handlers, and a late signal would then kill us.
         signal.pthread_sigmask(signal.SIG_BLOCK, MASTER_SIGNALS)
         return self._code or int(bool(runtime.losses))
 
@@ -118,14 +118,15 @@ class Standalone:
         await self._tree.stop()
         await self._reporter.finish_notifying()
         self._reporter.stop_notifying()
-        processes.end_children(kept=self._restarts.strangers)
+        processes.end_children(kept=self._restarts.foreign_children)
         if self._up:
             log.info("%s", outcome := "stopped, with work cut off" if runtime.losses else "stopped")
             runtime.events.emit("stopped", "", f"{self._launch.instance.name} has {outcome}")
         self._reporter.close()
         await runtime.output.flush(until=lambda: self._flush_by)
         if loss := self._loss_of_output():
-            log.error("%s", loss)  # which may well go the same way, unless stderr is elsewhere
+            # This line may be lost too, unless stderr goes somewhere else than stdout.
+            log.error("%s", loss)
             await runtime.output.flush(0.1)
         self._stopped.set()
 
@@ -211,7 +212,7 @@ class Standalone:
 
     def _make_way(self) -> None:
         self.restarting = True
-        self._control.last_word = (
+        self._control.closing_message = (
             "the master has restarted; a run or a drain that had begun goes on"
         )
         self._ending.set()
@@ -219,7 +220,8 @@ class Standalone:
     def _on_loop_error(self, _: object, context: dict[str, Any]) -> None:
         """The loop's last resort, for an error in a callback or a task that nobody awaits."""
         error = context.get("exception")
-        if isinstance(error, OSError) and error.errno in _SHORTAGES:  # it passes, so go on
+        # a shortage is temporary, so go on
+        if isinstance(error, OSError) and error.errno in _SHORTAGES:
             if monotonic() >= self._quiet_until:
                 self._quiet_until = monotonic() + 10
                 log.warning("the master cannot take requests for now: %s", error.strerror)
@@ -229,7 +231,7 @@ class Standalone:
             log.error("%s", context["message"])
 
     def _report(self, error: AprocError) -> None:
-        log.error("%s%s", error.message, self._runtime.unseen(error.trace))
+        log.error("%s%s", error.message, self._runtime.trace_unless_logged(error.trace))
 
     def _fail(self, error: AprocError) -> None:
         self._report(error)
@@ -264,10 +266,10 @@ class Standalone:
     def _on_stop(self, why: str) -> None:
         self._end(why)
         grace_ends = self._runtime.stop_by[0] if self._runtime.stop_by else 0
-        self._flush_by = min(self._flush_by, max(grace_ends, monotonic() + PATIENCE))
+        self._flush_by = min(self._flush_by, max(grace_ends, monotonic() + READER_STALL_LIMIT))
 
     def _on_interrupt(self) -> None:
-        if self._interrupts.insists(monotonic()):
+        if self._interrupts.is_a_second_press(monotonic()):
             self._force("a second SIGINT")
         else:
             self._on_stop("received SIGINT; another one forces")
@@ -342,7 +344,7 @@ class Standalone:
             case requests.Single(requests.Verb.RELOAD, names):
                 return await self._reload(names)
             case _:
-                return await desk.answer(self._tree, request)
+                return await group_requests.answer(self._tree, request)
 
     def _status(self) -> object:
         status, launch = self._tree.status(), self._launch
@@ -366,7 +368,7 @@ class Standalone:
             self._force("`aproc stop --force`")
         self._on_stop("received `aproc stop`")
         await self._stopped.wait()
-        own_up(self._runtime.losses)
+        raise_for_losses(self._runtime.losses)
         return self._loss_of_output()
 
     async def _reload(self, names: Sequence[str] = ()) -> object:
@@ -386,7 +388,7 @@ class Standalone:
             specs = self._launch.specs(settings, groups, self._runtime.listeners)
             return [s for s in specs if s.settings.name in (names or known) or s.kind is RELEASE]
 
-        with self._runtime.noting_cuts() as losses:
+        with self._runtime.collecting_cut_offs() as losses:
             await deploys.reload(self._tree, read, only=", ".join(names) or None)
-        own_up(losses, "reloaded")
+        raise_for_losses(losses, "reloaded")
         return {name: group.generation.number for name, group in self._tree.groups.items()}

@@ -48,7 +48,8 @@ async def try_successor(launcher: Launcher) -> int:
     except asyncio.CancelledError:
         system.signal_group(trial.pid, signal.SIGKILL)
         raise
-    # Not its exit code, which this master's own reaping may have taken.
+    # Success is told by the token in its output. Its exit code may have been taken by this master's
+    # own reaping.
     if not (found := re.search(rf"{token}( \d+)?".encode(), output)):
         text = errors.decode(errors="replace")[-20_000:].strip()
         raise AprocError(text.removeprefix("aproc: ") or "the new master ended without a word")
@@ -58,10 +59,10 @@ async def try_successor(launcher: Launcher) -> int:
 def become_successor(
     launcher: Launcher, variables: dict[str, str], kept: dict[str, Any], estate: object
 ) -> NoReturn:
-    """By exec, so the PID stays, as a shell, systemd or a container needs it to."""
+    """Exec the new master. The PID stays the same, as a shell, systemd or a container needs."""
     with suppress(OSError):
         os.chdir(launcher.directory)
-    # In a file, since it has no bound and its settings may hold secrets.
+    # The groups go in a file and not in a variable, since they can be large and may hold secrets.
     with open(system.nameless_file(), "w", closefd=False) as file:
         json.dump(estate, file)
         os.set_inheritable(file.fileno(), True)

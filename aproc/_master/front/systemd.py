@@ -24,7 +24,7 @@ def activated_sockets(variables: dict[str, str]) -> list[tuple[str, socket.socke
 
 
 class Notifier:
-    """Does nothing unless the service manager has asked to be told."""
+    """Sends systemd's notifications. It does nothing unless NOTIFY_SOCKET is set."""
 
     def __init__(self, variables: dict[str, str], describe: Callable[[], str]) -> None:
         address = variables.get("NOTIFY_SOCKET", "")
@@ -42,7 +42,10 @@ class Notifier:
             wheel.every(min(self._watchdog / 3 or 2, 2), self._report)
 
     def _report(self) -> None:
-        self._send(*["WATCHDOG=1"] * bool(self._watchdog))
+        if self._watchdog:
+            self._send("WATCHDOG=1")
+        else:
+            self._send()  # only the status, if that has changed
 
     def ready(self) -> None:
         self._send("READY=1")

@@ -16,16 +16,16 @@ from aproc._master.core.tasks import shielded
 from aproc._master.groups.group import (
     Adopt,
     BaseGroup,
-    Continuity,
+    CarriedState,
     Totals,
     Wanted,
-    last_words,
+    exit_fields,
     report_exit,
     worker_status,
 )
 from aproc._master.guards.guard import Guard, adopt_guard, make_guard, open_guard
 from aproc._master.process.generation import Generation
-from aproc._master.process.worker import Owner, Post, Worker
+from aproc._master.process.worker import Assignment, Owner, Worker
 from aproc._text import seconds
 from aproc.errors import AlreadyRunning, AprocError, StartError
 from aproc.timers import Timer
@@ -46,8 +46,10 @@ class Batch(BaseGroup):
         """Runs begin with `launch`."""
 
     def launch(self, guard: Guard | None) -> tuple[Worker, "asyncio.Future[Run]"]:
-        post = Post(self.generation.spec.kind, guards=guard.descriptors if guard else ())
-        return self._follow(partial(self.spawn, self.generation, post), guard)
+        assignment = Assignment(
+            self.generation.spec.kind, guards=guard.descriptors if guard else ()
+        )
+        return self._follow(partial(self.spawn, self.generation, assignment), guard)
 
     def _follow(
         self, get_worker: Callable[[Owner], Worker], guard: Guard | None
@@ -71,7 +73,7 @@ class Batch(BaseGroup):
         if limit := worker.settings.job_timeout:
             left = max(worker.life.born + limit - monotonic(), 0)
             reason = f"it ran past its timeout of {seconds(limit)}"
-            timer = self.runtime.wheel.call_later(left, worker.cut, reason)
+            timer = self.runtime.wheel.call_later(left, worker.cancel, reason)
         return worker, outcome
 
     async def run_as_gate(self) -> None:
@@ -120,10 +122,10 @@ class Cron(Batch):
         if before != (self.settings.cron, self.settings.timezone):
             self._plan()
 
-    def continuity(self) -> Continuity:
-        return super().continuity()._replace(next_run=self._schedule.next)
+    def carried_state(self) -> CarriedState:
+        return super().carried_state()._replace(next_run=self._schedule.next)
 
-    def carry_on_from(self, old: Continuity) -> None:
+    def carry_on_from(self, old: CarriedState) -> None:
         super().carry_on_from(old)
         before, now = old.settings, self.settings
         if old.next_run and (before.cron, before.timezone) == (now.cron, now.timezone):
@@ -135,7 +137,7 @@ class Cron(Batch):
 
     @property
     def is_settled(self) -> bool:
-        """Not while it takes or releases its guard."""
+        """A cron group cannot be handed over while it is taking or releasing its guard."""
         return bool(self.workers) or not self._is_running
 
     def hand_over(self) -> GroupRecord:
@@ -156,10 +158,10 @@ class Cron(Batch):
             )
             guard = adopt_guard(self.runtime, worker.generation.spec, record.guard)
             guard.protect(worker)
-            self._begin(self._see_out(worker, outcome), guard)
+            self._begin(self._await_run(worker, outcome), guard)
 
     def _look(self) -> None:
-        with self.runtime.vital():
+        with self.runtime.fatal_on_error():
             if self.runtime.mode is Mode.HANDING_OVER:  # the next master takes this tick
                 return
             if (tick := self._schedule.due(time.time())) is not None:
@@ -168,7 +170,8 @@ class Cron(Batch):
                 else:
                     self._begin(self._run(tick, self._guard), self._guard)
             assert self._timer
-            # Timers follow the monotonic clock, so look often enough to see a step of the wall's.
+            # Timers follow the monotonic clock. So look at least once a second, to notice a step of
+            # the wall clock.
             self._timer.reset(min(self._schedule.next - time.time(), 1))
 
     def _skip(self, why: object) -> None:
@@ -202,7 +205,11 @@ class Cron(Batch):
     def _begin(
         self, run: Awaitable[Run | AprocError], guard: Guard
     ) -> "asyncio.Task[Run | AprocError]":
-        """A stop drains the run, and does not cancel this task, which then releases the guard."""
+        """Start a run in a task that releases the guard afterwards.
+
+        A stop drains the run's worker and does not cancel this task, so the guard is always
+        released.
+        """
 
         async def run_and_release() -> Run | AprocError:
             try:
@@ -223,13 +230,13 @@ class Cron(Batch):
                 self._skip(AprocError("it has no template"))
             elif self.is_wanted and not self.runtime.stopping:
                 log.info("%s started", self.name)
-                return await self._see_out(*self.launch(guard))
+                return await self._await_run(*self.launch(guard))
         except AprocError as error:
             self._skip(error)
             return error
         return AprocError(f"{self.name} did not start")
 
-    async def _see_out(self, worker: Worker, outcome: "asyncio.Future[Run]") -> Run:
+    async def _await_run(self, worker: Worker, outcome: "asyncio.Future[Run]") -> Run:
         self._record(worker, run := await outcome)
         return run
 
@@ -250,7 +257,7 @@ class Cron(Batch):
         )
         if run.exit.failed:
             events.emit(
-                "cron_failed", self.name, text, lasts=True, duration=took, **last_words(worker)
+                "cron_failed", self.name, text, lasts=True, duration=took, **exit_fields(worker)
             )
         else:
             events.emit("cron_succeeded", self.name, text, duration=took, pid=worker.pid, exit=0)

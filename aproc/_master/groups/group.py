@@ -14,7 +14,7 @@ from aproc._life.life import Change
 from aproc._master.core.records import GroupRecord, WorkerRecord
 from aproc._master.core.runtime import log
 from aproc._master.process.generation import Generation
-from aproc._master.process.worker import Owner, Post, Worker
+from aproc._master.process.worker import Assignment, Owner, Worker
 from aproc._wire import board
 from aproc._wire.messages import Milestone
 from aproc.errors import AprocError, SettingsError
@@ -40,7 +40,7 @@ class Wanted(Enum):
     GONE = auto()
 
 
-class Continuity(NamedTuple):
+class CarriedState(NamedTuple):
     """What a group passes on to a new group of the same name that replaces it."""
 
     settings: GroupSettings
@@ -56,7 +56,7 @@ Adopt = Callable[[WorkerRecord, Owner], Worker]
 
 
 class Totals:
-    """The counters of a name. They outlive its workers and its groups, so they never fall."""
+    """The counters of one group name. They outlive its workers and reloads, so they never fall."""
 
     def __init__(self) -> None:
         self.past: Counter[str] = Counter()
@@ -70,7 +70,7 @@ class Totals:
     def count_a_run(self, seconds: float, outcome: str, failed: bool, timed_out: bool) -> None:
         self.past["timed_out" if timed_out else "failed" if failed else "jobs"] += 1
         self.last_outcome = outcome
-        # Times never fall either, so they are kept as the counters are.
+        # These times only ever grow too, so they are stored among the counters.
         self.past["last_run"] = int(time.time())
         if not failed:
             self.past["last_success"] = self.past["last_run"]
@@ -144,7 +144,7 @@ class BaseGroup(ABC):
             self.generation.retire()
 
     def pause(self) -> None:
-        """Stop it at the user's word, until `start`."""
+        """Stop the group because the user has asked for that. It stays stopped until `start`."""
         if self.is_wanted:
             self.losses.clear()
             self.runtime.events.emit("stopped", self.name, f"{self.name} was stopped")
@@ -159,10 +159,10 @@ class BaseGroup(ABC):
         for worker in list(self.workers):
             worker.kill(reason)
 
-    def continuity(self) -> Continuity:
-        return Continuity(self.settings, self.generation.number, 1, self.wanted is Wanted.STOPPED)
+    def carried_state(self) -> CarriedState:
+        return CarriedState(self.settings, self.generation.number, 1, self.wanted is Wanted.STOPPED)
 
-    def carry_on_from(self, old: Continuity) -> None:
+    def carry_on_from(self, old: CarriedState) -> None:
         """For a new group, before it is started."""
         self.wanted = Wanted.STOPPED if old.is_stopped else Wanted.RUNNING
 
@@ -201,8 +201,8 @@ class BaseGroup(ABC):
         """Once it has finished: what went wrong, if anything did."""
         return self.failure
 
-    def spawn(self, generation: Generation, post: Post, owner: Owner) -> Worker:
-        worker = self._add(Worker(generation, post, self._before(owner)))
+    def spawn(self, generation: Generation, assignment: Assignment, owner: Owner) -> Worker:
+        worker = self._add(Worker(generation, assignment, self._before(owner)))
         worker.fork()
         return worker
 
@@ -212,12 +212,14 @@ class BaseGroup(ABC):
         return worker
 
     def _before(self, owner: Owner) -> Owner:
-        """Of each change in a worker the group hears first, then an attendant, and then `owner`."""
+        """Wrap an owner, so that the group hears of each change first, then its observer, then
+        `owner`.
+        """
 
         def on_change(worker: Worker, change: Change) -> None:
             self._account(worker, change)
-            if attendant := worker.generation.spec.attendant:
-                attendant.on_change(worker, change)
+            if observer := worker.generation.spec.observer:
+                observer.on_change(worker, change)
             owner(worker, change)
 
         return on_change
@@ -233,10 +235,10 @@ class BaseGroup(ABC):
                 was_cut = life.exit.forced and life.patient and life.was_ready
                 self._note_loss(f"{worker} {life.exit.reason}", was_cut)
             was_asked_to_end = life.drained and life.was_ready and not life.drains_unasked
-            has_timed_out = worker.kind.batch and self.is_wanted  # which is a failed run
+            has_timed_out = worker.kind.batch and self.is_wanted  # that counts as a failed run
             if was_asked_to_end and life.exit.forced and not has_timed_out:
                 text = f"{worker} {life.exit.reason}"
-                self.runtime.events.emit("work_cut_off", self.name, text, **last_words(worker))
+                self.runtime.events.emit("work_cut_off", self.name, text, **exit_fields(worker))
         if change in _EVENTS:
             detail = life.exit.reason if life.exit else life.drained or ""
             self.runtime.events.emit(
@@ -245,7 +247,7 @@ class BaseGroup(ABC):
 
     def _note_loss(self, text: str, was_cut: bool) -> None:
         if was_cut and self.settings.command:
-            for notes in self.runtime.cut_notes.values():
+            for notes in self.runtime.cut_off_lists.values():
                 notes.append(text)
         if self.runtime.stopping:
             self.runtime.losses.append(text)
@@ -296,7 +298,7 @@ def _may_have_lost_work(worker: Worker) -> bool:
     return bool(life.seen.open_jobs) or not (worker.called_off or could_not_start)
 
 
-def last_words(worker: Worker) -> dict[str, Any]:
+def exit_fields(worker: Worker) -> dict[str, Any]:
     """The fields of an event about a worker that has ended."""
     assert worker.exit
     output = "\n".join([*worker.last_lines, *worker.exit.trace.splitlines()][-_LAST_LINES:])
@@ -307,7 +309,7 @@ def report_exit(worker: Worker, outlook: str) -> None:
     assert worker.exit
     level = logging.ERROR if worker.exit.failed else logging.INFO
     about = {"group": worker.settings.name}
-    trace = worker.generation.runtime.unseen(worker.exit.trace)
+    trace = worker.generation.runtime.trace_unless_logged(worker.exit.trace)
     log.log(level, "%s %s; %s%s", worker, worker.exit.reason, outlook, trace, extra=about)
 
 
@@ -318,7 +320,8 @@ def _counts(worker: Worker) -> dict[str, int]:
 
 
 def worker_status(worker: Worker, restarts: int = 0, last_exit: str | None = None) -> WorkerStatus:
-    state: Any = worker.life.phase.name.lower()  # an exited worker is in no group
+    # An exited worker has left its group, so the phase here is never "exited".
+    state: Any = worker.life.phase.name.lower()
     return WorkerStatus(
         worker.pid,
         worker.index,

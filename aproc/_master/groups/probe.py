@@ -13,7 +13,7 @@ from aproc._master.core import rules
 from aproc._master.core.runtime import log
 from aproc._master.groups.group import BaseGroup, report_exit
 from aproc._master.process.generation import Generation
-from aproc._master.process.worker import Post, Worker
+from aproc._master.process.worker import Assignment, Worker
 from aproc._wire import kinds, messages
 from aproc._wire.channel import Message
 from aproc.timers import Timer
@@ -51,7 +51,7 @@ class Probe:
         generation, paused = self._generation, self._pause and self._pause.active
         is_needed = self._group.runtime.may_fork and not (self._helper or paused)
         if is_needed and generation and generation.template:
-            self._helper = helper = Worker(generation, Post(kinds.PROBE), self._on_change)
+            self._helper = helper = Worker(generation, Assignment(kinds.PROBE), self._on_change)
             helper.on_message = lambda message: self._hear(helper, message)
             self._alive.add(helper)
             helper.fork()
@@ -78,7 +78,7 @@ class Probe:
 
     def _hear(self, helper: Worker, message: Message) -> None:
         if isinstance(message, messages.Backlog) and helper is self._helper:
-            with self._group.runtime.vital():
+            with self._group.runtime.fatal_on_error():
                 self._read(message.error if message.size is None else message.size)
 
     def _read(self, reading: int | str) -> None:
@@ -96,23 +96,26 @@ class Probe:
                 self._wanted = wanted
         if settings.alert and (found := self._alarm.observe(settings.alert, reading, now)):
             is_trouble, text = found
-            (self.raise_alert if is_trouble else self.end_alert)("backlog", text)
+            if is_trouble:
+                self.raise_alert("backlog", text)
+            else:
+                self.end_alert("backlog", text)
 
     def raise_alert(self, kind: str, text: str) -> None:
         """For a backlog, or for dead letters. Each is told once, until it has ended."""
         name = self._group.name
         if self._group.runtime.events.begin(kind, name, f"{name}: {text}", backlog=self.size):
             log.warning("%s: %s", name, text)
-            self._page(True, f"{name}: {text}")
+            self._call_alert_function(True, f"{name}: {text}")
 
     def end_alert(self, kind: str, text: str) -> None:
         name, events = self._group.name, self._group.runtime.events
         if events.recover(kind, name, message := f"{name}: recovered; {text}"):
             log.info("%s", message)
             if not any(events.history.is_open(each, name) for each in ("backlog", "dead_letters")):
-                self._page(False, message)
+                self._call_alert_function(False, message)
 
-    def _page(self, is_firing: bool, message: str) -> None:
+    def _call_alert_function(self, is_firing: bool, message: str) -> None:
         if (rule := self._group.settings.alert) and rule["call"]:
             self._unsent.append(messages.SendAlert(self._group.name, is_firing, self.size, message))
             self._deliver()

@@ -14,13 +14,13 @@ from aproc._master.core import rules
 from aproc._master.core.records import GroupRecord
 from aproc._master.core.runtime import log
 from aproc._master.groups import troubles
-from aproc._master.groups.group import Adopt, BaseGroup, Continuity, Totals, Wanted, worker_status
-from aproc._master.groups.keeper import Keeper
+from aproc._master.groups.group import Adopt, BaseGroup, CarriedState, Totals, Wanted, worker_status
+from aproc._master.groups.guard_holder import GuardHolder
 from aproc._master.groups.probe import Probe
 from aproc._master.groups.slot import Slot, SlotState
 from aproc._master.process.generation import Generation
 from aproc._master.process.template import start_error
-from aproc._master.process.worker import Owner, Post, Worker
+from aproc._master.process.worker import Assignment, Owner, Worker
 from aproc._text import plural, redact, seconds
 from aproc._wire.messages import BACKLOG, Milestone
 from aproc.errors import AprocError, SettingsError, StartError
@@ -34,16 +34,16 @@ class Service(BaseGroup):
         self.slots: list[Slot] = []
         self.count = generation.settings.count
         self.probe = Probe(self, lambda: self.count, self.set_count)
-        self.keeper = Keeper(self, self.fill)
+        self.guard_holder = GuardHolder(self, self.fill)
         self.on_retiring: Callable[[Slot], None] = lambda _: None
         self._milestone = Milestone.NONE  # how far its workers are known to get
         self._occupants: Counter[int] = Counter()  # live workers, by index
         self._budget = rules.RestartBudget()
-        generation.on_revival = self.fill
+        generation.on_new_template = self.fill
 
     async def start(self) -> None:
         self.wanted = Wanted.RUNNING
-        await self.keeper.follow(self.generation.spec)
+        await self.guard_holder.follow(self.generation.spec)
         self._resize(self.count, "start")
         self.probe.follow(self.generation)
         slots = self._slots_to_fill()
@@ -53,7 +53,7 @@ class Service(BaseGroup):
             raise self._never_ready(slots[0])
 
     def _slots_to_fill(self) -> list[Slot]:
-        return [] if self.keeper.standby else self.slots.copy()
+        return [] if self.guard_holder.standby else self.slots.copy()
 
     def _never_ready(self, slot: Slot) -> StartError:
         if (ending := slot.failed_import) and ending.reason:
@@ -88,14 +88,16 @@ class Service(BaseGroup):
     def _resize(self, count: int, reason: str) -> None:
         self.count = count
         wanted = count if self.is_wanted else 0
-        self.shed(0 if self.miscounted(self.generation) else wanted, reason)
+        self.close_slots_from(
+            0 if self.workers_with_another_count(self.generation) else wanted, reason
+        )
         for listener in self.generation.listeners:
             listener.trim(max(count, 1))
         for slot in self.extend(wanted):
             slot.ensure()
         self._check_finished()
 
-    def shed(self, count: int, reason: str, patient: bool = True) -> None:
+    def close_slots_from(self, count: int, reason: str, patient: bool = True) -> None:
         while len(self.slots) > count:
             self.slots.pop().close(reason, patient)
 
@@ -118,17 +120,19 @@ class Service(BaseGroup):
 
     def stop(self, wanted: Wanted, reason: str, patient: bool = False) -> None:
         if self.wanted is not Wanted.GONE:
-            self.wanted = wanted  # before any slot can ask for a replacement
-        self.shed(0, reason, patient)
+            # This is set before the slots close, so that none of them asks for a replacement.
+            self.wanted = wanted
+        self.close_slots_from(0, reason, patient)
         self.probe.follow(None)
         super().stop(wanted, reason, patient)
 
     def pause(self) -> None:
         super().pause()
-        self._milestone = Milestone.NONE  # so that code which says less can be brought in
+        # Forget how far the old workers got. That is the way to bring in code which announces less.
+        self._milestone = Milestone.NONE
 
     async def close(self) -> None:
-        await self.keeper.let_go()
+        await self.guard_holder.release_guard()
         await self.probe.await_gone()
         await super().close()
 
@@ -137,12 +141,20 @@ class Service(BaseGroup):
     def may_spawn(self, slot: Slot, generation: Generation) -> bool:
         if rules.is_stop_first(generation.settings):
             is_surplus = slot.index >= self.count_for(generation)
-            if self._occupants[slot.index] or is_surplus or self.miscounted(generation):
+            if (
+                self._occupants[slot.index]
+                or is_surplus
+                or self.workers_with_another_count(generation)
+            ):
                 return False
-        return self.is_wanted and self.keeper.allows_a_worker and self.runtime.may_fork
+        return self.is_wanted and self.guard_holder.allows_a_worker and self.runtime.may_fork
 
-    def miscounted(self, generation: Generation) -> list[Worker]:
-        """Workers that share the work out by `ctx.count` must all agree on it."""
+    def workers_with_another_count(self, generation: Generation) -> list[Worker]:
+        """The workers that were started with another `ctx.count` than this generation has.
+
+        Under `surge = 0` workers may share the work out by that number, so they must all agree on
+        it.
+        """
         if generation.settings.surge != 0 or generation.spec.kind.program:
             return []
         count = self.count_for(generation)
@@ -151,13 +163,13 @@ class Service(BaseGroup):
     def spawn_for(self, slot: Slot, generation: Generation) -> Worker:
         if slot.worker and slot.worker.generation is self.generation:
             self._milestone = max(self._milestone, slot.worker.life.reached)
-        count, guards = self.count_for(generation), self.keeper.descriptors
-        post = Post(
+        count, guards = self.count_for(generation), self.guard_holder.descriptors
+        assignment = Assignment(
             generation.spec.kind, slot.index, count, self._milestone_for(generation), guards
         )
         self._occupants[slot.index] += 1
-        worker = self.spawn(generation, post, self._owner_in(slot))
-        self.keeper.protect(worker)
+        worker = self.spawn(generation, assignment, self._owner_in(slot))
+        self.guard_holder.protect(worker)
         return worker
 
     def _milestone_for(self, generation: Generation) -> Milestone:
@@ -202,7 +214,7 @@ class Service(BaseGroup):
         return False
 
     def predecessors(self, slot: Slot) -> list[Worker]:
-        """Those that have left this slot, and are still draining."""
+        """The workers that have left this slot, and are still draining."""
         found = (each for each in self.workers if each.index == slot.index)
         return [each for each in found if each not in (slot.worker, slot.successor)]
 
@@ -227,24 +239,25 @@ class Service(BaseGroup):
     def count_for(self, generation: Generation) -> int:
         return rules.next_count(self.count, self.settings.count, generation.settings)
 
-    def continuity(self) -> Continuity:
+    def carried_state(self) -> CarriedState:
         reached = max([self._milestone, *(worker.life.reached for worker in self.workers)])
-        return super().continuity()._replace(group_count=self.count, milestone=reached)
+        return super().carried_state()._replace(group_count=self.count, milestone=reached)
 
-    def carry_on_from(self, old: Continuity) -> None:
+    def carry_on_from(self, old: CarriedState) -> None:
         super().carry_on_from(old)
         if old.settings.job == self.settings.job:
             self._milestone = old.milestone
         self.count = rules.next_count(old.group_count, old.settings.count, self.settings)
 
     async def prepare(self, generation: Generation) -> None:
-        generation.on_revival = self.fill
+        generation.on_new_template = self.fill
 
     def commit(self, generation: Generation) -> None:
         count, self._milestone = self.count_for(generation), self._milestone_for(generation)
         super().commit(generation)
         for slot in self.slots:
-            if slot.generation is not generation:  # the old code finished there
+            # This slot was done under the old code, and the new code gets another go.
+            if slot.generation is not generation:
                 slot.reopen()
         self.settle_on(generation, count, "reload")
         self.probe.follow(generation if self.is_wanted else None)
@@ -260,7 +273,7 @@ class Service(BaseGroup):
     # Restarting.
 
     def hand_over(self) -> GroupRecord:
-        guard, guard_key = self.keeper.hand_over()
+        guard, guard_key = self.guard_holder.hand_over()
         return (
             super()
             .hand_over()
@@ -284,7 +297,7 @@ class Service(BaseGroup):
             workers[each.id] = self._add(adopt_worker(each, owner))
         for slot, state in zip(self.slots, slots, strict=True):
             slot.adopt(state, workers[state.worker] if state.worker else None)
-        self.keeper.adopt(record.guard, record.guard_key)
+        self.guard_holder.adopt(record.guard, record.guard_key)
         self.probe.follow(self.generation if self.is_wanted else None)
         self._check_finished()
 
@@ -300,8 +313,8 @@ class Service(BaseGroup):
 
     def report_troubles(self) -> None:
         events = self.runtime.events
-        troubles.report(events, self.name, self.slots, self.keeper.trouble, self.probe)
-        if self.keeper.standby and not self.keeper.trouble:  # its lock has answered
+        troubles.report(events, self.name, self.slots, self.guard_holder.trouble, self.probe)
+        if self.guard_holder.standby and not self.guard_holder.trouble:  # its lock has answered
             events.recover("unreachable", self.name, f"{self.name} can reach its lock again")
         has_given_up = events.history.is_open("gave_up", self.name)
         if has_given_up and self.is_wanted and all(slot.has_settled for slot in self.slots):
@@ -310,8 +323,8 @@ class Service(BaseGroup):
     @property
     def trouble(self) -> str | None:
         """Why the group as a whole cannot do its work."""
-        if self.keeper.trouble:
-            return self.keeper.trouble
+        if self.guard_holder.trouble:
+            return self.guard_holder.trouble
         reports = [slot.worker.trouble for slot in self.slots if slot.worker and slot.is_ready]
         if reports:
             return reports[0] if all(reports) else None
@@ -324,7 +337,11 @@ class Service(BaseGroup):
     def ready(self) -> bool:
         if self.trouble:
             return False
-        if not (self.is_wanted and self.count) or self.keeper.standby or self.finished.is_set():
+        if (
+            not (self.is_wanted and self.count)
+            or self.guard_holder.standby
+            or self.finished.is_set()
+        ):
             return super().ready
         return any(slot.is_ready for slot in self.slots)
 
@@ -336,7 +353,7 @@ class Service(BaseGroup):
             row = worker_status(worker, slot.restarts if slot else 0, last)
             is_unproved = slot and slot.worker is worker and slot.is_crash_looping
             rows.append(replace(row, state="starting") if is_unproved else row)
-        standby = self.keeper.standby
+        standby = self.guard_holder.standby
         rows += [
             slot.vacancy()
             for slot in self.slots
@@ -353,7 +370,11 @@ class Service(BaseGroup):
 
 
 def _restore_queues(generation: Generation, index: int) -> None:
-    """Any server that a worker builds on a listener shortens its queue, for everyone."""
+    """Restore the length of each listener's queue.
+
+    A server that a worker builds on a listener calls `listen` with its own, shorter length, and
+    that applies to every worker.
+    """
     for listener in generation.listeners:
         if sock := listener.sockets.get(index if listener.reuse_port else 0):
             sock.listen(BACKLOG)

@@ -14,7 +14,7 @@ from aproc._life.life import Change
 from aproc._life.verdicts import Exit
 from aproc._master.core import rules
 from aproc._master.core.records import SlotRecord
-from aproc._master.groups.group import Totals, last_words, report_exit
+from aproc._master.groups.group import Totals, exit_fields, report_exit
 from aproc._master.process.generation import Generation
 from aproc._master.process.worker import Worker
 from aproc._text import seconds
@@ -64,16 +64,20 @@ class Slot:
         self.worker: Worker | None = None
         self.successor: Worker | None = None
         self.served = False  # a worker has been ready here, or has finished its work
-        self.decided = asyncio.Event()  # served, or has failed enough to say that it will not be
+        # Set once a worker has served here, or so many have failed that the start is given up.
+        self.decided = asyncio.Event()
         self.restarts = 0
         self.last_exit: Exit | None = None
         self.last_crash: dict[str, Any] = {}  # the fields of its event
-        self.failed_import: Ending | None = None  # of the last worker, if it got no further
+        # How the last worker ended, if that was during its import.
+        self.failed_import: Ending | None = None
         self._group = group
         self._runtime = generation.runtime
-        self._failures = 0  # in a row; the backoff grows with them
-        self._short_lives: list[float] = []  # of its last workers, if each crashed soon
-        self._fruitless_deaths = 0  # in a row, on an item of a queue and with no job done
+        self._failures = 0  # failures in a row; the backoff grows with them
+        # the lifetimes of its last workers, if each crashed soon
+        self._short_lives: list[float] = []
+        # deaths in a row on a queue's items, with no job done in between
+        self._fruitless_deaths = 0
         self._pause: Timer | None = None
 
     def _enter(self, state: SlotState) -> None:
@@ -192,7 +196,10 @@ class Slot:
         return self.worker is not None
 
     def _replace_draining(self, worker: Worker) -> None:
-        """Somebody else's signal, a lost lease or a stop-first replacement has begun a drain."""
+        """Refill the slot of a worker that has begun to drain while it was the current one.
+
+        The cause is a signal from elsewhere, a lost lease or a stop-first replacement.
+        """
         self.worker, self._short_lives = None, []
         if worker.life.drains_unasked:
             self.last_exit = Exit(None, f"drained because {worker.life.drained}", False)
@@ -211,7 +218,7 @@ class Slot:
         self.failed_import = life.ending if life.ending and life.ending.in_import else None
         is_planned = bool(life.retiring) and not failed
         if failed:
-            self.last_crash, text = last_words(worker), f"{worker} {worker.exit.reason}"
+            self.last_crash, text = exit_fields(worker), f"{worker} {worker.exit.reason}"
             self._runtime.events.emit("crashed", settings.name, text, **self.last_crash)
         self.served |= not failed
         if not is_planned and not rules.restarts(settings.restart, failed):
@@ -232,7 +239,9 @@ class Slot:
         return f"restarting it in {seconds(pause)}" if pause else "restarting it now"
 
     def _was_killed_by_its_work(self, worker: Worker) -> bool:
-        """Then the next worker may well be fine, and waiting for it would only hold other work up.
+        """Whether a worker died of the work that it was given, and not of a fault in its code.
+
+        Then the next worker is probably fine, and a backoff would only hold other work up.
 
         A queue of aproc's finds the item that kills its workers and buries it, so each such death
         is progress. But if no job at all gets done any more, it is the code that is at fault.
@@ -265,7 +274,7 @@ class Slot:
 
     def _start_after(self, pause: float) -> None:
         def resume() -> None:
-            with self._runtime.vital():
+            with self._runtime.fatal_on_error():
                 self._enter(SlotState.OPEN)
                 self.ensure()
 

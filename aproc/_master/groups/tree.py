@@ -16,7 +16,7 @@ from aproc._config.settings import MasterSettings
 from aproc._config.values import nearest
 from aproc._logs import Formatter
 from aproc._master.core.runtime import SWEEP, Mode, Options, Runtime, log
-from aproc._master.groups.group import BaseGroup, Continuity, Totals, Wanted
+from aproc._master.groups.group import BaseGroup, CarriedState, Totals, Wanted
 from aproc._master.groups.service import Service
 from aproc._master.io.output import SinkHandler
 from aproc._master.process.template import Template
@@ -29,35 +29,37 @@ T = TypeVar("T")
 
 
 class Tree:
-    """All the groups of one master. Each front is a layer over one of these."""
+    """All the groups of one master. `aproc run`, `aproc once` and `Supervisor` each drive one."""
 
     def __init__(self, options: Options) -> None:
-        self.runtime = Runtime(options, self._break_down)
+        self.runtime = Runtime(options, self._stop_on_fault)
         self.groups: dict[str, BaseGroup] = {}
         self.fault: AprocError | None = None  # the error of our own that ended it
         self.on_reload: Callable[[bool], None] = lambda _: None  # told of its start and its end
         self.on_fault: Callable[[AprocError], None] = lambda _: None
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)
         self.incoming: set[BaseGroup] = set()  # started, and not yet committed
-        # For who starts or stops one group while sharing the runtime's lock; by name.
+        # A lock for each group, by name. Starting or stopping one group only shares the runtime's
+        # lock, so it takes this one too.
         self.group_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         # Reloads that are waiting for the lock, by the groups that they are for.
         self.waiting_reloads: dict[str | None, asyncio.Task[None]] = {}
         # Groups that ran before an upgrade, and have not yet been started again.
-        self.before_upgrade: dict[str, Continuity] = {}
+        self.before_upgrade: dict[str, CarriedState] = {}
         self.phase: Literal["starting", "running", "reloading"] = "running"
-        self.expects_groups = False  # so if it has none, a start has failed
+        # a start has been tried, so having no group means that it failed
+        self.expects_groups = False
         self._leaving: dict[BaseGroup, asyncio.Task[None]] = {}
         self._born = self._swept_at = monotonic()
         self.runtime.wheel.every(SWEEP, self._sweep)
 
     def _sweep(self) -> None:
         now = monotonic()
-        witnessed = min(now - self._swept_at, 2 * SWEEP)
+        watched = min(now - self._swept_at, 2 * SWEEP)
         self._swept_at = now
-        with self.runtime.vital():
+        with self.runtime.fatal_on_error():
             for worker in list(self.runtime.live(Worker)):
-                worker.check_health(now, witnessed)
+                worker.check_health(now, watched)
             if self.runtime.may_fork:
                 for group in self.groups.values():
                     group.report_troubles()
@@ -69,7 +71,7 @@ class Tree:
         logging.root.addHandler(handler)
         log.setLevel(settings.log_level.upper())
 
-    def _break_down(self, fault: AprocError) -> None:
+    def _stop_on_fault(self, fault: AprocError) -> None:
         if not self.fault:
             self.fault = fault
             for group in self.all_groups():
@@ -119,7 +121,8 @@ class Tree:
 
         async def carry_out() -> BaseGroup:
             if self.phase == "starting":
-                async with self.runtime.locked(alone=True):  # which waits for the start
+                # getting this lock waits for the start to end
+                async with self.runtime.locked(alone=True):
                     pass
             async with self.runtime.locked():
                 group = self.find(name)

@@ -49,7 +49,7 @@ class HostGuard:
         return True
 
     def protect(self, worker: Worker) -> None:
-        """The worker holds the lock itself."""
+        """There is nothing to do, since the worker holds the lock itself until it ends."""
 
     async def release(self) -> None:
         self.held = False
@@ -103,7 +103,8 @@ class Both:
 async def open_guard(runtime: Runtime, spec: Spec) -> Guard:
     if spec.settings.lock:
         try:
-            redis = await asyncio.to_thread(__import__, "redis.asyncio")  # too slow for the loop
+            # The import takes long enough to hold the event loop up, so it runs on a thread.
+            redis = await asyncio.to_thread(__import__, "redis.asyncio")
         except ImportError:
             raise missing_extra("lock", "redis") from None
         check_version("redis", redis.__version__)
@@ -122,7 +123,7 @@ def make_guard(runtime: Runtime, spec: Spec) -> Guard:
 
 
 def adopt_guard(runtime: Runtime, spec: Spec, record: GuardRecord) -> Guard:
-    """The locks of its files have lasted through the exec, and its lease is renewed from here."""
+    """Go on holding a guard after a restart. Its locks have lasted through the exec."""
     settings = spec.settings
     claim = Claim(
         record.files, settings.lock_name or settings.job, may_stay_blank=True, supervised=True

@@ -29,7 +29,9 @@ from aproc.errors import AlreadyRunning, AprocError, SettingsError
 
 _DRAIN, _CANCEL, _KILL = 0.5, 0.7, 0.9
 _RETRY = 0.2
-_FRESH_REDIS = 3  # seconds for which a restarted Redis is left to the holder that it forgot
+# A restarted Redis may have lost the lease. Other hosts wait this many seconds, so that its holder
+# can reclaim it.
+_AFTER_A_RESTART_OF_REDIS = 3
 
 # KEYS: the lease, the last cron tick, the last holder to let go. ARGV: us, ttl, tick, token.
 _ACQUIRE = """
@@ -94,7 +96,10 @@ class Lease:
         return renewed_at is not None and monotonic() < renewed_at + _DRAIN * self._ttl
 
     async def _ask(self, *command: object) -> Any:
-        """On Python 3.11 redis-py loses a cancellation that comes just as a write ends."""
+        """Send a command, and raise any cancellation that redis-py has swallowed meanwhile.
+
+        On Python 3.11 it loses one that comes just as a write ends.
+        """
         task = asyncio.current_task()
         assert task
         before = task.cancelling()
@@ -108,7 +113,8 @@ class Lease:
             if not self._client:
                 self._client = connect(self._url, retry=Retry(NoBackoff(), 1))
             async with asyncio.timeout(min(self._ttl / 5, 3)):
-                is_routed = command[0] == "EVAL"  # the others are about the server that has the key
+                # Other commands must go to the very server that has the key.
+                is_routed = command[0] == "EVAL"
                 client: Any = (
                     self._client if is_routed else await server_of(self._client, self._keys[0])
                 )
@@ -135,7 +141,8 @@ class Lease:
         holder = {"host": socket.gethostname(), "pid": os.getpid(), "since": time.time()}
         self._value = json.dumps({"format": 1, **holder, "token": os.urandom(8).hex()})
         asked_at = monotonic()
-        # A key that has gone before its time, with no release, was lost by Redis.
+        # If a key that we saw has gone before its expiry, with no release, then Redis has lost it.
+        # Its holder may still be running, so it counts as held.
         remembered = self._seen[0] if asked_at < self._seen[1] else ""
         answer, *more = await self._run(_ACQUIRE, "" if tick is None else int(tick), remembered)
         if answer == b"held":
@@ -159,7 +166,7 @@ class Lease:
         await self._ask("PING")
         with suppress(AprocError):  # an ACL may forbid INFO
             uptime = (await self._ask("INFO", "server"))["uptime_in_seconds"]
-            await asyncio.sleep(min(_FRESH_REDIS - uptime, self._ttl))
+            await asyncio.sleep(min(_AFTER_A_RESTART_OF_REDIS - uptime, self._ttl))
 
     def _refusal(self, value: bytes) -> AlreadyRunning:
         try:
@@ -187,7 +194,7 @@ class Lease:
             if not ours:
                 self._renewed_at = None
                 if self._worker:
-                    self._worker.cut("another host has taken its lease")
+                    self._worker.cancel("another host has taken its lease")
             elif self.held:
                 self._extend(asked_at)
 
@@ -205,7 +212,7 @@ class Lease:
 
     def _expire(self, share: float) -> None:
         if worker := self._worker:
-            act = {_DRAIN: worker.drain, _CANCEL: worker.cut, _KILL: worker.kill}[share]
+            act = {_DRAIN: worker.drain, _CANCEL: worker.cancel, _KILL: worker.kill}[share]
             act("its lease could not be renewed")
 
     def _disarm(self) -> None:
@@ -218,7 +225,7 @@ class Lease:
         if renewing:
             renewing.cancel()
             await asyncio.wait([renewing])
-            with suppress(AprocError):  # then it expires
+            with suppress(AprocError):  # if Redis is out of reach, the key expires by itself
                 await self._run(_RELEASE)
         client, self._client = self._client, None
         if client:

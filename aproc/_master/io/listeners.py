@@ -58,7 +58,9 @@ class Listener:
 
     def _bind_first(self) -> Socket:
         family, place = resolve(self.address)
-        if self.reuse_port:  # or we would quietly share the port with another instance
+        # With SO_REUSEPORT a bind succeeds even if another instance has the port. So a plain bind
+        # is tried first.
+        if self.reuse_port:
             with _bind_tcp(family, place, False, listen=False) as trial:
                 place = trial.getsockname()
         return _bind_tcp(family, place, self.reuse_port)
@@ -84,7 +86,7 @@ class Listener:
                     os.unlink(draft)
             sock.bind(draft)
             try:
-                # As open as a loopback port, to those whom the umask lets read.
+                # Connecting needs write permission. Give it to all whom the umask lets read.
                 readers = os.stat(draft).st_mode & 0o044
                 os.chmod(draft, 0o600 | readers | readers >> 1)
                 sock.listen(BACKLOG)
@@ -198,12 +200,12 @@ class Listeners:
         try:
             return Listener(address, reuse_port)
         except StartError as error:
-            if not (rivals := self._on_port_of(address)):
+            if not (competitors := self._on_port_of(address)):
                 raise
-            if all(rival.users for rival in rivals):
-                hint = f"this master has {rivals[0].address}; moving it needs `aproc restart`"
+            if all(competitor.users for competitor in competitors):
+                hint = f"this master has {competitors[0].address}; moving it needs `aproc restart`"
                 raise StartError(f"{error.message}, as {hint}") from None
-        self.close_unused(rivals)  # from before a restart
+        self.close_unused(competitors)  # these are left from before a restart
         return self._bind(address, reuse_port)
 
     def _on_port_of(self, address: str) -> list[Listener]:
@@ -217,7 +219,7 @@ class Listeners:
         return [each for each in found if each.sockets[0].family == family]
 
     def try_out(self, addresses: Iterable[str]) -> None:
-        """Raise what a new master would, for the addresses that this one is not in the way of."""
+        """Check that a new master could bind these addresses. Ports that we hold are skipped."""
         for address in addresses:
             if not address.startswith("systemd") and not self._on_port_of(address):
                 Listener(address).close()
@@ -249,7 +251,11 @@ class Listeners:
 
     @classmethod
     def taken_over(cls, state: dict[str, Any]) -> "Listeners":
-        """Before any child is started, which would hold a port that may have to be bound anew."""
+        """Adopt the listeners after a restart.
+
+        Call this before any child is started, or the child would inherit a port that may have to be
+        bound anew.
+        """
 
         def adopt(fd: int) -> Socket:
             os.set_inheritable(fd, False)

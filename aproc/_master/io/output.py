@@ -27,7 +27,7 @@ from aproc._master.io.spawn import output_pipes
 from aproc._text import plural
 
 LONGEST_LINE = 1 << 20  # a longer one is passed on in pieces
-PATIENCE = 2.0  # for a reader that takes nothing, at the end
+READER_STALL_LIMIT = 2.0  # seconds for which an ending master waits for a reader that takes nothing
 _PAUSE_AT = 4 << 20
 _PAUSE_AT_WHEN_STOPPING = 64 << 20  # so that a stuck reader does not hold up a drain
 _DROP_AT = 96 << 20  # for the master's own records, which cannot wait
@@ -51,7 +51,7 @@ class Sink:
         self.taken = self.written = self.dropped = 0  # each is changed by one thread only
         self.rotation: Rotation | None = None
         self._is_at_a_line = True  # the last byte that was written ended one
-        self._unsaid = 0  # dropped lines that the log has not yet owned up to
+        self._unreported = 0  # dropped lines that the log has not yet reported
         self._writing = memoryview(b"")
         self._output = output
         self._queue: deque[bytes] = deque()
@@ -102,9 +102,9 @@ class Sink:
 
     def _write_some(self, data: memoryview) -> int:
         try:
-            if self._unsaid:
-                os.write(self.fd, f"\naproc: {describe_loss(self._unsaid)}\n".encode())
-                self._unsaid = 0
+            if self._unreported:
+                os.write(self.fd, f"\naproc: {describe_loss(self._unreported)}\n".encode())
+                self._unreported = 0
             if self.rotation:
                 data = self.rotation.make_room(self.fd, data, self._is_at_a_line)
             count = os.write(self.fd, data)
@@ -115,7 +115,7 @@ class Sink:
             return 0
         except OSError:  # the reader has gone, or the disk is full; work matters more than its log
             self.dropped += (lines := bytes(data).count(b"\n"))
-            self._unsaid += lines
+            self._unreported += lines
             return len(data)
 
     def unwritten_lines(self) -> int:
@@ -134,8 +134,8 @@ class Sink:
             self._thread.join()
 
 
-class Muted(Sink):
-    """Keeps the last of what it is given, and writes nothing unless asked."""
+class BufferedSink(Sink):
+    """A sink that keeps the last of its output, and writes it only if asked to."""
 
     def __init__(self, output: "Output") -> None:
         super().__init__(output.errors.fd, output)
@@ -259,7 +259,7 @@ class Pipe:
 
     def _emit(self, lines: bytes) -> None:
         self._tail = (self._tail + lines[-_TAIL:])[-_TAIL:]
-        if not isinstance(self._sink, Muted):
+        if not isinstance(self._sink, BufferedSink):
             self._output.recent.add(*self._source, lines)
         prefix = self._prefix
         if self._output.stamps_lines and not prefix:
@@ -325,18 +325,21 @@ class Output:
         self.errors = self._sinks[-1]
 
     def dropped_lines(self, at_the_end: bool = False) -> int:
-        """Those that could not be written. At the end, those that still wait are lost as well."""
-        return sum(sink.dropped + (at_the_end and sink.unwritten_lines()) for sink in self._sinks)
+        """How many lines could not be written. At the end, those that still wait count too."""
+        count = sum(sink.dropped for sink in self._sinks)
+        if at_the_end:
+            count += sum(sink.unwritten_lines() for sink in self._sinks)
+        return count
 
     def relay(
         self,
         fds: list[int],
         source: tuple[str, str],
-        muted: Muted | None = None,
+        buffered: BufferedSink | None = None,
         on_pause: Callable[[], None] = lambda: None,
     ) -> list[Pipe]:
         pairs = zip(fds, self._sinks, strict=False)
-        return [Pipe(fd, muted or sink, source, self, on_pause) for fd, sink in pairs]
+        return [Pipe(fd, buffered or sink, source, self, on_pause) for fd, sink in pairs]
 
     def adopt(
         self,
@@ -344,7 +347,9 @@ class Output:
         source: tuple[str, str],
         on_pause: Callable[[], None] = lambda: None,
     ) -> list[Pipe]:
-        """The same for pipes from before a restart, which may be two where we now have one sink."""
+        """Like `relay`, for pipes from before a restart. A child may have two where we have one
+        sink.
+        """
         pairs = zip(handed, cycle(self._sinks))
         return [
             Pipe(fd, sink, source, self, on_pause, line.encode("latin-1"))
@@ -357,11 +362,17 @@ class Output:
         for sink in self._sinks:
             sink.resume()
 
-    async def flush(self, patience: float = PATIENCE, until: Callable[[], float] = float) -> None:
-        """Wait for the reader `until()`, and then while it takes some every `patience` seconds."""
+    async def flush(
+        self, stall_limit: float = READER_STALL_LIMIT, until: Callable[[], float] = lambda: 0.0
+    ) -> None:
+        """Wait for the reader to take all the output.
+
+        It has until the time `until()`, and after that for as long as it takes some every
+        `stall_limit` seconds.
+        """
         for sink in self._sinks:
             seen, since, pause = sink.written, monotonic(), 0.0
-            while sink.waiting and monotonic() < max(since + patience, until()):
+            while sink.waiting and monotonic() < max(since + stall_limit, until()):
                 await asyncio.sleep(pause)
                 pause = min(pause + 0.0005, 0.05)
                 if sink.written != seen:

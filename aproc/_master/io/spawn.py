@@ -34,7 +34,8 @@ class Boot(NamedTuple):
 
     python: str
     environment: dict[str, str]
-    warm: bool  # it will fork Python workers, so it may as well import their side at once
+    # It will fork Python workers, so it imports their modules at once.
+    warm: bool
 
     @classmethod
     def of(cls, settings: GroupSettings, python: str) -> "Boot":
@@ -63,7 +64,7 @@ def output_pipes() -> int:
 
 
 def open_to_all(pipe: int) -> None:
-    """Or a worker of another user could not open its own /dev/stdout. Nobody else can reach it."""
+    """Let a worker of another user open this pipe as /dev/stdout. No other process can reach it."""
     with suppress(OSError):
         os.fchmod(pipe, 0o622)
 
@@ -106,7 +107,8 @@ def spawn_template(boot: Boot, pipes: int) -> Spawned:
             places |= {1: output[0][1], 2: output[-1][1]}
             actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
         for place, fd in places.items():
-            # Out of the way first, or one move could overwrite the source of another.
+            # Each descriptor is first copied above the target numbers, or one move could overwrite
+            # the source of another.
             high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, messages.LAST_ERR_FD + 1)
             theirs.callback(os.close, high)
             actions.append((os.POSIX_SPAWN_DUP2, high, place))

@@ -40,13 +40,13 @@ class Generation:
         self.boot = Boot.of(spec.settings, runtime.options.interpreter())
         self.listeners: list[Listener] = []
         self.template: Template | None = None
-        self.on_revival: Callable[[], None] = lambda: None
+        self.on_new_template: Callable[[], None] = lambda: None
         self.directory = os.path.realpath(spec.settings.chdir)  # a deploy may repoint the link
         self.preload = _preload_of(spec)
         self.sources: int | None = None  # the file of its pinned sources
         self.last_lines: list[str] = []  # of the output of its last worker that has failed
         self._tls: dict[str, str] = {}
-        self._reviving: asyncio.Task[None] | None = None
+        self._replacing_template: asyncio.Task[None] | None = None
 
     def _template_key(self) -> object:
         """Only generations with equal keys can share a template."""
@@ -89,7 +89,7 @@ class Generation:
         return next((each for each in templates if each.key == key and each.is_open), None)
 
     async def _use_template(self, template: Template) -> bool:
-        """Returns whether the template can fork our workers, and then it is ours."""
+        """Ask a template to fork this generation's workers. Returns whether it can."""
         template.users.add(self)
         try:
             done = await template.ask(
@@ -122,9 +122,11 @@ class Generation:
         )
 
     def _read_tls(self) -> None:
-        """A key that only root may read is read here, before the workers give root up."""
+        """Read the TLS files for workers of another user, since only root may be able to read them."""
         settings = self.settings
-        for key in ("ssl_certfile", "ssl_keyfile") if settings.user and not self._tls else ():
+        if not settings.user or self._tls:
+            return
+        for key in ("ssl_certfile", "ssl_keyfile"):
             if path := settings.uvicorn.get(key):
                 try:
                     with open(os.path.join(self.directory, path), encoding="latin-1") as file:
@@ -164,18 +166,18 @@ class Generation:
         text = "the template of %s (PID %d) %s; its workers go on, and a new one is starting"
         log.error(text, self.settings.name, template.pid, how)
         self.template = None
-        self.revive()
+        self.replace_template()
 
-    def revive(self) -> None:
+    def replace_template(self) -> None:
         """Go on trying for a new template, if it has none."""
         if not self.template and self.runtime.may_fork:
-            self._reviving = self.runtime.launch(self._revive())
+            self._replacing_template = self.runtime.launch(self._try_for_a_template())
 
-    def stop_reviving(self) -> None:
-        if self._reviving:
-            self._reviving.cancel()
+    def stop_replacing_template(self) -> None:
+        if self._replacing_template:
+            self._replacing_template.cancel()
 
-    async def _revive(self) -> None:
+    async def _try_for_a_template(self) -> None:
         for failures in count(2):
             try:
                 await self.load()
@@ -186,15 +188,15 @@ class Generation:
                     "%s; keeping the workers that are left, and trying again in %s%s",
                     error.message,
                     seconds(pause),
-                    self.runtime.unseen(error.trace),
+                    self.runtime.trace_unless_logged(error.trace),
                 )
                 await asyncio.sleep(pause)
             else:
-                self.on_revival()
+                self.on_new_template()
                 return
 
     def retire(self) -> None:
-        self.stop_reviving()
+        self.stop_replacing_template()
         template, self.template = self.template, None
         if template:
             template.release(self)

@@ -18,11 +18,11 @@ _LONG_WAIT = 2.0  # seconds of a drain, after which the log says what it is wait
 
 
 class Health:
-    """Finds out that a worker is stuck or spent, and measures it for `status`."""
+    """Finds out when a worker is stuck or is due for recycling, and measures it for `status`."""
 
     def __init__(self, settings: GroupSettings, born: float, pipes: list[Pipe]) -> None:
         self.row = board.private_row()  # until the worker has one on its template's board
-        self.drain_began_at = born  # or, until a drain has begun, the latest look
+        self.drain_began_at = born  # until a drain has begun, this follows the clock
         self._settings = settings
         self._pipes = pipes
         self._loop_late = Lateness()
@@ -31,7 +31,7 @@ class Health:
         self._cpu = 0.0
         self._waiting = Waiting()
         self._has_named_its_wait = False
-        self._weight = 0  # its own memory, when it was last ready
+        self._memory_when_ready = 0  # its own memory, when it was last ready
 
     def hear(self, waiting: Waiting, life: Life, name: str) -> None:
         before, lasted = self._waiting, self._draining_for(life)
@@ -61,9 +61,13 @@ class Health:
         self.row[board.BLOCKED_AT] = inf if self.is_blocked else monotonic()
 
     def note_a_programs_work(self, life: Life, pid: int | None) -> None:
-        """Before a deploy's signal. A program that handles it and stays is finishing its work.
+        """Before a deploy signals a program, decide whether it counts as having work in hand.
 
-        A server is not given that credit: it may be waiting for an idle client, with its port shut.
+        aproc cannot see a program's work. One that handles the signal and stays is taken to be
+        finishing some.
+
+        That does not hold for a server, which may only be waiting for an idle client with its port
+        shut.
         """
         is_a_ready_program = life.terms.kind.program and life.phase is Phase.READY
         if is_a_ready_program and pid and not self._settings.has_own_grace:
@@ -77,19 +81,19 @@ class Health:
         is_one_job = life.terms.kind.batch
         return Observed(board.running(self.row), inf if is_one_job else until, self.is_blocked)
 
-    def check_time(self, life: Life, now: float, witnessed: float) -> Event | None:
+    def check_time(self, life: Life, now: float, watched: float) -> Event | None:
         """The event that ends the worker, if it is stuck or has reached `max_age`."""
         settings, row = self._settings, self.row
         deadline, beat = row[board.OVERDUE] or row[board.DEADLINE], row[board.HEARTBEAT]
         if 0 < deadline < now or 0 < beat < now:
-            witnessed = 0.0 if self.is_blocked else witnessed
-            if self._job_late.measure(deadline, now, witnessed) >= settings.kill_after:
+            watched = 0.0 if self.is_blocked else watched
+            if self._job_late.measure(deadline, now, watched) >= settings.kill_after:
                 return DumpAndKill("a job ran past its timeout and could not be cancelled")
             # A job that has a later deadline may block the loop until then, and a worker that is
             # still starting is covered by `start_timeout`.
             is_excused = now < deadline < inf or life.phase is Phase.STARTING
             limit = None if is_excused else settings.stall_timeout
-            if limit and self._loop_late.measure(beat, now, witnessed) >= limit:
+            if limit and self._loop_late.measure(beat, now, watched) >= limit:
                 return DumpAndKill(f"its loop was blocked for {seconds(limit)} (stall_timeout)")
         if settings.max_age and life.phase is Phase.READY and now - life.born >= settings.max_age:
             return Retire(f"it reached max_age ({seconds(settings.max_age)})")
@@ -102,10 +106,11 @@ class Health:
             return None
         used = processes.own_memory(pid, template, threshold=limit)
         if life.phase is Phase.READY:
-            self._weight = used
+            self._memory_when_ready = used
             if used > limit:
                 return Retire(f"it uses {used >> 20} MiB, above max_memory")
-        elif used > max(self._weight, limit) + limit:  # it may finish, but not sink the host
+        elif used > max(self._memory_when_ready, limit) + limit:
+            # A draining worker may finish its work, but not use up the host's memory.
             return Cancel(f"it grew by max_memory again as it drained, to {used >> 20} MiB")
         return None
 

@@ -1,4 +1,4 @@
-"""The master's end of a child: its channel, and word of its exit. Neither ever blocks."""
+"""The master's end of a child: its channel, and the notice of its exit. Neither ever blocks."""
 
 import asyncio
 import os
@@ -13,7 +13,7 @@ from aproc._wire.channel import Message
 
 
 class Link:
-    """One channel. A child may run as a less trusted user, so only its types are believed."""
+    """The channel to one child. That may run as a less trusted user, so each message is validated."""
 
     def __init__(
         self,
@@ -81,7 +81,8 @@ class Link:
 
     def catch_up(self) -> None:
         """Take in what the child sent before it ended."""
-        for _ in range(32):  # bounded: one of its own children may still be writing
+        # This has a limit, since a process that the child started may still be writing.
+        for _ in range(32):
             if self.closed or not self._read():
                 break
 

@@ -113,7 +113,9 @@ class Template:
 
     @classmethod
     def adopt(cls, runtime: Runtime, record: TemplateRecord) -> "Template":
-        """It has no key, so it goes on serving its generations and takes no new one."""
+        """Go on with a template from before a restart. It has no key, so no new generation shares
+        it.
+        """
         self = cls(runtime, record.name, record.kill_after, record.board)
         self.pid, self._lifeline = record.pid, record.lifeline
         self.link = Link.adopt(record.link, messages.FROM_TEMPLATE, self._hear, self._on_hangup)
@@ -194,7 +196,8 @@ class Template:
     def remove_worker(self, worker: TemplateChild) -> None:
         if self.workers.pop(worker.id, None):
             self._free_rows.append(row := self._rows.pop(worker.id))
-            self.board.row(row)[board.PEERS] = 0  # or the others would leave connections to it
+            # Its peers must not go on leaving connections for it.
+            self.board.row(row)[board.PEERS] = 0
             self._end_if_unused()
 
     def release(self, generation: TemplateUser) -> None:
@@ -227,11 +230,12 @@ class Template:
                 self._answers.popleft().set_result(message)
             case (
                 messages.Forked() | messages.ForkFailed() | messages.Suspended() | messages.Exited()
-            ) if worker := self.workers.get(message.worker):  # or it has been given up on
+            ) if worker := self.workers.get(message.worker):
+                # there is none if the master has given up on it
                 worker.hear_of(message)
 
     def _on_hangup(self) -> None:
-        self._runtime.deadline(1, self.kill)  # it is no use without its channel
+        self._runtime.deadline(1, self.kill)  # a template is of no use without its channel
 
     def _try_reap(self) -> bool:
         try:

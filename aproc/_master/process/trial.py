@@ -5,7 +5,7 @@ from time import monotonic
 from aproc._master.core.tasks import wait_briefly
 from aproc._master.process.generation import Generation
 from aproc._master.process.template import start_error
-from aproc._master.process.worker import Post, Worker
+from aproc._master.process.worker import Assignment, Worker
 from aproc._wire import kinds
 from aproc._wire.channel import Message
 from aproc._wire.messages import Depth
@@ -19,7 +19,7 @@ async def run_trial(generation: Generation, depth: Depth) -> tuple[str | None, l
     if not generation.template:
         raise start_error(name, "its template died")
     reports: list[Message] = []
-    helper = Worker(generation, Post(kinds.TRIAL, depth=depth), lambda *_: None)
+    helper = Worker(generation, Assignment(kinds.TRIAL, depth=depth), lambda *_: None)
     helper.on_message = reports.append
     helper.fork()
     try:

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from aproc._master.core.records import PipeRecord, WiringRecord
-from aproc._master.io.output import Muted, Output, Pipe
+from aproc._master.io.output import BufferedSink, Output, Pipe
 from aproc._master.io.spawn import open_to_all
-from aproc._master.process.link import Link, close_all
+from aproc._master.process.link import Link
 from aproc._wire import messages
 from aproc._wire.channel import Message
 
@@ -54,16 +54,16 @@ class FarEnds(NamedTuple):
 class Wiring:
     """One worker's channel, lifeline and output, and a program's socket for sd_notify."""
 
-    def __init__(self, output: Output, source: tuple[str, str], is_muted: bool) -> None:
+    def __init__(self, output: Output, source: tuple[str, str], is_buffered: bool) -> None:
         """`source` is the group and the label under which its output is shown."""
         self.link: Link | None = None
         self.notify: NotifySocket | None = None
         self.pipes: list[Pipe] = []
-        self.muted = Muted(output) if is_muted else None
+        self.buffered = BufferedSink(output) if is_buffered else None
         self._output = output
         self._source = source
         self._lifeline: int | None = None
-        self._unread: list[int] = []  # its output, until it is known to have a process
+        self._unread: list[int] = []  # the read ends of its output, until its fork is confirmed
 
     def open(
         self, hear: Callable[[Message], None], for_another_user: bool, to_close: list[int]
@@ -85,16 +85,18 @@ class Wiring:
         return FarEnds(channel, lifeline, self._lifeline, output, self._unread.copy())
 
     def relay_output(self, on_pause: Callable[[], None]) -> None:
-        self.pipes += self._output.relay(self._unread, self._source, self.muted, on_pause)
+        self.pipes += self._output.relay(self._unread, self._source, self.buffered, on_pause)
         self._unread = []
 
     def finish_output(self) -> None:
-        self.relay_output(lambda: None)  # it may have ended before we had word of its start
+        # The worker may have ended before we heard of its start.
+        self.relay_output(lambda: None)
         for pipe in self.pipes:
             pipe.close()
 
     def close(self) -> None:
-        close_all([] if self._lifeline is None else [self._lifeline])
+        if self._lifeline is not None:
+            os.close(self._lifeline)
         for part in (self.link, self.notify):
             if part:
                 part.close()

@@ -1,8 +1,8 @@
 """The master's end of one worker process.
 
-It decides nothing. It feeds the lifecycle with what the kernel, the template and the worker say,
-and carries out the actions that come back, strictly in order. Whatever happens, even a failed fork,
-its owner hears `Change.EXITED` once, and last.
+This module decides nothing. It feeds the lifecycle with what the kernel, the template and the
+worker say, and carries out the actions that come back, strictly in order. Whatever happens, even a
+failed fork, the worker's owner hears `Change.EXITED` exactly once, as the last change.
 """
 
 import asyncio
@@ -38,8 +38,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0  # between two runs of a ready_check
 Owner = Callable[["Worker", Change], None]
 
 
-class Post(NamedTuple):
-    """The place that a worker is forked to fill."""
+class Assignment(NamedTuple):
+    """What a new worker is for: its kind, its slot, and what it must do to be ready."""
 
     kind: Kind
     slot: int = 0
@@ -53,7 +53,11 @@ class Worker:
     """One process, from the request for its fork until it is gone."""
 
     def __init__(
-        self, generation: Generation, post: Post, owner: Owner, template: Template | None = None
+        self,
+        generation: Generation,
+        assignment: Assignment,
+        owner: Owner,
+        template: Template | None = None,
     ) -> None:
         """`template` is given only for a worker from before a restart."""
         template = template or generation.template
@@ -63,24 +67,25 @@ class Worker:
         self.generation = generation
         self.template = template
         self.settings = settings = generation.settings
-        self.kind = kind = post.kind
-        self.index = post.slot
-        self.group_count = post.group_count
-        self.label = kind.label.format(group=settings.name, index=post.slot)
-        self.life = lifecycle.begin(_terms(generation, post), monotonic())
+        self.kind = kind = assignment.kind
+        self.index = assignment.slot
+        self.group_count = assignment.group_count
+        self.label = kind.label.format(group=settings.name, index=assignment.slot)
+        self.life = lifecycle.begin(_terms(generation, assignment), monotonic())
         self.pid: int | None = None
         # The output of a trial or a check would be noise, so it is shown only if that fails.
         self.wiring = Wiring(
             runtime.output, (settings.name, self.label), kind.helper and kind.batch
         )
         self.health = Health(settings, self.life.born, self.wiring.pipes)
-        self.on_message: Callable[[Message], object] = lambda _: None  # for what is not ours
+        # for the messages that are a helper's own
+        self.on_message: Callable[[Message], object] = lambda _: None
         self.trouble: str | None = None
         self.last_lines: list[str] = []  # of its output, once it has ended
         self.called_off = False  # it was a successor that never got to be ready
         self.decided = asyncio.Event()  # it is no longer starting
         self.gone = asyncio.Event()
-        self._post = post
+        self._assignment = assignment
         self._owner = owner
         self._stacks = StackReader()
         self._watch: ExitWatch | None = None
@@ -112,12 +117,12 @@ class Worker:
             close_all(theirs)
 
     def _fork_request(self, theirs: list[int]) -> messages.Fork:
-        generation, post, kind = self.generation, self._post, self.kind
+        generation, assignment, kind = self.generation, self._assignment, self.kind
         row = self.template.add_worker(self)
         self.health.row = self.template.board.row(row)
         ends = self.wiring.open(self._hear, bool(self.settings.user), theirs)
-        attendant = None if kind.helper else generation.spec.attendant
-        theirs += (line := attendant.attach(self) if attendant else [])
+        observer = None if kind.helper else generation.spec.observer
+        theirs += (line := observer.attach(self) if observer else [])
         listeners = [] if kind.helper else generation.listeners
         if kind.program and not kind.batch and system.LINUX:
             self.wiring.notify = NotifySocket(self._announce)
@@ -126,11 +131,11 @@ class Worker:
             plan=generation.id,
             kind=kind.name,
             slot=self.index,
-            group_count=post.group_count,
+            group_count=assignment.group_count,
             row=row,
-            guards=list(post.guards),
+            guards=list(assignment.guards),
             sockets=[each.socket(self.index).fileno() for each in listeners] + line,
-            depth=post.depth,
+            depth=assignment.depth,
             terminal=self._runtime.options.debug,
             notify=self.wiring.notify.name if self.wiring.notify else None,
             **ends._asdict(),
@@ -166,8 +171,8 @@ class Worker:
         cls, record: WorkerRecord, generation: Generation, template: Template, owner: Owner
     ) -> "Worker":
         """Go on supervising a worker from before a restart, with the deadlines that it had."""
-        post = Post(record.life.terms.kind, record.slot, record.group_count)
-        self = cls(generation, post, owner, template)
+        assignment = Assignment(record.life.terms.kind, record.slot, record.group_count)
+        self = cls(generation, assignment, owner, template)
         self.id, self.pid, self.life = record.id, record.pid, record.life
         self.trouble, self.called_off = record.trouble, record.called_off
         self._runtime.live(Worker).add(self)
@@ -183,9 +188,11 @@ class Worker:
             self._runtime.launch(self._run_check())
         return self
 
-    def check_health(self, now: float, witnessed: float) -> None:
-        """`witnessed` is for how long the master has been able to watch since the last check."""
-        if event := self.health.check_time(self.life, now, witnessed):
+    def check_health(self, now: float, watched: float) -> None:
+        """Act on the worker's limits. `watched` is how long the master has watched since the last
+        check.
+        """
+        if event := self.health.check_time(self.life, now, watched):
             if isinstance(event, life.DumpAndKill) and self.life.force < Force.DUMPING:
                 text = f"{self} is being killed because {event.reason}"
                 self._runtime.events.emit("stuck", self.settings.name, text, pid=self.pid)
@@ -204,7 +211,7 @@ class Worker:
     def retire(self, reason: str) -> None:
         self.feed(messages.Retire(reason))
 
-    def cut(self, reason: str) -> None:
+    def cancel(self, reason: str) -> None:
         self.feed(life.Cancel(reason))
 
     def kill(self, reason: str) -> None:
@@ -221,27 +228,32 @@ class Worker:
 
     def show_output(self) -> None:
         """For a trial or a check that has failed."""
-        if self.wiring.muted:
-            self.wiring.muted.pass_on()
+        if self.wiring.buffered:
+            self.wiring.buffered.pass_on()
 
     def feed(self, event: Event) -> None:
         """Take one step. The state changes at once; the actions queue behind any under way."""
         if event is Notice.TICK and self.life.orphaned and self.life.vanished:
-            event = self._reap() or event  # a timer that is late comes before the SIGCHLD
+            # A late timer runs before the SIGCHLD handler, so look for the exit code first.
+            event = self._reap() or event
         if self.wiring.link and (isinstance(event, messages.Exited) or self.life.status_by < inf):
-            self.wiring.link.catch_up()  # its last words count towards how it ended
+            # What it sent just before it ended counts towards how it ended.
+            self.wiring.link.catch_up()
         if self.exit:
             return
         now, idle = monotonic(), not self._actions
         self.life, _ = lifecycle.step(self.life, self.health.observe(self.life), now)
         self.life, actions = lifecycle.step(self.life, event, now)
         due = lifecycle.due(self.life)
-        self._timer.reset(due - now) if due < inf else self._timer.cancel()
+        if due < inf:
+            self._timer.reset(due - now)
+        else:
+            self._timer.cancel()
         if self.life.phase is not Phase.STARTING:
             self.decided.set()
         self._actions += actions
         while idle and self._actions:
-            with self._runtime.vital():
+            with self._runtime.fatal_on_error():
                 self._carry_out(self._actions[0])
             self._actions.popleft()
 
@@ -288,7 +300,7 @@ class Worker:
             and self.generation.template
             and self._runtime.may_fork
         ):
-            check = Worker(self.generation, Post(kinds.CHECK, self.index), lambda *_: None)
+            check = Worker(self.generation, Assignment(kinds.CHECK, self.index), lambda *_: None)
             check.fork()
             try:
                 while not check.exit and self.life.phase is Phase.STARTING:
@@ -307,7 +319,9 @@ class Worker:
     def _signal(self, number: int, group: bool = False) -> None:
         if self.exit:
             return
-        if self.kind.program and number != signal.SIGKILL:  # for its template, and before it dies
+        # The template must know that the program was asked to end. This is written before the
+        # signal, since the program may die at once.
+        if self.kind.program and number != signal.SIGKILL:
             self.health.row[board.SIGNALLED] = board.WHOLE_GROUP if group else board.TOP_PROCESS
         if not self.pid:
             self._unsent.append(life.Signal(number, group))
@@ -323,7 +337,7 @@ class Worker:
                 self._on_forked(message)
             case messages.Exited(left_some=True):
                 log.warning(
-                    "%s left processes running, which have been cut off%s", self, self._cure()
+                    "%s left processes running, which have been cut off%s", self, self._advice()
                 )
                 self.feed(message)
             case messages.ForkFailed() | messages.Exited():
@@ -331,11 +345,15 @@ class Worker:
             case messages.Suspended():
                 self.on_message(message)
 
-    def _cure(self) -> str:
+    def _advice(self) -> str:
         return "" if self.kind.batch else f". {IN_THE_FOREGROUND}"
 
     def _is_templates_child(self, pid: int) -> bool:
-        """A template that runs as another user must not aim our signals at a stranger."""
+        """Whether a PID really is a child of the template.
+
+        A template that runs as another user must not be able to aim our signals at any process it
+        likes.
+        """
         process = processes.look_up(pid) if self.settings.user else None
         return not self.settings.user or bool(process and process.parent == self.template.pid)
 
@@ -351,7 +369,8 @@ class Worker:
 
     def _watch_for_exit(self, pid: int) -> None:
         def has_ended() -> bool:
-            # Its template reports the end, but that of a batch only once all of it has gone.
+            # The template reports a worker's end, so we look ourselves only if it is dead. But it
+            # reports a batch only once all of that batch's processes have gone.
             must_look = self.kind.is_a_users_batch or not self.template.alive
             return must_look and not processes.alive(pid)
 
@@ -385,26 +404,27 @@ class Worker:
             self.wiring.close()
             if self._watch:
                 self._watch.close()
-            # With no cycle left it is freed at once, however seldom the collector runs.
+            # This breaks the reference cycles, so that the worker is freed at once, however seldom
+            # the garbage collector runs.
             del self._timer, self._owner, self._watch
             self.health.row = board.private_row()
             self.template.remove_worker(self)
             self.gone.set()
 
 
-def _terms(generation: Generation, post: Post) -> Terms:
-    settings, kind = generation.settings, post.kind
+def _terms(generation: Generation, assignment: Assignment) -> Terms:
+    settings, kind = generation.settings, assignment.kind
     by_word = kind.ready is Ready.BY_WORD or settings.ready == "explicit"
     hint = ""
-    if post.required_milestone and not by_word:
+    if assignment.required_milestone and not by_word:
         hint = "; the worker before it announced when it was ready, so this one must too"
-        if post.required_milestone is Milestone.WORKING:
+        if assignment.required_milestone is Milestone.WORKING:
             hint = "; it never reached a loop or looked at ctx.stopping, as the one before it had"
     elif kind.program:
         hint = "; it never sent READY=1 to NOTIFY_SOCKET"
     elif settings.bind and not by_word:
         hint = ", having never used ctx.serve() or ctx.sockets"
-    required_milestone = Milestone.ANNOUNCED if by_word else post.required_milestone
+    required_milestone = Milestone.ANNOUNCED if by_word else assignment.required_milestone
     times = settings.start_timeout, settings.grace, settings.kill_after
     checked = isinstance(settings.ready_check, list) and not kind.helper
     return Terms(

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from aproc._config import values
 from aproc._config.settings import GroupSettings
-from aproc._master.deploy import singles
+from aproc._master.deploy import single_groups
 from aproc._master.groups.group import BaseGroup
 from aproc._master.groups.tree import Tree
 from aproc._master.process.worker import Worker
@@ -14,9 +14,9 @@ from aproc._wire.channel import Message
 
 
 async def _scale(tree: Tree, name: str | None, count: Callable[[int], int]) -> BaseGroup:
-    with tree.runtime.noting_cuts() as losses:
+    with tree.runtime.collecting_cut_offs() as losses:
         group = await tree.scale(name, count)
-    singles.own_up(losses, "scaled")
+    single_groups.raise_for_losses(losses, "scaled")
     return group
 
 
@@ -35,10 +35,10 @@ async def answer(tree: Tree, request: Message) -> object:
             group = await _scale(tree, name, lambda now: values.stepped(now, change))
             return group.name, group.status().count
         case requests.Single(requests.Verb.STOP, names, force):
-            await tree.operate(singles.stop_groups(tree, names, force))
+            await tree.operate(single_groups.stop_groups(tree, names, force))
             return None
         case requests.Single(requests.Verb.START, names):
-            await tree.operate(singles.start_groups(tree, names))
+            await tree.operate(single_groups.start_groups(tree, names))
             return None
         case requests.Trigger(name):
             return await (await tree.operate(_trigger(tree, name)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from aproc._config.settings import GroupSettings
 from aproc._master.core.rules import in_waves
 from aproc._master.core.tasks import together
-from aproc._master.deploy.changeover import former_selves
+from aproc._master.deploy.changeover import possible_old_names
 from aproc._master.groups.service import Service
 from aproc._master.groups.tree import Tree
 from aproc._text import cut_off
@@ -17,10 +17,11 @@ def _in_order(tree: Tree, names: list[str]) -> list[list[GroupSettings]]:
 
 
 async def stop_groups(tree: Tree, names: list[str], force: bool = False) -> None:
-    """They keep their code and their listeners. Raises if work had to be cut off."""
+    """Stop groups, which keep their code and their listeners. Raises if work was cut off."""
     found = [tree.find(name) for name in names if name not in tree.before_upgrade]
     running = {group for group in found if group.state != "stopped"}
-    if force:  # at once, since a reload or a stop may hold a lock
+    # A forced stop kills before it takes any lock, since a reload or a stop may hold those.
+    if force:
         for group in running:
             group.pause()
             group.kill("the stop was forced by `aproc stop --force`")
@@ -35,10 +36,10 @@ async def stop_groups(tree: Tree, names: list[str], force: bool = False) -> None
     async with tree.runtime.locked():
         for wave in reversed(_in_order(tree, names)):
             await together(stop(group.name) for group in wave)
-    own_up([loss for group in running for loss in group.losses])
+    raise_for_losses([loss for group in running for loss in group.losses])
 
 
-def own_up(losses: list[str], done: str = "stopped") -> None:
+def raise_for_losses(losses: list[str], done: str = "stopped") -> None:
     if losses:
         error = AprocError(cut_off(done, losses))
         error.is_done = True
@@ -52,7 +53,7 @@ async def start_groups(tree: Tree, names: list[str]) -> None:
                 if isinstance(group, Service):
                     group.reopen()
                 return
-            group.pause()  # one that is done has slots to clear
+            group.pause()  # this clears the slots of a group that is done
             await group.start()
             tree.runtime.events.emit("started", name, f"{name} was started")
 
@@ -67,7 +68,7 @@ def refuse_doubles(tree: Tree, in_file: list[GroupSettings], names: Sequence[str
     left = [group for name, group in tree.groups.items() if name not in known and group.is_wanted]
     for new in in_file:
         if new.name in names and new.name not in tree.groups:
-            for old in former_selves(new, left):
+            for old in possible_old_names(new, left):
                 raise SettingsError(
                     f"{new.name} may be {old.name} renamed, and would run beside it;"
                     f" reload all groups, or first stop {old.name}"

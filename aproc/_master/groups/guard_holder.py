@@ -11,15 +11,19 @@ from aproc._master.process.worker import Worker
 from aproc.errors import AlreadyRunning, AprocError, StartError
 
 _POLL = 0.25
-_RELEASED = ""  # equal to no guard's key, so whatever is followed next starts afresh
+# This equals no guard's key, so the next call of `follow` takes a guard afresh.
+_RELEASED = ""
 
 
-class Keeper:
-    """One for each service. For a service that is no singleton it holds nothing, and allows all."""
+class GuardHolder:
+    """Holds the guard of one service. If that is no singleton there is none, and any worker may
+    start.
+    """
 
     def __init__(self, group: BaseGroup, on_taken: Callable[[], None]) -> None:
         self.standby: str | None = None  # why the guard cannot be had
-        self.trouble: str | None = None  # the same, if that is not because another has it
+        # why it cannot be had, unless that is because another holds it
+        self.trouble: str | None = None
         self._group = group
         self._on_taken = on_taken
         self._guard: Guard | None = None
@@ -45,7 +49,7 @@ class Keeper:
         if not group.is_wanted or key == self._key:
             return
         guard = await open_guard(group.runtime, spec) if key else None
-        await self.let_go()
+        await self.release_guard()
         self._guard, self._key = guard, key
         if not guard or not group.is_wanted:
             return
@@ -58,7 +62,7 @@ class Keeper:
         finally:
             self._task = group.runtime.launch(self._keep(guard))
 
-    async def let_go(self) -> None:
+    async def release_guard(self) -> None:
         """Release the guard, once the last worker has gone."""
         if self._task:
             self._task.cancel()
