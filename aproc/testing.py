@@ -188,11 +188,11 @@ async def _drain(
         await internals.wind_up()
 
     drain.begin()
-    drain.hurry()
+    drain.hold_to_grace()
     try:
         await asyncio.wait_for(ended(), settings.grace)
     except TimeoutError:
-        drain.cut(internals.tasks, min(1, settings.kill_after / 4))
+        drain.cancel_all(internals.tasks, min(1, settings.kill_after / 4))
         await asyncio.wait([task], timeout=settings.kill_after)
         where = f"; it was at {drain.cancelled_at}" if drain.cancelled_at else ""
         raise TimeoutError(f"the worker did not drain within grace{where}") from None

@@ -21,9 +21,12 @@ from aproc._wire import board, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.kinds import KINDS
 
-_LOOK_AGAIN = 0.1  # at the processes that a worker has left
-_FRESH = 3.0  # an older fork has set handlers of its own, and may run a clean-up by `exec`
-_LAST_WORDS = 1.0  # for what a failed batch has left, such as a `tee` of its output
+_LOOK_AGAIN = 0.1  # seconds between two looks at the processes that a worker has left
+# Seconds for which a fork counts as fresh. An older one has probably set signal handlers of its
+# own, and may run its clean-up by `exec`.
+_FRESH = 3.0
+# Seconds that a failed batch's remaining processes get, such as a `tee` of its output.
+_AFTER_A_FAILURE = 1.0
 
 
 class Child:
@@ -44,9 +47,12 @@ class Child:
         terms = Terms(self.kind, messages.Milestone.NONE, *times, stop_signal=self._stop_signal)
         self._life = Life(terms, monotonic(), None, Phase.READY, forked=True)
         self._drain_began_at = inf
-        self._told: dict[int, bool] = {}  # what it left and we signalled: was each a fresh fork?
+        # The processes that it left and that we have signalled, each with whether it was a fresh
+        # fork then.
+        self._told: dict[int, bool] = {}
         self._has_only_leftovers = False  # it is a batch that has ended, and its processes have not
-        self._leftovers_at = inf  # when they are next signalled; no lease's renewal moves this
+        # When those processes are next signalled. The renewal of a lease does not move this.
+        self._leftovers_at = inf
         self._leftovers_kill_after = settings.kill_after
 
     @property
@@ -54,7 +60,7 @@ class Child:
         return min(self.cancel_at, self.kill_at, self._leftovers_at, lifecycle.due(self._life))
 
     def drain(self, patient: bool = False, grace: float = inf, kill_after: float = inf) -> None:
-        """What the master would have done. A batch is only given its time."""
+        """Drain the worker as the master would have. A batch gets no signal, only its deadline."""
         now = monotonic()
         self._drain_began_at = min(self._drain_began_at, now)
         if self.fork.depth:
@@ -63,7 +69,8 @@ class Child:
             self._leftovers_kill_after = min(kill_after, self._leftovers_kill_after)
             wait = self._leftovers_kill_after if self.left_some else min(grace, self.settings.grace)
             self._leftovers_at = min(self._leftovers_at, now + wait)
-        elif not grace or (self._row[board.IMPORTING] and not self.kind.batch):  # it can hang
+        elif not grace or (self._row[board.IMPORTING] and not self.kind.batch):
+            # A worker that is still importing has no work in hand, and an import can hang.
             self._feed(life.Drain("stop", within=(0, kill_after)))
             self._feed(life.Cancel("it has no time left") if kill_after else life.Kill("forced"))
         else:
@@ -96,7 +103,7 @@ class Child:
                 self._force(action)
 
     def _ask_to_drain(self) -> None:
-        """Only once, since to a program a second signal may mean "at once"."""
+        """Send the stop signal only once, since many programs take a second to mean "stop now"."""
         if not self.kind.batch and not self._row[board.SIGNALLED]:
             self._row[board.SIGNALLED] = board.TOP_PROCESS
             if self.code is None:
@@ -129,17 +136,20 @@ class Child:
         return is_a_server and self.code == 0 and not self._row[board.SIGNALLED]
 
     def lingers(self) -> bool:
-        """Its top process has ended. If that was asked to, what it left is asked in turn.
+        """For a worker whose top process has ended: whether to wait for its other processes.
+
+        If a program was asked to stop, each process that it leaves behind gets the signal in turn.
 
         What a batch has left of its own accord, as with `&`, has `grace` to finish.
         """
-        asked = self._row[board.SIGNALLED] or self.code == -self._stop_signal  # by systemd, say
+        # The signal may also have come from elsewhere, such as systemd.
+        asked = self._row[board.SIGNALLED] or self.code == -self._stop_signal
         if not system.group_exists(self.pid):
             return False
         if not (self.kind.program and asked):
             if self.kind.is_a_users_batch and not self._has_only_leftovers:
                 self._has_only_leftovers, grace = True, self.settings.grace
-                wait = min(grace, _LAST_WORDS) if self.code else grace
+                wait = min(grace, _AFTER_A_FAILURE) if self.code else grace
                 self._leftovers_at = monotonic() + wait
             return self._has_only_leftovers
         for pid in processes.children():
@@ -149,7 +159,11 @@ class Child:
         return True
 
     def _ask_to_end(self, pid: int) -> None:
-        """Once, or once more after an `exec`: a shell's fresh fork catches it, and forgets it."""
+        """Signal a process that a program has left behind.
+
+        A shell's fresh fork still has the shell's handler, which catches the signal and loses it at
+        the `exec`. So such a process is signalled once more after that.
+        """
         if self._told.get(pid) is False:
             return
         found = processes.look_up(pid)
@@ -195,7 +209,8 @@ class Children:
         for child in self._timed:
             child.enforce(now)
         if ending:
-            self._end_lingerers()  # a process that is handed to us brings no signal
+            # We get no signal when an orphan becomes our child, so we have to look.
+            self._end_lingerers()
             self._detached.sweep(self.by_pid)
         is_watching = ending and (self._lingering or self._detached.are_alive)
         again = now + _LOOK_AGAIN if is_watching else inf
@@ -241,8 +256,8 @@ class Children:
 
 
 def await_trackers(orphans: set[int]) -> None:
-    """Those of `multiprocessing` may be removing the shared memory of workers that were killed."""
-    patience = monotonic() + _LAST_WORDS
+    """Give the resource trackers of `multiprocessing` time to remove killed workers' shared memory."""
+    give_up_at = monotonic() + _AFTER_A_FAILURE
     for pid in orphans:
-        while TRACKER in (processes.cmdline(pid) or "") and monotonic() < patience:
+        while TRACKER in (processes.cmdline(pid) or "") and monotonic() < give_up_at:
             sleep(0.005)

@@ -42,7 +42,8 @@ class Plan:
         self.settings = GroupSettings.restore(definition.settings)
         self.kind = KINDS[definition.kind]
         self.caller = definition.caller
-        self.entries: dict[Kind, Entry] = {}  # filled in the template, or else in each worker
+        # Filled in the template under `preload = true`, and otherwise in each worker.
+        self.entries: dict[Kind, Entry] = {}
         self.function: Any = None  # the target, once a runner has found it
         self.argv = self.caller.argv or [self.settings.run or self.settings.name]
         self.project = Project(self.settings)
@@ -52,7 +53,10 @@ class Plan:
     @property
     def python_kinds(self) -> list[Kind]:
         """The kinds of its workers that run the user's Python code."""
-        return [self.kind] * (not self.kind.program) + [PROBE] * bool(self.settings.backlog_probe)
+        kinds = [] if self.kind.program else [self.kind]
+        if self.settings.backlog_probe:
+            kinds.append(PROBE)
+        return kinds
 
     def share_pinned_sources(self) -> None:
         """In the template: read their index once it is final, so that the workers share it."""
@@ -76,8 +80,12 @@ class Plan:
 
     def start(self, fork: Fork, inherited: Inheritance) -> NoReturn:
         """Turn a fresh fork into a worker."""
-        # Job control keeps only those of the terminal's own session from reading it.
-        os.setsid() if fork.terminal else os.setpgid(0, 0)
+        # Job control stops a background process that reads its own session's terminal. So a worker
+        # that may read the terminal gets a session of its own.
+        if fork.terminal:
+            os.setsid()
+        else:
+            os.setpgid(0, 0)
         system.arm_lifeline(fork.lifeline)
         for fd in inherited.locks + fork.guards:
             share_lock(fd, WORKERS)

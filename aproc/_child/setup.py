@@ -17,7 +17,8 @@ def set_up(request: Setup) -> Inheritance:
     board = Board(request.board)
     for fd in request.locks:
         share_lock(fd, TEMPLATES)
-    runner_of(KINDS[request.kind])  # now, since another user may not be able to read it
+    # Import the runner before we change user, since that user may not be able to read it.
+    runner_of(KINDS[request.kind])
     if request.descriptor_limit:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (request.descriptor_limit, hard))

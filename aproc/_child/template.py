@@ -36,8 +36,9 @@ if TYPE_CHECKING:
 
 _OWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _BATCH = 32
-# Imported while we are still root, and before an upgrade of aproc could bring in another version.
-_WORKERS_SIDE = (
+# These are imported at once: while we are still root, and before an upgrade of aproc could bring in
+# files of another version.
+_WORKER_MODULES = (
     *("loading.preloading", "worker.process"),
     *("runners.batch", "runners.probe", "runners.program", "runners.trial"),
 )
@@ -51,7 +52,7 @@ class TemplateProcess:
         self._decoder = channel.Decoder(messages.TO_TEMPLATE, limit=sys.maxsize)
         self._poll = select.poll()
         self._plans: dict[int, Plan] = {}
-        self._children = Children(self._tell, self._tidy_after)
+        self._children = Children(self._tell, self._clean_up_after)
         self._relay = Relay(self._poll, keep_waiting=self._has_time)
         self._wake, self._wake_write = os.pipe()
         # What no worker may inherit, apart from the worker that it is meant for.
@@ -79,7 +80,7 @@ class TemplateProcess:
                     os.read(fd, 4096)
                     self._children.reap()
                 elif fd == messages.CHANNEL_FD:
-                    self._obey()
+                    self._read_requests()
                 else:
                     self._relay.pass_on(fd)
         exits.run_hooks()
@@ -89,10 +90,12 @@ class TemplateProcess:
         os._exit(0)
 
     def _has_time(self) -> bool:
-        """While the reader of the log is stuck: whether a deadline is left to end the wait."""
+        """Whether to go on waiting for a stuck reader of the log. We do while a deadline will end
+        that.
+        """
         return self._children.enforce(ending=False) < inf
 
-    def _obey(self) -> None:
+    def _read_requests(self) -> None:
         wanted: list[Fork] = []
         while len(wanted) < _BATCH and select.select([self._sock], [], [], 0)[0]:
             if (received := self._decoder.receive(self._sock)) is None:
@@ -138,13 +141,14 @@ class TemplateProcess:
 
     @contextmanager
     def _as_plain_process(self) -> Iterator[None]:
-        """For code that is not ours: the workers' limits, no blocked signal, and a lifeline."""
+        """Run code that is not ours as a worker would: with its limits, and with no signal blocked."""
         resource.setrlimit(resource.RLIMIT_NOFILE, self._limit)
         signal.set_wakeup_fd(-1)
         _ignore(*_OWN_SIGNALS)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:
-            # An import can hang. But workers that are draining still need their template.
+            # An import can hang, so the kernel is to kill us if the master dies meanwhile. But not
+            # while we have workers, which need their template for their drain.
             has_workers = not all(child.kind.helper for child in self._children.by_pid.values())
             with nullcontext() if has_workers else system.on_lifeline(messages.LIFELINE_FD):
                 yield
@@ -159,7 +163,9 @@ class TemplateProcess:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
 
     def _set_up(self, request: messages.Setup) -> Message:
-        system.set_title("template")  # it loads a library, which another user may not read
+        # This loads a library, so it comes before we change to a user who may not be able to read
+        # that.
+        system.set_title("template")
         self._inherited, self._directory = setup.set_up(request), request.directory
         return messages.Done()
 
@@ -173,7 +179,9 @@ class TemplateProcess:
             return messages.Done(outdated=reason)
         self._retitle()
         self._keeps_daemons = plan.kind.foreground  # a command may start one on purpose
-        if not plan.kind.foreground:  # or a subprocess that touched the terminal would freeze it
+        # Workers are in the background, so these signals would freeze a whole worker when one of
+        # its subprocesses touched the terminal.
+        if not plan.kind.foreground:
             for number in (signal.SIGTTIN, signal.SIGTTOU):
                 signal.signal(number, signal.SIG_IGN)
         runner = runner_of(plan.kind)
@@ -261,7 +269,7 @@ class TemplateProcess:
         finally:
             os._exit(1)
 
-    def _tidy_after(self, child: Child) -> None:
+    def _clean_up_after(self, child: Child) -> None:
         for fd in child.fork.output_read:
             self._relay.finish(fd)
         self._close(child.fork.for_template)
@@ -289,7 +297,7 @@ class TemplateProcess:
 
 
 def _ignore(*numbers: int) -> None:
-    # Not SIG_IGN, which programs that the app starts would inherit.
+    # A handler that does nothing is used, since programs that the app starts would inherit SIG_IGN.
     forks.handle(lambda *_: None, *signals.without_ignored_hangup(*numbers))
 
 
@@ -301,10 +309,10 @@ def main(warm: bool) -> NoReturn:
             # It has come through the exec from the master's host. Any other was opened in this
             # process, as a tracing agent's are when `sitecustomize` starts it.
             os.close(fd)
-    # Stopping is the master's business, even when a signal reaches the whole cgroup.
+    # Only the master decides when a template ends, even if a signal reaches the whole cgroup.
     _ignore(*_OWN_SIGNALS)
     if warm:  # while the master is still busy with its own imports
-        for module in _WORKERS_SIDE:
+        for module in _WORKER_MODULES:
             import_module(f"aproc._child.{module}")
         import_module("uvloop")  # after asyncio, or ddtrace would patch it half loaded
     gc.freeze()

@@ -117,7 +117,7 @@ def test_a_start_that_fails_again_and_again_is_told_once(lab, service):
 def test_stuck_workers_cut_work_and_recycling_are_events(lab):
     lab.app("""
         import aproc._child.worker.jobs, aproc._child.worker.process
-        aproc._child.worker.jobs.LONG_JOB = aproc._child.worker.process._PATROL = 0.2
+        aproc._child.worker.jobs.LONG_JOB = aproc._child.worker.process._CHECK_INTERVAL = 0.2
         async def worker(ctx):
             ctx.ready()
             async with ctx.job():

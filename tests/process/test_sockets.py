@@ -329,7 +329,7 @@ def test_django_and_a_starlette_factory(lab, target):
 @pytest.mark.parametrize("words", [(), ("--job-timeout", 60)], ids=["untimed", "timed"])
 def test_requests_count_alike_and_a_long_one_with_no_timeout_is_logged(lab, words):
     lab.app(f"""{API}
-aproc._child.worker.jobs.LONG_JOB = aproc._child.worker.process._PATROL = 0
+aproc._child.worker.jobs.LONG_JOB = aproc._child.worker.process._CHECK_INTERVAL = 0
 
 @api.get("/broken")
 async def broken():

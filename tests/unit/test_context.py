@@ -97,7 +97,7 @@ async def test_a_long_job_with_no_timeout_is_logged_once(monkeypatch, caplog):
 
     async with run_worker(worker) as ctx:
         for _ in range(5):
-            ctx._internals.jobs.patrol(lambda: ctx.log)
+            ctx._internals.jobs.check_long_jobs(lambda: ctx.log)
     assert caplog.text.count("has been open") == 1 and "await idle(ctx)" in caplog.text
 
 

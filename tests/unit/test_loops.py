@@ -296,7 +296,7 @@ async def run(handlers, taken, asyncio):
 async def test_the_handlers_of_a_periodic_turn_are_no_callbacks():
     async def send(item):
         begun.append(item)
-        await asyncio.sleep(loops.MOMENT / 4)
+        await asyncio.sleep(loops.IDLE_AFTER / 4)
         done.append(item)
 
     async def flush():
@@ -409,7 +409,7 @@ async def messages(lock, arrival):
             await lock.acquire()
 
     async with run_worker(worker, grace=10):
-        asyncio.get_running_loop().call_later(loops.MOMENT / 2, arrival.set)
+        asyncio.get_running_loop().call_later(loops.IDLE_AFTER / 2, arrival.set)
     assert lock.locked()
 
 

@@ -21,13 +21,17 @@ def join_threads() -> None:
         threading._shutdown()
 
 
-def beget_no_daemons() -> None:
-    """A thread is a daemon if its starter is. This one stays a daemon, and no longer says so."""
+def hide_daemon_flag() -> None:
+    """Keep the threads that this one starts from being daemons.
+
+    A new thread copies that flag from its starter. This thread stays a daemon, but its flag is
+    cleared.
+    """
     sys.modules["threading"].current_thread()._daemonic = False
 
 
 def forgotten_subprocesses() -> set[int]:
-    """Those that still run, though the program has let go of their `Popen`."""
+    """The subprocesses that still run, though the program has dropped their `Popen`."""
     forgotten = getattr(sys.modules.get("subprocess"), "_active", ())
     return {each.pid for each in list(forgotten) if each.poll() is None}
 
@@ -41,7 +45,8 @@ def disown_finalizers() -> None:
     if weakref := sys.modules.get("weakref"):
         finalize = weakref.finalize
         first_own, select = next(finalize._index_iter), finalize._select_for_exit
-        # Only at the exit, since to go through them now would copy a page for each.
+        # They are filtered only at the exit. To go through them now would copy a shared page for
+        # each.
         finalize._select_for_exit = lambda: [
             each for each in select() if finalize._registry[each].index > first_own
         ]
@@ -55,7 +60,7 @@ def forget_lookups() -> None:
 
 
 def namespace(module: object) -> dict[str, Any]:
-    """Of anything in `sys.modules`, with no code run: a lazy module stays so. cffi's have none."""
+    """The `__dict__` of an object, read without running its code, so a lazy module stays lazy."""
     try:
         return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
@@ -145,7 +150,11 @@ def logging_limited_to(*names: str) -> Iterator[None]:
 
 @cache
 def keep_asyncios_loggers_on() -> None:
-    """They report the errors of tasks, and came with aproc, so `dictConfig` would disable them."""
+    """Keep `dictConfig` from disabling the loggers that report the errors of tasks.
+
+    It disables every logger that exists. Under `python` these would not exist yet, but aproc has
+    imported asyncio.
+    """
     import logging
 
     def set_attribute(logger: object, name: str, value: object) -> None:

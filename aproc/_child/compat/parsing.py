@@ -84,7 +84,8 @@ class GuardedProtocol(_Base):  # type: ignore[misc]
         self.transport.write(_RESPONSE_431)
         self.transport.close()
 
-    # uvicorn starts nothing for a WebSocket's request, so one to be declined is passed off as that.
+    # uvicorn does not call the app for a request that it takes for a WebSocket's. So an upgrade
+    # that we decline is passed off as one, and is then parsed again without that header.
 
     def _should_upgrade(self) -> Any:
         return self._declines() or super()._should_upgrade()

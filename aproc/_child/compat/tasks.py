@@ -61,7 +61,7 @@ def is_generator(frame: FrameType) -> bool:
 
 
 def is_running(task: asyncio.Task[Any]) -> bool:
-    """As the current task is, and any that is held."""
+    """Whether a task is in the middle of a step, as the current task and any held task are."""
     return bool(getattr(task.get_coro(), "cr_running", False))
 
 
@@ -95,7 +95,7 @@ def suspension(code: CodeType, offset: int) -> tuple[int, int | None, How]:
 
 
 def is_about_to_run(task: asyncio.Task[Any]) -> bool:
-    """What it awaits has come, so to cancel it now would throw that away."""
+    """Whether what a task awaits has arrived. To cancel it now would throw that away."""
     waiter = task._fut_waiter  # type: ignore[attr-defined]
     return waiter is None or waiter.done()
 
@@ -175,10 +175,11 @@ def defer_cancel(task: Any, by: Container[object]) -> Callable[[], None]:
 
 
 @contextmanager
-def deaf(task: asyncio.Task[Any]) -> Iterator[None]:
+def ignoring_cancel(task: asyncio.Task[Any]) -> Iterator[None]:
     """Ignore `task.cancel()`, for a task in which CancelledError is about to be raised anyway."""
 
-    def disown() -> int:  # or a timeout that has expired would take that error for its own
+    # Without this, a timeout that has expired would take our CancelledError for its own.
+    def disown() -> int:
         del changed.uncancel
         return task.cancelling() + 1
 
@@ -324,7 +325,8 @@ class LineWatch:
                 self._on_line(frame, frame.f_lineno)
             except BaseException:
                 _ = frame.f_locals  # Python writes these back, and a closure may have changed one
-                # On which Python stops all tracing, and then lets go of the frame's function.
+                # When a trace function raises, Python turns all tracing off and drops that
+                # function. A finalizer on the function turns tracing on again.
                 frame.f_trace = resumer = partial(self._on_event)
                 weakref.finalize(resumer, self._resume, frame)
                 del resumer

@@ -41,8 +41,8 @@ class Engine:
             "HttpToolsProtocol",
             "H11Protocol",
         )
-        # Whether a connection may begin as a `Brief`, which cannot change to another protocol.
-        self.allows_brief = self._is_http_1 and not (config.ssl or config.ws_protocol_class)
+        # Whether a connection may begin as a `OneShotTransport`, which cannot change to another protocol.
+        self.allows_one_shot = self._is_http_1 and not (config.ssl or config.ws_protocol_class)
 
     def protocol_maker(
         self, mixin: type, handle: Callable[..., Any], is_wsgi: bool
@@ -105,7 +105,7 @@ def has_a_whole_request(protocol: Any) -> bool:
 
 
 def stays_open(protocol: Any) -> bool:
-    """After the response to the request that it has."""
+    """Whether the connection will stay open after the response to its present request."""
     return bool(protocol.cycle.keep_alive)
 
 

@@ -87,7 +87,10 @@ def is_a_semaphore(value: object) -> bool:
 
 
 def _zmq_has_unread(source: Any) -> bool:
-    """Not of a socket that answers, since each reply would bring it the next request."""
+    """Whether a ZeroMQ socket has messages waiting.
+
+    Only PULL and SUB count. On a socket that answers, each reply would bring the next request.
+    """
     zmq = sys.modules["zmq"]
     sockets = [socket for socket, _ in vars(source).get("sockets", ())] or [source]  # a Poller's
     inlets = (each for each in sockets if isinstance(each, zmq.Socket) and not each.closed)
@@ -104,7 +107,10 @@ _HAS_UNREAD: dict[str, Callable[[Any], bool]] = {
 
 
 def has_unread(source: object) -> bool | None:
-    """None if the library is not known, and has a buffer of some kind that is not empty."""
+    """Whether a client holds messages that would be lost.
+
+    The answer is None for an unknown library that has a buffer which is not empty.
+    """
     module = f"{type(source).__module__}."
     for prefix, check in _HAS_UNREAD.items():
         if module.startswith(prefix):
@@ -114,10 +120,10 @@ def has_unread(source: object) -> bool | None:
 
 def _buffers_in(owner: object, depth: int = 2) -> Iterator[bool]:
     """Whether each deque in an object has something, other than the futures of those who wait."""
+    if values.is_a(owner, ModuleType | type):
+        return
     slots = [name for base in type(owner).__mro__ for name in vars(base).get("__slots__", ())]
-    for name in (
-        [] if values.is_a(owner, ModuleType | type) else [*slots, *cpython.namespace(owner)]
-    ):
+    for name in [*slots, *cpython.namespace(owner)]:
         part = values.attribute(owner, name)
         if type(part) is deque:
             yield bool(part) and part.maxlen is None and not asyncio.isfuture(part[0])
@@ -157,7 +163,9 @@ def stop_rpc_servers(
     calls that are on their way.
     """
     kind, servers, waiters = getattr(sys.modules.get("grpc.aio"), "Server", None), set(), set()
-    for task in tasks if kind else ():
+    if not kind:
+        return [], set()
+    for task in tasks:
         for frame, _ in inside.chain(task):
             held = {each for each in frame.f_locals.values() if values.is_a(each, kind)}
             servers |= held

@@ -3,7 +3,7 @@
 A worker that has looked at `stopping`, or uses `consume` or `serve`, is cooperative, and is left to
 return. Any other is stopped between two turns of its loops, which is the work of loops.py.
 
-Deadlines are kept outside the process, by the master or else the template, which calls `cut`.
+Deadlines are kept outside the process, by the master or else the template, which calls `cancel_all`.
 """
 
 import asyncio
@@ -22,12 +22,12 @@ from aproc._wire.messages import Waiting
 from aproc.timers import TimerWheel
 
 _STEP = 0.01
-_REPORTS = 0.5  # seconds between two words to the master
+_REPORTS = 0.5  # seconds between two reports to the master
 _SLOW_STEP = 0.1  # for a cooperative worker, which has usually gone by then
 
 
 def pause_after_a_look(began: float, least: float = _STEP) -> float:
-    """A look at thousands of tasks takes long, and half of the time must be theirs."""
+    """The pause before the next look. With thousands of tasks, it leaves them half of the time."""
     return max(least, thread_time() - began)
 
 
@@ -39,67 +39,76 @@ class Drain:
     ) -> None:
         self.begun = False
         self.cooperative = False
-        self.was_cut = False
+        self.was_cancelled = False
         self.keeps_origins = False  # a server must know what its requests have left running
         self.on_wait: Callable[[Waiting], None] = lambda _: None
         self.cancelled_at: str | None = None
         self.event = asyncio.Event()
-        self.on_claim: Callable[[], None] = lambda: None
-        self.targets: Callable[[], Iterable[asyncio.Future[Any]]] | None = None  # for `cut`
+        self.on_cooperative: Callable[[], None] = lambda: None
+        self.targets: Callable[[], Iterable[asyncio.Future[Any]]] | None = None  # for `cancel_all`
         self._jobs = jobs
         self._loop = jobs.loop
         self._timers = timers
         self._loops = loops
         self._on_stop = on_stop
         self._grace = grace
-        self._hurry_at = self._began_at = inf
+        self._last_chance_at = self._began_at = inf
         self._interrupts = False
         self._watching = False  # the loops are being brought to an end
         self._cancelled = False
 
     @property
     def main(self) -> asyncio.Task[Any] | None:
-        return self._loops.census.main
+        return self._loops.scanner.main
 
     @property
     def doubt(self) -> str:
-        """Says so, if a task had to be ended where it may have had an item in hand."""
+        """A sentence for the log if a task was ended where it may have had work in hand, or else
+        "".
+        """
         place = self._loops.record.cut_off_at
         return (
             f"it would not drain, and was cancelled with work in hand at {place}" if place else ""
         )
 
-    def claim(self) -> None:
+    def mark_cooperative(self) -> None:
         if not self.cooperative:
             self.cooperative = True
             self._jobs.row[COOPERATIVE] = 1
             self._stop_watching()
             if not self.keeps_origins:
-                self._loops.census.origins.end()
-            self.on_claim()
+                self._loops.scanner.origins.end()
+            self.on_cooperative()
 
     def begin(self, *, interrupt: bool = True) -> None:
         """Safe in a signal handler, so that a loop that never yields still sees `stopping`.
 
-        A batch may have word of its drain first, and only then the signal that interrupts it.
+        A batch may get the message about its drain first, and only then the signal that interrupts
+        it. So this may be called twice.
         """
         interrupt &= self._on_stop in (OnStop.FINISH_TURN, OnStop.INTERRUPT)
-        if not self.begun or (interrupt and not self._interrupts and not self.was_cut):
+        if not self.begun or (interrupt and not self._interrupts and not self.was_cancelled):
             self.begun, self._interrupts = True, interrupt
             self._watching = interrupt and not self.cooperative
             self._jobs.row[WORK_IN_HAND] = (
                 self._watching
-            )  # until we have looked; the loop may be blocked
+                # Until we have looked, assume that there is work in hand. The event loop may be
+                # blocked.
+            )
             self._jobs.publish_last_deadline()
             self._loop.call_soon_threadsafe(self._announce, interrupt)
 
     @property
-    def is_hurried(self) -> bool:
-        return self._hurry_at < inf
+    def is_held_to_grace(self) -> bool:
+        return self._last_chance_at < inf
 
-    def hurry(self) -> None:
-        """The drain is held to `grace`. Near its end, any loop's head is better than the cut."""
-        self._hurry_at = min(self._hurry_at, monotonic() + self._grace * 0.8)
+    def hold_to_grace(self) -> None:
+        """Hold the drain to `grace`, as in a stop.
+
+        In the last fifth of that, stopping any loop at its top is better than cancelling it
+        anywhere.
+        """
+        self._last_chance_at = min(self._last_chance_at, monotonic() + self._grace * 0.8)
 
     def _announce(self, interrupt: bool) -> None:
         self.event.set()
@@ -129,11 +138,13 @@ class Drain:
         if self._on_stop is OnStop.INTERRUPT and not self._jobs.used:
             waiting: list[asyncio.Task[Any]] | None = []
         else:
-            waiting = self._loops.look(hurried=monotonic() >= self._hurry_at)
+            waiting = self._loops.look(is_last_chance=monotonic() >= self._last_chance_at)
         if waiting is None or self._jobs.busy or self._timers.finish():
             self._loop.call_later(pause_after_a_look(began), self._look)
             return
-        if doubts:  # between two of a client's callbacks there is a turn of the loop with neither
+        # Between two of a client's callbacks the event loop makes a pass in which neither runs. So
+        # the tasks must be found at rest a few times in a row.
+        if doubts:
             self._loop.call_soon(self._look, doubts - 1)
             return
         main = self.main
@@ -156,7 +167,7 @@ class Drain:
     def _look_for_idlers(self) -> None:
         if self.main and not self.main.done():
             began = thread_time()
-            for task in self._loops.look_on():
+            for task in self._loops.find_idle_iterators():
                 self.cancelled_at = self.cancelled_at or stacks.place(task)
                 task.cancel()
             self._loop.call_later(pause_after_a_look(began, _SLOW_STEP), self._look_for_idlers)
@@ -168,7 +179,7 @@ class Drain:
             if self.main is not asyncio.current_task(self._loop):
                 self.main.cancel()
 
-    def cut(self, tasks: Callable[[], Iterable[asyncio.Future[Any]]], pause: float) -> None:
+    def cancel_all(self, tasks: Callable[[], Iterable[asyncio.Future[Any]]], pause: float) -> None:
         """Cancel everything, and again after a pause for clean-up, until nothing is left."""
         self.begin(interrupt=False)
         busy = [
@@ -177,13 +188,13 @@ class Drain:
             if task and not task.done()
         ]
         self._stop_watching(busy)
-        if busy and not (self.was_cut and self._cancelled):
+        if busy and not (self.was_cancelled and self._cancelled):
             self.cancelled_at = stacks.place(busy[0]) or self.cancelled_at
-        self.was_cut = self._cancelled = True
+        self.was_cancelled = self._cancelled = True
         if pending := [task for task in (self.targets or tasks)() if not task.done()]:
             for task in pending:
                 task.cancel()
-            self._loop.call_later(pause, self.cut, tasks, min(pause, 0.1))
+            self._loop.call_later(pause, self.cancel_all, tasks, min(pause, 0.1))
 
     def quiet(self) -> asyncio.Future[None]:
         """Done when the jobs, turns and timer callbacks that outlived the function have ended."""
@@ -191,7 +202,7 @@ class Drain:
 
         def look() -> None:
             is_busy = self._watching or self._jobs.busy or self._timers.finish()
-            if is_busy or (not self.was_cut and self._loops.calls_are_at_work()):
+            if is_busy or (not self.was_cancelled and self._loops.calls_are_at_work()):
                 self._loop.call_later(_STEP, look)
             elif not future.done():
                 future.set_result(None)

@@ -10,18 +10,20 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from aproc._child.compat import tasks as inside
-from aproc._child.drain.census import Census
 from aproc._child.drain.driver import Driver
-from aproc._child.drain.hands import LoopAt, Reading
+from aproc._child.drain.in_hand import LoopAt, Reading
 from aproc._child.drain.origins import Task
+from aproc._child.drain.scanner import TaskScanner
 
 
 class HeldTasks:
     """The tasks of one worker that a drain has stopped."""
 
-    def __init__(self, census: Census, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, scanner: TaskScanner, driver: Driver, loop: asyncio.AbstractEventLoop
+    ) -> None:
         self.stopped: dict[Task, list[LoopAt]] = {}  # each with the loops that it was in
-        self._census, self._driver = census, driver
+        self._scanner, self._driver = scanner, driver
         self._over: asyncio.Future[None] = loop.create_future()
         self._releases: list[Callable[[], None]] = []
         self._is_shielding = False
@@ -31,7 +33,7 @@ class HeldTasks:
         return self._over.done()
 
     def _would_hold(self, task: Task, reading: Reading) -> bool:
-        return self._driver.has_room and (reading.has_clean_up or task is self._census.main)
+        return self._driver.has_room and (reading.has_clean_up or task is self._scanner.main)
 
     def prepare(self, task: Task, reading: Reading) -> None:
         """A task can be held only in a step that the driver takes."""
@@ -39,7 +41,7 @@ class HeldTasks:
             self._driver.set_aside(task)
 
     def can_stop(self, task: Task, reading: Reading) -> bool:
-        """If not, it can be at the top of its next turn."""
+        """Whether a task can be stopped now. If not, it can be at the top of its next turn."""
         if self._would_hold(task, reading) and not self._driver.is_between_runs:
             if self._driver.is_crowded:
                 return True
@@ -48,20 +50,22 @@ class HeldTasks:
         return True
 
     def stop(self, task: Task, reading: Reading) -> NoReturn:
-        """From within the running task."""
+        """Stop the task that is running. This holds it if need be, and then raises CancelledError."""
         self.stopped[task] = reading.loops
         if self._would_hold(task, reading) and self._driver.is_between_runs:
-            with inside.deaf(task):
+            with inside.ignoring_cancel(task):
                 self._driver.hold(self._over)
         else:
-            if task is not self._census.main:
+            if task is not self._scanner.main:
                 self._releases.append(inside.withhold_result(task))
             if reading.has_clean_up:
                 self._shield_the_others()
         raise asyncio.CancelledError
 
     def keep_asleep(self, task: Task) -> None:
-        """For one whose wait will end in the drain, and whose clean-up would then follow."""
+        """Keep a task from waking, if the drain would end its wait and so start its clean-up too
+        early.
+        """
         self.stopped[task] = []
         self._releases.append(inside.withhold_result(inside.waiter_of(task)))
 
@@ -73,13 +77,13 @@ class HeldTasks:
                 self._releases.append(inside.defer_cancel(task, by=self.stopped))
 
         if not self._is_shielding:
-            self._is_shielding, self._census.origins.on_new_task = True, shield
-            for task in self._census.tasks():
+            self._is_shielding, self._scanner.origins.on_new_task = True, shield
+            for task in self._scanner.tasks():
                 shield(task)
 
     def release(self) -> None:
-        """Let all happen that was held back."""
-        self._census.origins.on_new_task = None
+        """Let the held tasks go on, and deliver the results and cancellations that were held back."""
+        self._scanner.origins.on_new_task = None
         self._over.set_result(None)
         while self._releases:
             self._releases.pop()()

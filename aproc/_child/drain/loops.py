@@ -15,41 +15,45 @@ from types import CodeType, FrameType
 
 from aproc._child.compat import tasks as inside
 from aproc._child.drain import adapters, shapes, values
-from aproc._child.drain.census import Census
 from aproc._child.drain.driver import Driver
-from aproc._child.drain.hands import Reading
 from aproc._child.drain.holding import HeldTasks
+from aproc._child.drain.in_hand import Reading
 from aproc._child.drain.origins import Origin, Task, origin_of
 from aproc._child.drain.record import Record
-from aproc._child.drain.states import Sighting, State
-from aproc._child.drain.supplies import Supplies
+from aproc._child.drain.scanner import TaskScanner
+from aproc._child.drain.states import Observation, State
+from aproc._child.drain.work_sources import WorkSources
 from aproc._child.worker import stacks
 from aproc._child.worker.jobs import Jobs
 from aproc._wire.board import WORK_IN_HAND
 
-MOMENT = 1.0  # seconds at its first await, after which a task is taken to be waiting for an item
+IDLE_AFTER = (
+    1.0  # seconds at its first await, after which a task is taken to be waiting for an item
+)
 BEFORE_A_GUESS = 5.0  # seconds; at most half of `grace`
 
 
 class Loops:
     """The loops of one worker's tasks."""
 
-    def __init__(self, jobs: Jobs, driver: Driver, census: Census, grace: float) -> None:
-        self.census = census
+    def __init__(self, jobs: Jobs, driver: Driver, scanner: TaskScanner, grace: float) -> None:
+        self.scanner = scanner
         self.record = Record()
         self.busy: list[Task] = []  # those with something in hand, at the last look
         self.turn_began_at = -inf  # when a loop last took more work, though the drain had begun
         self._jobs, self._grace = jobs, grace
-        self._patience = min(BEFORE_A_GUESS, grace / 2)
-        self._held = HeldTasks(census, driver, jobs.loop)
+        self._wait_before_a_guess = min(BEFORE_A_GUESS, grace / 2)
+        self._held = HeldTasks(scanner, driver, jobs.loop)
         self._watch = inside.LineWatch(self._on_line)
         self._lines: dict[FrameType, int] = {}  # the last that each has run
-        self._sighted: dict[Task, Sighting] = {}
+        self._observed: dict[Task, Observation] = {}
         self._since: dict[Task, tuple[object, float]] = {}  # what each awaits, and since when
-        self._began, self._is_hurried = inf, False
+        self._began, self._is_last_chance = inf, False
         self._helpers: set[Task] = set()  # loops that have gone on for the sake of others
         self._first_queued: dict[Task, int] = {}
-        self._held_supplies: dict[str, Supplies] = {}  # by the place of a loop that is stopped
+        self._sources_of_stopped: dict[
+            str, WorkSources
+        ] = {}  # by the place of a loop that is stopped
         self._rpc_stops: list[asyncio.Task[None]] = []
         self._early_calls: set[FrameType | None] = set()  # under way when the drain began
         self._callbacks: set[CodeType] = set()  # that a library has called during the drain
@@ -61,15 +65,15 @@ class Loops:
 
     @property
     def _is_late(self) -> bool:
-        return self._has_lasted(self._patience)
+        return self._has_lasted(self._wait_before_a_guess)
 
     # Looking at the tasks.
 
-    def _take_stock(self) -> dict[Task, State]:
+    def _read_states(self) -> dict[Task, State]:
         now = monotonic()
-        self._sighted, old = self.census.look(self._held.stopped), self._since
+        self._observed, old = self.scanner.look(self._held.stopped), self._since
         self._since, states, is_late = {}, {}, self._is_late
-        for task, seen in self._sighted.items():
+        for task, seen in self._observed.items():
             last = old.get(task)
             self._since[task] = last if last and last[0] == seen.awaiting else (seen.awaiting, now)
             states[task] = seen.state_now(is_late)
@@ -77,46 +81,46 @@ class Loops:
         return states
 
     def _has_rested(self, task: Task, state: State) -> bool:
-        if self._sighted[task].is_foreign and self._is_late:  # no more can be known of it
+        if self._observed[task].is_foreign and self._is_late:  # no more can be known of it
             return True
         waiter = inside.waiter_of(task)
         if state is State.AT_WORK or not waiter or (waiter.done() and not self.was_stopped(waiter)):
             return False
-        needed = {State.IDLE: MOMENT, State.IN_DOUBT: self._patience}.get(state, 0)
+        needed = {State.IDLE: IDLE_AFTER, State.IN_DOUBT: self._wait_before_a_guess}.get(state, 0)
         return monotonic() - self._since[task][1] >= needed
 
-    def look(self, hurried: bool) -> list[Task] | None:
+    def look(self, is_last_chance: bool) -> list[Task] | None:
         """Returns the tasks that wait in a loop, once all of them can be cancelled.
 
-        When `hurried`, the top of any loop is better than the cancellation that is about to come.
+        When `is_last_chance`, the top of any loop is better than the cancellation that is about to come.
         """
-        self._is_hurried = hurried
+        self._is_last_chance = is_last_chance
         if is_first := self._began == inf:
             self._begin()
-        states = self._take_stock()
+        states = self._read_states()
         # A loop that has had to go on is still at work while it fetches its next item.
         self._jobs.row[WORK_IN_HAND] = bool(self.busy) or self.turn_began_at > -inf
         if is_first:
-            self._early_calls = {seen.entry for seen in self._sighted.values()}
-        for task, seen in self._sighted.items():
+            self._early_calls = {seen.entry for seen in self._observed.values()}
+        for task, seen in self._observed.items():
             self._watch_loops(task, seen)
-            has_overslept = seen.is_napping and states[task] is State.AT_WORK
+            has_overslept = seen.is_asleep and states[task] is State.AT_WORK
             if has_overslept and self._has_rested(task, State.IDLE):
                 inside.wake(task)  # it is a flusher, and there is something to flush
-        restless = {task for task, state in states.items() if not self._has_rested(task, state)}
-        new_calls = self._new_calls(restless)
+        not_at_rest = {task for task, state in states.items() if not self._has_rested(task, state)}
+        new_calls = self._new_calls(not_at_rest)
         self._callbacks |= self._functions_of(new_calls)
-        if self._has_lasted(MOMENT):
+        if self._has_lasted(IDLE_AFTER):
             self._refuse(self._functions_of(filter(self._is_delivered_again, new_calls)))
         # Calls that a library goes on making can be ended only by the app's own clean-up.
-        if restless.difference(new_calls if self._is_late else ()) or self._rpc_is_stopping():
+        if not_at_rest.difference(new_calls if self._is_late else ()) or self._rpc_is_stopping():
             return None
-        return [task for task, seen in self._sighted.items() if seen.reading.turn]
+        return [task for task, seen in self._observed.items() if seen.reading.turn]
 
     def _begin(self) -> None:
         self._began = monotonic()
         adapters.pause_schedulers()
-        self._rpc_stops, waiters = adapters.stop_rpc_servers(self.census.tasks())
+        self._rpc_stops, waiters = adapters.stop_rpc_servers(self.scanner.tasks())
         for task in waiters:
             self._held.keep_asleep(task)
 
@@ -124,7 +128,7 @@ class Loops:
         """A stream that merely stays open has half of grace."""
         return not (self._has_lasted(self._grace / 2) or all(t.done() for t in self._rpc_stops))
 
-    def _watch_loops(self, task: Task, seen: Sighting) -> None:
+    def _watch_loops(self, task: Task, seen: Observation) -> None:
         for frame, _ in seen.reading.loops:
             if frame not in self._lines:
                 self._lines[frame] = frame.f_lineno
@@ -132,24 +136,26 @@ class Loops:
         if seen.reading.loops:
             self._held.prepare(task, seen.reading)
 
-    def look_on(self) -> list[Task]:
-        """For a worker that watches for the drain. Returns its tasks that will never look again."""
+    def find_idle_iterators(self) -> list[Task]:
+        """For a cooperative worker: the tasks that are idle where they could never see the drain."""
         self._began = min(self._began, monotonic())
-        states, with_jobs = self._take_stock(), self._jobs.tasks()
-        self.busy = [t for t in self.busy if self._sighted[t].reading.loops and t not in with_jobs]
+        states, with_jobs = self._read_states(), self._jobs.tasks()
+        self.busy = [t for t in self.busy if self._observed[t].reading.loops and t not in with_jobs]
         self._jobs.row[WORK_IN_HAND] = bool(self.busy)
         if self.busy or self._jobs.busy:
             return []
-        blind = [task for task, seen in self._sighted.items() if _waits_for_an_iterator(seen)]
+        blind = [task for task, seen in self._observed.items() if _waits_for_an_iterator(seen)]
         found = [task for task in blind if self._has_rested(task, max(states[task], State.IDLE))]
         self._note_cancelled(found)
         return found
 
     def has_reached_a_loop(self) -> bool:
-        """Other than one that is left at its first success, as when it tries to connect."""
-        readings = [seen.reading for seen in self.census.look().values() if not seen.is_foreign]
-        self.census.forget()
-        loops = {loop for each in readings if each.is_standing for _, loop in each.loops}
+        """Whether the worker is in a loop, other than a retry loop such as one that tries to
+        connect.
+        """
+        readings = [seen.reading for seen in self.scanner.look().values() if not seen.is_foreign]
+        self.scanner.forget()
+        loops = {loop for each in readings if each.is_from_the_start for _, loop in each.loops}
         return any(
             not isinstance(loop, ast.For)
             and not (shapes.breaks_off(loop) and shapes.has(loop.body, ast.Try))
@@ -170,65 +176,77 @@ class Loops:
                     self._at_top(task, frame, loop)
 
     def _at_top(self, task: Task, frame: FrameType, loop: shapes.Node) -> None:
-        """Returns if the loop is to go on."""
+        """A task is at the top of a loop. This stops the task, or returns if the loop must go on."""
         if self._jobs.busy and task in self._jobs.tasks():
             return
-        frames, is_own = _frames_of(task, frame), self.census.origins.is_own
-        reading = self.census.read_at_top(task, frames, loop)
+        frames, is_own = _frames_of(task, frame), self.scanner.origins.is_own
+        reading = self.scanner.read_at_top(task, frames, loop)
         is_a_turn = reading.turn == (frame, loop)
         is_foreign = not is_own(frame.f_code, frame.f_globals)
-        if not is_a_turn and (is_foreign or isinstance(loop, ast.For) or not self._is_hurried):
+        if not is_a_turn and (is_foreign or isinstance(loop, ast.For) or not self._is_last_chance):
             return
-        supplies = Supplies(frame, loop, is_own)
-        if self._serves_others(task, supplies, is_foreign):
+        work_sources = WorkSources(frame, loop, is_own)
+        if self._serves_others(task, work_sources, is_foreign):
             self._helpers.add(task)
             return
-        all_supplies = [Supplies(*each, is_own) for each in reading.loops[:-1]] + [supplies]
-        has_work = not is_a_turn or supplies.carries(for_certain=True)
-        has_work = has_work or any(each.has_a_batch for each in all_supplies)
-        has_doubt = reading.is_guess or supplies.carries(for_certain=False)
-        has_doubt = has_doubt or any(each.has_stock for each in all_supplies)
-        if self._must_go_on(task, supplies, has_work, has_doubt):
+        all_sources = [WorkSources(*each, is_own) for each in reading.loops[:-1]] + [work_sources]
+        has_work = not is_a_turn or work_sources.carries(for_certain=True)
+        has_work = has_work or any(each.has_a_batch for each in all_sources)
+        has_doubt = reading.is_guess or work_sources.carries(for_certain=False)
+        has_doubt = has_doubt or any(each.has_single_items for each in all_sources)
+        if self._must_go_on(task, work_sources, has_work, has_doubt):
             self.turn_began_at = monotonic()
         elif self._held.can_stop(task, reading):
-            self._stop(task, reading, supplies, has_work, has_doubt)
+            self._stop(task, reading, work_sources, has_work, has_doubt)
 
-    def _serves_others(self, task: Task, supplies: Supplies, is_foreign: bool) -> bool:
-        """A heartbeat keeps another task's item alive, and a reader brings it its replies."""
-        if self._is_hurried:
+    def _serves_others(self, task: Task, work_sources: WorkSources, is_foreign: bool) -> bool:
+        """Whether a loop must go on for the sake of other tasks that have work.
+
+        A heartbeat keeps another task's item alive, and a reader brings another task its replies.
+        """
+        if self._is_last_chance:
             return False
-        if supplies.only_ticks and supplies.empties_something and not self._is_late:
+        if work_sources.only_ticks and work_sources.empties_something and not self._is_late:
             return True  # a flusher, for which an idle loop may yet fetch something
-        if not (supplies.only_ticks or supplies.hands_on_replies or is_foreign):
+        if not (work_sources.only_ticks or work_sources.hands_on_replies or is_foreign):
             return False
         others = (each for each in self.busy if each is not task and each not in self._helpers)
         return self._jobs.busy or any(not (t.done() or self.was_stopped(t)) for t in others)
 
-    def _must_go_on(self, task: Task, supplies: Supplies, has_work: bool, has_doubt: bool) -> bool:
-        if self._is_hurried:
+    def _must_go_on(
+        self, task: Task, work_sources: WorkSources, has_work: bool, has_doubt: bool
+    ) -> bool:
+        if self._is_last_chance:
             return False
-        if supplies.queues:  # it runs dry once those who fill it are stopped
-            is_shrinking = supplies.queued < self._first_queued.setdefault(task, supplies.queued)
-            if not self._is_late or is_shrinking or not supplies.fills_its_own_queue:
+        if work_sources.queues:  # it runs dry once those who fill it are stopped
+            is_shrinking = work_sources.queued < self._first_queued.setdefault(
+                task, work_sources.queued
+            )
+            if not self._is_late or is_shrinking or not work_sources.fills_its_own_queue:
                 return True
-        unread = [adapters.has_unread(each) for each in supplies.sources or ()]
+        unread = [adapters.has_unread(each) for each in work_sources.sources or ()]
         if any(unread) and not self._has_lasted(self._grace / 2):
             return True
         return has_work or ((has_doubt or None in unread) and not self._is_late)
 
     def _stop(
-        self, task: Task, reading: Reading, supplies: Supplies, has_work: bool, has_doubt: bool
+        self,
+        task: Task,
+        reading: Reading,
+        work_sources: WorkSources,
+        has_work: bool,
+        has_doubt: bool,
     ) -> None:
         frame = reading.loops[-1][0]
         place = stacks.line_of(frame, frame.f_lineno)
-        if task is self.census.main:
+        if task is self.scanner.main:
             self.record.main_ended_at = place
         if has_work:
             self.record.cut_off_at = place
         elif has_doubt:
             self.record.note_a_guess(place)
-        self._held_supplies[place] = supplies
-        self._sighted.pop(task, None)
+        self._sources_of_stopped[place] = work_sources
+        self._observed.pop(task, None)
         self._held.stop(task, reading)
 
     def was_stopped(self, task: object) -> bool:
@@ -237,23 +255,23 @@ class Loops:
     # Callbacks, which a library with a backlog would go on calling for ever.
 
     def _new_calls(self, tasks: Iterable[Task]) -> list[Task]:
-        def is_new(task: Task, seen: Sighting) -> bool:
+        def is_new(task: Task, seen: Observation) -> bool:
             is_for_a_loop = origin_of(task) is Origin.IN_A_TURN or seen.reading.turn
             return not is_for_a_loop and seen.entry not in self._early_calls
 
-        return [task for task in tasks if is_new(task, self._sighted[task])]
+        return [task for task in tasks if is_new(task, self._observed[task])]
 
     def _is_delivered_again(self, task: Task) -> bool:
-        entry = self._sighted[task].entry
+        entry = self._observed[task].entry
         return bool(entry and any(map(adapters.is_delivered_again, values.arguments(entry))))
 
     def _functions_of(self, calls: Iterable[Task]) -> set[CodeType]:
-        return {entry.f_code for task in calls if (entry := self._sighted[task].entry)}
+        return {entry.f_code for task in calls if (entry := self._observed[task].entry)}
 
     def _refuse(self, functions: set[CodeType]) -> None:
         """Have further calls of these functions cancelled before they begin."""
         for code in functions - self._refused.keys():
-            frames = (frame for task in self.census.tasks() for frame in _begun_frames(task))
+            frames = (frame for task in self.scanner.tasks() for frame in _begun_frames(task))
             self._refused[code] = {frame for frame in frames if frame.f_code is code}
             self._watch.add_every_call(code)
 
@@ -265,11 +283,14 @@ class Loops:
         raise asyncio.CancelledError
 
     def calls_are_at_work(self) -> bool:
-        """After the app's clean-up. A call that comes even then is refused, and counts as lost."""
+        """Whether a library's callbacks are still running, after the app's clean-up.
+
+        A call that begins even then is refused, and counts as work cut off.
+        """
         if not (self._held.is_over and self._callbacks):
             return False
         self._refuse(self._callbacks)
-        states = self._take_stock()
+        states = self._read_states()
         calls = self._new_calls(task for task in states if states[task] >= State.IN_DOUBT)
         for task, place in self._last_calls.items():
             if task.cancelled():
@@ -281,7 +302,7 @@ class Loops:
 
     def _note_cancelled(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
-            seen = self._sighted[task]
+            seen = self._observed[task]
             state = seen.state_now(is_late=True)
             if state is State.BETWEEN_TURNS or not (place := stacks.place(task)):
                 continue
@@ -290,36 +311,42 @@ class Loops:
             elif state >= State.IN_DOUBT:
                 self.record.note_a_guess(place)
             else:
-                self.record.note_an_idle_task(place, is_main=task is self.census.main)
+                self.record.note_an_idle_task(place, is_main=task is self.scanner.main)
 
     def close(self, cancelled: Iterable[Task] = (), is_at_rest: bool = False) -> None:
-        """Let all happen that was held back. One that swallows a cancellation meets another."""
+        """Record where each task is cancelled, and release what was held back.
+
+        A task that swallows its cancellation gets another at the top of its loop.
+        """
         if is_at_rest:
             calls = set(
-                self._new_calls(t for t, s in self._sighted.items() if s.state >= State.IN_DOUBT)
+                self._new_calls(t for t, s in self._observed.items() if s.state >= State.IN_DOUBT)
             )
             for task in calls:  # the main task's cancellation may pass down, as in a TaskGroup
                 self._last_calls[task] = stacks.place(task)
-                inside.defer_cancel(task, by=[self.census.main])
-            self._note_cancelled(t for t in self._sighted if t not in calls and not t.done())
-        for place, supplies in self._held_supplies.items():  # more may have come since it stopped
-            unread = [adapters.has_unread(each) for each in supplies.sources or ()]
-            if supplies.queued or any(unread):
+                inside.defer_cancel(task, by=[self.scanner.main])
+            self._note_cancelled(t for t in self._observed if t not in calls and not t.done())
+        for (
+            place,
+            work_sources,
+        ) in self._sources_of_stopped.items():  # more may have come since it stopped
+            unread = [adapters.has_unread(each) for each in work_sources.sources or ()]
+            if work_sources.queued or any(unread):
                 self.record.cut_off_at = place
             elif None in unread:
                 self.record.note_a_guess(place)
         self._jobs.row[WORK_IN_HAND] = 0
         self._held.release()
-        for task in self._sighted.keys() & cancelled:
-            self._held.stopped[task] = self._sighted[task].reading.loops
-        self._sighted, self._since, self._held_supplies = {}, {}, {}
-        self.census.forget()
+        for task in self._observed.keys() & cancelled:
+            self._held.stopped[task] = self._observed[task].reading.loops
+        self._observed, self._since, self._sources_of_stopped = {}, {}, {}
+        self.scanner.forget()
 
     def end(self) -> None:
-        """Once every task has."""
+        """Remove the drain's hooks. Every task must have ended."""
         self._watch.close()
-        self.census.forget()
-        self.census.origins.end()
+        self.scanner.forget()
+        self.scanner.origins.end()
 
 
 def _frames_of(task: Task, innermost: FrameType) -> list[FrameType]:
@@ -334,8 +361,10 @@ def _begun_frames(task: Task) -> list[FrameType]:
     return [frame for frame, _ in inside.chain(task)] if inside.has_begun(task) else []
 
 
-def _waits_for_an_iterator(seen: Sighting) -> bool:
-    """Then none of its own code runs until there is an item, so it cannot look at `stopping`."""
+def _waits_for_an_iterator(seen: Observation) -> bool:
+    """Whether a task waits in an `async for`, where it cannot look at `stopping` until an item
+    comes.
+    """
     if not seen.reading.turn or seen.is_foreign:
         return False
     frame, loop = seen.reading.turn

@@ -19,7 +19,7 @@ Author = Literal["project", "library", "plumbing", "aproc"]
 class Origin(Enum):
     """For a task that the project's own code has started. One that a library starts has none."""
 
-    STANDING = auto()  # it came with the worker's start: no loop was running above it
+    AT_THE_START = auto()  # it came with the worker's start: no loop was running above it
     IN_A_TURN = auto()  # it was started for an item
     IN_A_CALL = auto()  # it was started by code that a library had called
 
@@ -58,14 +58,14 @@ class Origins:
         return self.author(code, names) == "project"
 
     def begin(self, main: Any) -> None:
-        main.aproc_origin = Origin.STANDING
+        main.aproc_origin = Origin.AT_THE_START
         loop, create, authors = self._loop, self._loop.create_task, self._authors
         current_task, get_frame, is_in_a_turn = (
             asyncio.current_task,
             sys._getframe,
             self._is_in_a_turn,
         )
-        standing, in_a_turn, in_a_call = Origin
+        at_the_start, in_a_turn, in_a_call = Origin
 
         def create_task(work: Any, **options: Any) -> Any:
             task: Any = create(work, **options) if options else create(work)
@@ -76,7 +76,9 @@ class Origins:
                 if authors[frame.f_code.co_filename] != "plumbing" or not (frame := frame.f_back):
                     return task
             origin = getattr(current_task(loop), "aproc_origin", in_a_call)
-            task.aproc_origin = in_a_turn if origin is standing and is_in_a_turn(frame) else origin
+            task.aproc_origin = (
+                in_a_turn if origin is at_the_start and is_in_a_turn(frame) else origin
+            )
             if self.on_new_task:
                 self.on_new_task(task)
             return task

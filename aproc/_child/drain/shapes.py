@@ -271,7 +271,7 @@ def breaks_off(loop: Node) -> bool:
 
 
 def can_end(loop: Node) -> bool:
-    """Other than by an exception."""
+    """Whether a loop can end in any other way than by an exception."""
     return not isinstance(getattr(loop, "test", None), ast.Constant) or breaks_off(loop)
 
 

@@ -63,7 +63,7 @@ def is_empty(value: Any) -> bool:
     return value is None or type(value) in (bool, CoroutineType)
 
 
-def is_a_tool(value: object) -> bool:
+def is_a_resource(value: object) -> bool:
     """Whether it is something to await on, such as a connection, rather than plain data."""
     return _can_be_awaited_on(type(value))  # type: ignore[arg-type]
 
@@ -79,8 +79,8 @@ def _can_be_awaited_on(kind: type) -> bool:
 
 
 def is_data(value: object) -> bool:
-    """For what a plain call has made: it is no tool, and no reading of the clock."""
-    return not (is_empty(value) or is_a_tool(value) or is_a(value, (float, date, timedelta)))
+    """Whether the result of a plain call may be an item: it is no resource, and no time."""
+    return not (is_empty(value) or is_a_resource(value) or is_a(value, (float, date, timedelta)))
 
 
 def arguments(frame: FrameType) -> list[object]:

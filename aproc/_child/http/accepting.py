@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from aproc._child.worker.internals import Internals
 
 _HANDSHAKE = 1.0  # how long a drain waits for a TLS handshake that may be under way
-_LOOK_AGAIN = 0.001  # at a connection that has been left for another worker
+_LOOK_AGAIN = 0.001  # seconds until the next look at a connection that was left for another worker
 _SHORTAGE_PAUSE = 0.1
 _WARNING_PAUSE = 60.0
-_AT_A_TIME = 16  # connections in one turn of the loop
+_AT_A_TIME = 16  # connections that are accepted in one pass of the event loop
 
 Accepted = tuple[socket.socket, Any, asyncio.Protocol]  # a socket, its peer, and its protocol
 
@@ -162,7 +162,9 @@ class Acceptor:
                     self._spawn(self._adopt(sock, protocol))
         if self._arriving:
             await asyncio.wait(list(self._arriving), timeout=_HANDSHAKE)
-        for _ in range(4):  # for a request that has come to be read, and its handler to begin
+        # A few passes of the event loop let a request that has arrived be read, and its handler
+        # begin.
+        for _ in range(4):
             await asyncio.sleep(0)
 
     async def _takes_the_queue(self) -> bool:

@@ -43,7 +43,8 @@ class Connection:
         self.requests: set[Request] = set()  # those that have not been answered
 
     def connection_made(self, transport: Any) -> None:
-        if not self.transport:  # it is called again when a `Brief` grows
+        # This is called a second time when a `OneShotTransport` is replaced.
+        if not self.transport:
             super().connection_made(transport)  # type: ignore[misc]
             self.head_since = self.used_at = self.connections_of_worker.clock
 
@@ -67,7 +68,9 @@ class Connection:
 
     @property
     def is_upgraded(self) -> bool:
-        """Then a WebSocket's protocol has the transport, and this one hears no more of it."""
+        """Whether a WebSocket's protocol has taken the transport. Then this one hears no more of
+        it.
+        """
         return self.transport.get_protocol() not in (self, None)
 
     @property
@@ -106,7 +109,8 @@ class Connections:
     def __init__(self, spread: Spread, loop: asyncio.AbstractEventLoop) -> None:
         self.spread = spread
         self.stall = STALL
-        self.clock = 0  # counts patrols, so a client is not blamed for a loop that was blocked
+        # This clock counts the checks, so no client is blamed for an event loop that was blocked.
+        self.clock = 0
         self.lingering: set[_Lingerer] = set()
         self._loop = loop
 
@@ -114,7 +118,7 @@ class Connections:
         held: Any = self.spread.held
         return [each for each in held if each.transport]
 
-    def patrol(self) -> None:
+    def check_limits(self) -> None:
         """Call this once a second."""
         now = self.clock = self.clock + 1
         for connection in self._made():
@@ -133,7 +137,7 @@ class Connections:
         return any(not each.is_upgraded and each.has_unsent() for each in self._made())
 
     def close_idle(self, count: int) -> int:
-        """To free descriptors. The longest idle go first."""
+        """Close up to so many idle connections, the longest idle first, to free their descriptors."""
         idle = [each for each in self._made() if each.is_idle and not each.transport.is_closing()]
         chosen = sorted(idle, key=lambda each: each.used_at)[:count]
         for connection in chosen:

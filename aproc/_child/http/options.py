@@ -43,7 +43,8 @@ def configure(plan: Plan, **defaults: Any) -> Config:
     options = {key: value for key, value in options.items() if (key, value) != ("http", "auto")}
     if plan.settings.access_log is not None:  # which takes the place of uvicorn's
         options["access_log"] = False
-    # Under uvicorn no library has been imported yet, so this would close no handler of theirs.
+    # uvicorn's logging set-up closes every handler that exists. Under uvicorn none does yet, but
+    # here a preloaded library may have made some.
     with nullcontext() if "log_config" in options else cpython.logging_limited_to(*_LOGGERS):
         config: Config = _as_setting(lambda: Config("", **defaults | options))
     if plan.definition.log.format == "json" and "log_config" not in options:

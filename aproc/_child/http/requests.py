@@ -73,7 +73,7 @@ class Request(Job):
 
     @property
     def is_an_open_stream(self) -> bool:
-        """What the app does after the end of one is ordinary work."""
+        """Whether this is an event stream that has not ended. Any work after its end is ordinary."""
         if not self.head or self.scope["method"] != "GET" or self.is_answered:
             return False
         return any(value[:17] == b"text/event-stream" for _, value in self.head.get("headers", ()))
@@ -150,7 +150,10 @@ class Requests:
         await request.send({"type": "http.response.body"})
 
     def end_streams(self, all_of_them: bool, close: Callable[[Any], None]) -> int:
-        """Many would never end. A browser connects again. Returns how many are not yet over."""
+        """End event streams in a drain, since many would never end and a browser connects again.
+
+        Returns how many are not yet over.
+        """
         requests = [job for job in self._jobs.open() if type(job) is Request]
         streams = [request for request in requests if request.is_an_open_stream]
         for request in streams:

@@ -8,11 +8,11 @@ from time import monotonic
 from typing import Any
 
 from aproc._child.compat.uvicorn import Config, Engine
-from aproc._child.drain.strays import Strays
+from aproc._child.drain.background import BackgroundWork
 from aproc._child.http import limits
 from aproc._child.http.accepting import Acceptor
 from aproc._child.http.access_log import AccessLog
-from aproc._child.http.checkup import check_path
+from aproc._child.http.ready_check import check_path
 from aproc._child.http.requests import App, Requests
 from aproc._child.http.wsgi_accepting import WsgiAcceptor
 from aproc._child.worker.internals import Internals
@@ -21,12 +21,12 @@ from aproc._wire.board import WORK_IN_HAND
 from aproc.errors import StartError
 
 _IDLE_IN_A_DRAIN = 5.0  # seconds; an idle client may be just about to send
-_PATROL = 1.0
+_CHECK_INTERVAL = 1.0
 _NO_LIMIT = 86400.0
 
 
 class HttpServer:
-    """With `threads`, the app keeps its own time, and a connection is taken only for a free one."""
+    """An HTTP server for one app. `threads` is given for WSGI, whose bridge applies the timeouts."""
 
     def __init__(
         self,
@@ -51,8 +51,10 @@ class HttpServer:
             tls = {"ssl_handshake_timeout": limits.STALL, "ssl_shutdown_timeout": _NO_LIMIT}
             tls["ssl"] = config.ssl
         if threads:
-            brief = self._engine.allows_brief
-            acceptor: Acceptor = WsgiAcceptor(internals, self._new_protocol, threads, brief, **tls)
+            one_shot = self._engine.allows_one_shot
+            acceptor: Acceptor = WsgiAcceptor(
+                internals, self._new_protocol, threads, one_shot, **tls
+            )
         else:
             acceptor = Acceptor(internals, self._new_protocol, **tls)
         acceptor.close_idle = self._connections.close_idle
@@ -61,50 +63,57 @@ class HttpServer:
 
     async def run(self) -> None:
         internals, engine, drain = self._internals, self._engine, self._internals.drain
-        strays = Strays(internals)
-        if not await _quietly(strays.start_the_lifespan(engine.start_up())):
+        background = BackgroundWork(internals)
+        if not await _quietly(background.start_the_lifespan(engine.start_up())):
             errors = "".join(self._requests.start_up_errors)
             raise StartError("the app's lifespan start-up failed", errors)
         try:
             await engine.tick()
             internals.timers.every(1, engine.tick)
-            self._patrol()
+            self._check_periodically()
             if isinstance(path := internals.settings.ready_check, str):
-                with internals.jobs.off_the_record():
+                with internals.jobs.uncounted():
                     await check_path(self._new_protocol, path)
             self._acceptor.start()
             internals.imply_ready()
             drain.targets = lambda: engine.requests  # so that the lifespan ends even after grace
             await internals.ctx.wait_stop()
             await self._acceptor.stop()
-            await strays.wait(give_up_at=await self._see_out())
+            await background.wait(give_up_at=await self._await_requests())
         finally:
             self._acceptor.close()
-            drain.targets = drain.targets if drain.was_cut else None
+            drain.targets = drain.targets if drain.was_cancelled else None
             await _quietly(engine.shut_down())
-            strays.own_up()
+            background.record_losses()
 
-    def _patrol(self) -> None:
-        self._internals.loop.call_later(_PATROL, self._patrol)
-        self._connections.patrol()
+    def _check_periodically(self) -> None:
+        self._internals.loop.call_later(_CHECK_INTERVAL, self._check_periodically)
+        self._connections.check_limits()
 
-    async def _see_out(self) -> float:
-        """Returns until when a stop may wait for what the requests have left running."""
+    async def _await_requests(self) -> float:
+        """Wait for the requests and connections to end, in a drain.
+
+        Returns until when a stop may then wait for the tasks that they have left running.
+        """
         internals, engine, connections = self._internals, self._engine, self._connections
         half_of_grace, began = internals.settings.grace / 2, monotonic()
         idle_time = min(_IDLE_IN_A_DRAIN, self._config.timeout_keep_alive, half_of_grace)
         give_up_at = began + half_of_grace
         told: set[object] = set()
         while engine.requests or (
-            (engine.connections or connections.lingering) and not internals.drain.was_cut
+            (engine.connections or connections.lingering) and not internals.drain.was_cancelled
         ):
             elapsed = monotonic() - began
-            if internals.drain.is_hurried:  # a client that has stalled must not use up all of grace
+            if (
+                internals.drain.is_held_to_grace
+            ):  # a client that has stalled must not use up all of grace
                 connections.stall = min(limits.STALL, half_of_grace)
             internals.row[WORK_IN_HAND] = connections.have_unsent()  # a deploy waits as for a job
             # A stream has half of grace, since it may be bringing a result, as Gradio's do.
             streams = self._requests.end_streams(elapsed >= half_of_grace, engine.close_gently)
-            if engine.requests:  # any may yet start a task; a stream has had half of grace already
+            # Any request may still start a task. A stream has had half of grace already, so it adds
+            # less.
+            if engine.requests:
                 more = half_of_grace if len(engine.requests) > streams else half_of_grace / 2
                 give_up_at = max(give_up_at, monotonic() + more)
             due = engine.connections if elapsed >= idle_time else engine.open_websockets()

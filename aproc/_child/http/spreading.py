@@ -9,7 +9,8 @@ two rules:
 2. If it has well over its share, as when another worker has just joined, it asks a few HTTP clients
    to connect again.
 
-While clients connect anew for each request there is nothing to spread, so the first rule rests.
+While clients connect anew for each request there is nothing to spread, so the first rule is
+suspended.
 """
 
 from math import inf
@@ -18,7 +19,8 @@ from time import monotonic
 from aproc._wire.board import HEARTBEAT, LOAD, PEERS, Board, Row
 
 _LONGEST_WAIT = 0.004  # seconds for which a connection is left to a worker that has fewer
-_PASSED_OVER = 0.05  # seconds for which a worker is not waited for again, once it has let one lie
+# Seconds for which a worker is not waited for again, once it has failed to take a connection.
+_PASSED_OVER = 0.05
 _BRIEF = 0.1  # seconds; a connection that ends within this was not worth placing
 _STREAK = 16  # so many brief connections in a row show that clients do not keep theirs
 _SHEDDING_INTERVAL = 0.05

@@ -20,12 +20,12 @@ from aproc._child.http import environ as environs
 from aproc._child.http.requests import LOCAL_PROXY, Event, Request
 from aproc._child.http.wsgi_heads import Heads
 from aproc._child.worker.jobs import Overrun
-from aproc._child.worker.threads import Chore, Threads
+from aproc._child.worker.threads import ThreadCall, Threads
 from aproc._config.settings import GroupSettings
 from aproc._text import seconds
 from aproc._wire.board import BLOCKED_AT
 
-_PATROL = 0.25
+_CHECK_INTERVAL = 0.25
 _OVER, _WANTS_BODY = object(), object()
 
 
@@ -33,7 +33,7 @@ class _Gone(ConnectionResetError):
     """Raised in the app, when it reads from or writes to a client that has left."""
 
 
-class _Call(Chore):
+class _Call(ThreadCall):
     """One call of the app. `run` is the thread's, and the loop takes from `outbox`."""
 
     # Defaults, which most requests never change.
@@ -44,17 +44,17 @@ class _Call(Chore):
     sent = queued = 0  # bytes; each is changed by one side only
     incoming: tuple[bytes, bool] | None = None  # a part of the body, and whether it is the last
     waiter: asyncio.Future[None] | None = None
-    turn: threading.Event | None = None  # set by the loop, once the thread may go on
+    may_go_on: threading.Event | None = None  # set by the loop, once the thread may go on
     _head: Event | None = None
     _has_begun = _is_complete = _is_read = False
     _room = inf  # what is left of a declared length
 
-    def __init__(self, app: Any, environ: dict[str, Any], bell: "_Bell", heads: Heads) -> None:
+    def __init__(self, app: Any, environ: dict[str, Any], waker: "_Waker", heads: Heads) -> None:
         self._heads = heads
         self.outbox: deque[Any] = deque()
         self._app = app
         self.environ = environ
-        self._bell = bell
+        self._waker = waker
 
     def run(self) -> None:
         given = self.environ["wsgi.input"]
@@ -76,7 +76,8 @@ class _Call(Chore):
         except BaseException as error:
             self.error = RuntimeError(f"the app raised {error!r}")
             self.error.__cause__ = error
-        if type(given) is SpooledTemporaryFile:  # which a cycle in the app would keep on disk
+        # A reference cycle in the app could otherwise keep this file on the disk.
+        if type(given) is SpooledTemporaryFile:
             given.close()
         self.environ = {}
         self.post(_OVER)
@@ -122,7 +123,11 @@ class _Call(Chore):
         self.post({"type": "http.response.body", "body": data, "more_body": not is_all})
 
     def _may_chunk(self) -> bool:
-        """nginx says HTTP/1.0, and "close", which is a word of 1.1. Chunks show it a cut stream."""
+        """Whether the client can take a chunked response.
+
+        nginx says HTTP/1.0, but also `Connection: close`, which only 1.1 needs. It understands
+        chunks, and those let it notice a stream that was cut.
+        """
         return (
             self.environ["SERVER_PROTOCOL"] != "HTTP/1.0"
             or self.environ.get("HTTP_CONNECTION") == "close"
@@ -138,36 +143,36 @@ class _Call(Chore):
         return part
 
     def _await_client(self, is_over: Callable[[], bool]) -> None:
-        self.turn = turn = self.turn or threading.Event()
+        self.may_go_on = may_go_on = self.may_go_on or threading.Event()
         self.active_at = inf
         while not is_over() and not self.has_left:
-            turn.wait()  # a client that stalls is dropped, as limits.py sees to
-            turn.clear()
+            may_go_on.wait()  # a client that stalls is dropped, as limits.py sees to
+            may_go_on.clear()
         self.active_at = monotonic()
         if self.has_left:
             raise _Gone("the client has left")
 
     def post(self, item: object) -> None:
         self.outbox.append(item)
-        self._bell.ring(self)
+        self._waker.wake(self)
 
 
-class _Bell:
+class _Waker:
     """Tells the loop which requests have posted something, with one call for as many as it can."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self._requests: deque[_Call] = deque()
-        self._is_ringing = False
+        self._is_scheduled = False
 
-    def ring(self, request: _Call) -> None:
+    def wake(self, request: _Call) -> None:
         self._requests.append(request)
-        if not self._is_ringing:
-            self._is_ringing = True
+        if not self._is_scheduled:
+            self._is_scheduled = True
             self.loop.call_soon_threadsafe(self._answer)
 
     def _answer(self) -> None:
-        self._is_ringing, requests = False, self._requests
+        self._is_scheduled, requests = False, self._requests
         for _ in range(len(requests)):
             if (waiter := requests.popleft().waiter) and not waiter.done():
                 waiter.set_result(None)
@@ -177,7 +182,7 @@ class Bridge:
     """A WSGI app as an ASGI one."""
 
     _threads: Threads
-    _bell: _Bell
+    _waker: _Waker
 
     def __init__(self, app: Any, settings: GroupSettings, config: Config) -> None:
         self._app = app
@@ -191,8 +196,8 @@ class Bridge:
 
     def start(self, threads: Threads) -> None:
         """In the worker."""
-        self._threads, self._bell = threads, _Bell(threads.internals.loop)
-        self._patrol()
+        self._threads, self._waker = threads, _Waker(threads.internals.loop)
+        self._check_periodically()
 
     async def handle(self, scope: Event, receive: Any, send: Any) -> None:
         threads, environ = self._threads, environs.environ_of(scope, self._constants)
@@ -201,7 +206,7 @@ class Bridge:
             await self._believe_the_proxy(scope)
         environs.add_origin(environ, scope)
         request: Request = send.__self__
-        exchange = _Call(self._app, environ, self._bell, self._heads)
+        exchange = _Call(self._app, environ, self._waker, self._heads)
         if "CONTENT_LENGTH" not in environ and "HTTP_TRANSFER_ENCODING" not in environ:
             environ["wsgi.input"] = io.BytesIO()
         elif not await environs.take_body(environ, receive, send, exchange.next_part):
@@ -225,12 +230,12 @@ class Bridge:
                         exchange.sent += len(item["body"])
                         if request.connection.is_lost:
                             exchange.has_left = True
-                if exchange.turn:
-                    exchange.turn.set()
+                if exchange.may_go_on:
+                    exchange.may_go_on.set()
         except BaseException:
             exchange.has_left = exchange.is_dropped = True
-            if exchange.turn:
-                exchange.turn.set()
+            if exchange.may_go_on:
+                exchange.may_go_on.set()
             if exchange.is_lost:
                 raise Overrun from None
             raise
@@ -242,7 +247,8 @@ class Bridge:
             raise error
 
     async def _believe_the_proxy(self, scope: Event) -> None:
-        """As under gunicorn, that is only about the scheme, unless more has been asked for.
+        """Apply a proxy's headers. As under gunicorn, by default only the scheme is taken from
+        them.
 
         Many proxies pass on the `X-Forwarded-For` that they get, so a client could choose it.
         """
@@ -252,10 +258,10 @@ class Bridge:
         if not self._settings.uvicorn.get("proxy_headers"):
             scope["client"] = peer
 
-    def _patrol(self) -> None:
+    def _check_periodically(self) -> None:
         """Give up on the threads that are out of time, and look again in a moment."""
         threads, settings, now = self._threads, self._settings, monotonic()
-        threads.internals.loop.call_later(_PATROL, self._patrol)
+        threads.internals.loop.call_later(_CHECK_INTERVAL, self._check_periodically)
         since = threads.internals.row[BLOCKED_AT]  # a wait for the log's reader counts for nobody
         calls: list[Any] = list(threads.running.values())
         late, why = [], ""

@@ -8,11 +8,12 @@ from typing import Any
 
 from aproc._child.compat.uvicorn import has_a_whole_request, stays_open
 from aproc._child.http.accepting import Accepted, Acceptor
-from aproc._child.http.brief import Brief
+from aproc._child.http.one_shot import OneShotTransport
 from aproc._child.worker.internals import Internals
 from aproc._child.worker.threads import Threads
 
-_TURNS_TO_A_REQUEST = 4  # of the loop, until it has read a request that came just after the accept
+# passes of the event loop until it has read a request that came just after the accept
+_PASSES_TO_A_REQUEST = 4
 _FIRST_READ = 1 << 14
 # A request crosses to a thread and back, and for the quickest that is half of their cost. So once
 # this many in a row have ended this soon after one another, a few connections are taken ahead.
@@ -30,12 +31,12 @@ class WsgiAcceptor(Acceptor):
         internals: Internals,
         factory: Callable[[], asyncio.Protocol],
         threads: Threads,
-        allows_brief: bool,
+        allows_one_shot: bool,
         **tls: Any,
     ) -> None:
         super().__init__(internals, factory, **tls)
         self._threads = threads
-        self._allows_brief = allows_brief
+        self._allows_one_shot = allows_one_shot
         self._expected = 0  # connections whose request is about to ask for a thread
         self._has_vacancy = False
         self._ended_at = 0.0
@@ -63,39 +64,42 @@ class WsgiAcceptor(Acceptor):
 
     def _begin_all(self, taken: list[Accepted]) -> None:
         self._expected += len(taken)
-        turns = max([self._begin(*each) for each in taken])
-        self._loop.call_soon(self._count_down, turns, len(taken))
+        passes = max([self._begin(*each) for each in taken])
+        self._loop.call_soon(self._count_down, passes, len(taken))
 
     def _begin(self, sock: socket.socket, peer: Any, protocol: asyncio.Protocol) -> int:
         """Returns the turns of the loop after which a prompt request will have been submitted."""
         try:
-            sent = sock.recv(_FIRST_READ) if self._allows_brief else b""
+            sent = sock.recv(_FIRST_READ) if self._allows_one_shot else b""
         except OSError:
             sent = b""
         if not sent:
             self._spawn(self._adopt(sock, protocol))
-            return _TURNS_TO_A_REQUEST
-        brief: Any = Brief(sock, peer, protocol, self._loop, self._spawn)
+            return _PASSES_TO_A_REQUEST
+        one_shot: Any = OneShotTransport(sock, peer, protocol, self._loop, self._spawn)
         try:
-            protocol.connection_made(brief)
+            protocol.connection_made(one_shot)
             protocol.data_received(sent)
         except Exception as error:
             self._internals.failures.note("a connection", error)
-            brief.abort()
+            one_shot.abort()
         is_whole = has_a_whole_request(protocol)
         if not is_whole or stays_open(protocol):
-            brief.grow()
-        return 0 if is_whole else _TURNS_TO_A_REQUEST
+            one_shot.switch_to_loop()
+        return 0 if is_whole else _PASSES_TO_A_REQUEST
 
-    def _count_down(self, turns: int, count: int) -> None:
-        if turns:
-            self._loop.call_soon(self._count_down, turns - 1, count)
+    def _count_down(self, passes: int, count: int) -> None:
+        if passes:
+            self._loop.call_soon(self._count_down, passes - 1, count)
         else:
             self._expected -= count
             if not self._is_listening:
                 self._accept()
 
     async def _takes_the_queue(self) -> bool:
-        """In a deploy it is better left to the workers that have threads for it."""
-        await asyncio.sleep(0.01)  # for the master's word on what sort of drain this is
-        return self._internals.settings.reuse_port or self._internals.drain.is_hurried
+        """Whether to accept all that is waiting. In a deploy, workers with free threads take it
+        instead.
+        """
+        # This gives the master's message time to say what sort of drain this is.
+        await asyncio.sleep(0.01)
+        return self._internals.settings.reuse_port or self._internals.drain.is_held_to_grace

@@ -18,7 +18,7 @@ from aproc._child.worker import exits
 from aproc._host import system
 from aproc._wire import pinned
 
-# Those that are importing from the disk share a lock on this byte of the pinned sources.
+# The workers that are importing from the disk share a lock on this byte of the pinned sources.
 _FROM_DISK = 1
 
 

@@ -20,7 +20,7 @@ _fillers: list[list[object]] = []
 
 @contextmanager
 def few_collections() -> Iterator[None]:
-    """Collections during an import find little, and cost a tenth of its time.
+    """Make garbage collections rare during an import, where they find little and cost a tenth.
 
     Some apps work their own threshold out from the present one, so the app never sees ours: its
     first look at the threshold, or change of it, puts the usual one back.
@@ -41,23 +41,27 @@ def few_collections() -> Iterator[None]:
 
 
 def keep_all() -> None:
-    """Before `few_collections` ends, which would bring on a look at all that is new."""
+    """Freeze what the import has made, before the end of `few_collections` brings on a collection."""
     if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > _LARGE:  # a cycle may hold a lot of it
         gc.collect()
     gc.freeze()
 
 
 def freeze() -> None:
-    gc.freeze()  # or a worker's first collection would write to every object
-    cpython.forget_lookups()  # each one that a worker displaced would be a write to a shared page
+    # Otherwise a worker's first collection would write to every object, and so copy every page.
+    gc.freeze()
+    # A worker that replaced an entry in these caches would write to a shared page.
+    cpython.forget_lookups()
     gc.collect()  # finds nothing now, but hands the interpreter's free lists back
     # An import leaves small holes all over the heap. A worker that allocated into them would copy
     # a page for each, so fill them, and its own objects go side by side on fresh pages.
-    if _fill(16, object):  # or else this is another allocator, as under -X dev
+    # This fails under another allocator, as with -X dev.
+    if _fill(16, object):
         _fill(32, partial(complex, 1, 1))
         for size in range(48, 513, 16):
             _fill(size, partial(b"x".__mul__, size - bytes.__basicsize__))
-    if malloc := system.glibc_malloc():  # native modules use this, and it keeps a word of each
+    # Native modules use the C heap, so its holes are filled too. It adds 8 bytes to each block.
+    if malloc := system.glibc_malloc():
         for size in (4096, 2048, *range(1040, 31, -16)):  # it keeps a list for each small size
             _fill(size, partial(malloc, size - 8), address=int)
     gc.freeze()
@@ -68,7 +72,8 @@ def _fill(size: int, allocate: Callable[[], Any], address: Callable[[Any], int] 
     count = max(_RUN // size, 4)
     places = range(count)
     for _ in range(_MOST // size // count):
-        made: list[Any] = [None] * count  # at once: to grow it would break the run
+        # The list is made whole first, since growing it would allocate between the blocks.
+        made: list[Any] = [None] * count
         for place in places:
             made[place] = allocate()
         _fillers.append(made)

@@ -17,7 +17,7 @@ from aproc.errors import AprocError
 
 def search_path(host_path: list[str] | None) -> list[str]:
     """A worker's `sys.path`: a host's if there is one, the current directory, and our own."""
-    # The real directory: a lazy import must not follow a link that a deploy has since repointed.
+    # This is the real path, since a late import must not follow a link that a deploy has repointed.
     try:
         here = os.getcwd()
     except FileNotFoundError:
@@ -29,7 +29,8 @@ def set_path(host_path: list[str] | None, main: dict[str, str] | None) -> None:
     """Make the current directory importable, and a host's modules and script."""
     sys.path[:] = search_path(host_path)
     if main:
-        # The alias too, which multiprocessing has taken if the template imported that.
+        # The alias is set too, since multiprocessing has taken it if the template has imported
+        # that.
         sys.modules["__main__"] = sys.modules[MAIN_ALIAS] = _HostScript(main)
 
 
@@ -90,8 +91,11 @@ def resolve(target: str) -> Any:
     return found(*args, **keywords)
 
 
-def finish_a_site() -> None:
-    """Django imports its URLs and views at the first request: too late to refuse a deploy."""
+def import_django_urls() -> None:
+    """Import a Django site's URLs and views now.
+
+    Django does that at the first request, which is too late to refuse a deploy.
+    """
     is_a_site = "django.core.wsgi" in sys.modules or "django.core.asgi" in sys.modules
     if is_a_site and sys.modules["django.apps"].apps.ready:
         urls = getattr(sys.modules["django.conf"].settings, "ROOT_URLCONF", None)

@@ -41,7 +41,8 @@ class Preloaded:
     def load(self, plan: Plan) -> dict[str, str]:
         """Import what `preload` names. Returns what each module left that a fork cannot use."""
         found = self._import(plan) if plan.settings.preload else {}
-        if plan.settings.preload is not True:  # each worker will take up its own generation's
+        # Each worker will use the pinned sources of its own generation.
+        if plan.settings.preload is not True:
             sources.use(None)
         heap.freeze()
         return found
@@ -69,5 +70,6 @@ def reseed() -> None:
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     torchs = getattr(sys.modules.get("torch"), "default_generator", None)
-    if torchs and torchs.initial_seed() >> 32:  # a smaller one was chosen by an app
+    # torch's own seeds have 64 bits, so a small one was chosen by the app, and is kept.
+    if torchs and torchs.initial_seed() >> 32:
         torchs.seed()

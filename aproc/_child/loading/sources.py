@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from aproc._child.compat import cpython, spawning
-from aproc._child.loading import offspring, reading
+from aproc._child.loading import reading, spawned
 from aproc._child.loading.project import is_library
 from aproc._wire import pinned
 
@@ -33,21 +33,23 @@ def use(sources: pinned.Pinned | None) -> None:
     """From now on import through these sources, or with None from the disk."""
     _hook_in()
     if spawning.FIRST in sys.modules:
-        offspring.provide_for()
+        spawned.prepare_for_children()
     pinned.in_use = sources
     # A finder that was made for a folder of the project would go on reading the wrong sources.
     for entry, finder in list(sys.path_importer_cache.items()):
         is_pinned = isinstance(finder, _Finder) or (sources and entry in sources.folders)
         if is_pinned or not is_library(entry):
             del sys.path_importer_cache[entry]
-    for entry in sys.path if sources else ():
+    if not sources:
+        return
+    for entry in sys.path:
         pkgutil.get_importer(entry)  # only a finder that exists hears of `invalidate_caches`
-    if sources and not all(path.endswith(".py") for path in sources.files):
+    if not all(path.endswith(".py") for path in sources.files):
         cpython.open_archives_with(reading.open_archive)
 
 
 def loading() -> AbstractContextManager[None]:
-    """The app's own import. The modules that it writes were pinned by the first such import."""
+    """Mark the app's own import. The modules that it generates were pinned by the first one."""
     return cpython.replaced(_Finder, "is_loading", lambda _: True)
 
 
@@ -96,7 +98,7 @@ def _path_stats(self: Any, path: str) -> Mapping[str, Any]:
 def _get_data(self: Any, path: str) -> bytes:
     reading.keep_caches_right(os.path.abspath(path) if path == getattr(self, "path", 0) else "")
     if getattr(self, "name", 0) == spawning.FIRST:
-        offspring.provide_for()
+        spawned.prepare_for_children()
     if os.fspath(path).endswith(".pyc"):
         if path != self.path and not is_library(self.path) and _is_outdated(path, self.path):
             raise OSError("the source has changed since this was compiled")

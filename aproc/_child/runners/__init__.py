@@ -1,1 +1,1 @@
-"""What a worker does with its life. The table of kinds names one of these for each."""
+"""The code that each kind of worker runs. The table in _wire/kinds.py names one for each kind."""

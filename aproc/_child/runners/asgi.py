@@ -4,7 +4,7 @@ import inspect
 
 from aproc._child.http import options
 from aproc._child.http.server import HttpServer
-from aproc._child.loading.importing import finish_a_site
+from aproc._child.loading.importing import import_django_urls
 from aproc._child.plan import Entry, Plan
 from aproc._child.runners.function import find, wrong_interface
 from aproc._child.worker.internals import Internals
@@ -14,16 +14,17 @@ from aproc.errors import AprocError
 
 def load(plan: Plan) -> Entry:
     target = plan.settings.job
-    # Before the import, as under uvicorn, so that the app's own logging set-up has the last word.
+    # As under uvicorn, this comes before the import, so that the app's own logging set-up wins.
     config = options.configure(plan)
     app = find(plan)() if config.factory else find(plan)
     if web_interface(app) == "wsgi":
         raise wrong_interface(target, "wsgi", "use")
     if not takes(app, 3):
         raise AprocError(f"{target} is not an ASGI app, which takes (scope, receive, send)")
-    finish_a_site()
+    import_django_urls()
     options.install(plan, config, app)
-    loaded = config.loaded_app  # with uvicorn's middleware, which is quicker to call by its method
+    # This has uvicorn's middleware round it, which is quicker to call through its bound method.
+    loaded = config.loaded_app
     loaded = loaded.__call__ if inspect.ismethod(loaded.__call__) else loaded
 
     async def serve(internals: Internals) -> None:

@@ -22,7 +22,7 @@ def load(plan: Plan) -> Entry:
         raise SettingsError(error.message) from None
 
     def call(internals: Internals) -> Any:
-        return function(*[internals.ctx] * wanted, *args)
+        return function(internals.ctx, *args) if wanted else function(*args)
 
     async def call_in_loop(internals: Internals) -> Any:
         return await call(internals)
@@ -38,7 +38,8 @@ def _is_a_command(function: Callable[..., Any]) -> bool:
         return False
     code = function.__code__
     given = code.co_varnames[: code.co_argcount]
-    if given not in ((), ("argv",), ("args",)):  # any other parameter wants its word
+    # a function with any other parameter is given the words
+    if given not in ((), ("argv",), ("args",)):
         return False
     names = {*names_used(code, function.__globals__), *given}
     parses = not names.isdisjoint(("argv", "parse_args", "parse_known_args"))
@@ -46,7 +47,9 @@ def _is_a_command(function: Callable[..., Any]) -> bool:
 
 
 def _is_plain_wrapper(function: Callable[..., Any]) -> bool:
-    """Such a decorator may run the coroutine itself, with `asyncio.run`, so it gets no loop."""
+    """Whether a plain `def` wraps it. That may call `asyncio.run` itself, so no loop must be
+    running.
+    """
     return inspect.isfunction(function) and not function.__code__.co_flags & inspect.CO_COROUTINE
 
 

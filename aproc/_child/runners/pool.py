@@ -48,7 +48,7 @@ async def _serve_calls(
         finally:
             set_running_loop(loop)
         _made.append(await made if isinstance(made, CoroutineType) else made)
-    internals.drain.claim()  # the pool ends this worker, by closing the socket
+    internals.drain.mark_cooperative()  # the pool ends this worker, by closing the socket
     server = _Server(internals, concurrency)
     internals.ctx.ready()
     await server.closed.wait()
@@ -57,7 +57,7 @@ async def _serve_calls(
 
 
 class _Server:
-    """This worker's end of its line to the pool."""
+    """This worker's end of its connection to the pool."""
 
     def __init__(self, internals: Internals, concurrency: int) -> None:
         data, self._tickets = internals.descriptors
@@ -107,7 +107,8 @@ class _Server:
                         (self._ticket,) = TICKET.unpack(os.read(self._tickets, 8))
                     except Exception:  # the pipe is empty, or the pool has gone
                         continue
-                if self._ticket == number:  # or else the pool has taken this one back
+                # Without its ticket, the call has been taken back by the pool.
+                if self._ticket == number:
                     self._jobs.count_start()
                     self._run(number, kind, body)
         finally:

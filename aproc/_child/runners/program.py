@@ -39,7 +39,8 @@ def _as_under_honcho(slot: int, floor: int) -> None:
         os.environ["PORT"] = str(int(os.environ["PORT"]) + slot)
     read, write = os.pipe()
     os.dup2(read, 0)
-    fcntl.fcntl(write, fcntl.F_DUPFD, floor)  # this copy stays open through the exec
+    # The program keeps the write end open, so its stdin never ends.
+    fcntl.fcntl(write, fcntl.F_DUPFD, floor)
 
 
 def become(plan: Plan, fork: messages.Fork, keep: list[int]) -> NoReturn:

@@ -8,7 +8,7 @@ import os
 from functools import partial
 from typing import NoReturn
 
-from aproc._child.drain.survey import survey
+from aproc._child.drain.loop_list import list_loops
 from aproc._child.loading import dry_run, entering, profiling
 from aproc._child.plan import Entry, Plan
 from aproc._child.worker import exits
@@ -28,19 +28,22 @@ def _try(plan: Plan, internals: Internals) -> NoReturn:
         internals.tell(profiling.profile(plan, channel, partial(_import, plan, internals)))
     else:
         with entering.import_of(plan, channel, is_whole=False):
-            (_import if depth is Depth.IMPORT else _compile)(plan, internals)
+            if depth is Depth.IMPORT:
+                _import(plan, internals)
+            else:
+                _compile(plan, internals)
     internals.ctx.ready()
     exits.run_hooks()  # they may undo what the import did
     os._exit(0)
 
 
 def _import(plan: Plan, internals: Internals) -> None:
-    if plan.kind.batch:  # whose top level may act
+    if plan.kind.batch:  # importing a cron script may run its job
         return _compile(plan, internals)
     for kind in plan.python_kinds:
         plan.load(kind)
     if plan.kind is FUNCTION:
-        internals.tell(LoopList(survey(plan.function, plan.project)))
+        internals.tell(LoopList(list_loops(plan.function, plan.project)))
 
 
 def _compile(plan: Plan, internals: Internals) -> None:

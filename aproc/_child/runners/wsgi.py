@@ -5,7 +5,7 @@ from contextlib import closing
 from aproc._child.http import options
 from aproc._child.http.server import HttpServer
 from aproc._child.http.wsgi import Bridge
-from aproc._child.loading.importing import finish_a_site
+from aproc._child.loading.importing import import_django_urls
 from aproc._child.plan import Entry, Plan
 from aproc._child.runners.function import find, wrong_interface
 from aproc._child.worker.internals import Internals
@@ -25,7 +25,7 @@ def load(plan: Plan) -> Entry:
         raise wrong_interface(settings.job, "asgi", "use")
     if not takes(app, 2) or is_async(app):
         raise AprocError(f"{settings.job} is not a WSGI app, which takes (environ, start_response)")
-    finish_a_site()
+    import_django_urls()
     if not threads_are_real():
         raise AprocError(
             f"{settings.job} has patched threading, as gevent and eventlet do, but wsgi needs real"

@@ -25,7 +25,7 @@ T = TypeVar("T")
 Fetch = Callable[[int], Awaitable[Sequence[T] | None]]
 
 _QUIET_FOR = 60.0
-_LAST_CALL = 0.5  # at a drain, for an item that may be on its way
+_LAST_CALL = 0.5  # seconds that a drain waits for an item that may be on its way
 _IDLE_PAUSE = 0.05  # the longest pause between fetches that come back empty at once
 
 
@@ -34,21 +34,23 @@ class FailureLog:
 
     def __init__(self, log: Callable[[], logging.Logger]) -> None:
         self._log = log
-        self._sorts: dict[object, list[float]] = {}  # until when each is quiet, and how many since
+        # For each sort of failure: until when it is not logged, and how many there have been since.
+        self._sorts: dict[object, list[float]] = {}
         self.on_failure: Callable[[Exception], None] = lambda _: None
 
     def allows(self, sort: object) -> str | None:
-        """None if this one is to go unlogged. Otherwise, words for those that did."""
+        """Whether to log this failure. None means no; otherwise it is a note on those left out."""
         until, count = entry = self._sorts.setdefault(sort, [0, 0])
         entry[1] += 1
         if monotonic() < until:
             return None
         entry[:] = monotonic() + _QUIET_FOR, 0
-        return f" (and {count:.0f} like it since the last that was logged)" * bool(count)
+        return f" (and {count:.0f} like it since the last that was logged)" if count else ""
 
     def note(self, what: str, error: Exception) -> None:
         self.on_failure(error)
-        if sentry := sys.modules.get("sentry_sdk"):  # as its own integration of a task queue would
+        # Sentry's integrations for task queues report each failed task, so we do too.
+        if sentry := sys.modules.get("sentry_sdk"):
             sentry.capture_exception(error)
         trail = [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__)]
         if (more := self.allows((type(error), *trail[-1:]))) is None:
@@ -56,7 +58,8 @@ class FailureLog:
         log, found = self._log(), stacks.failure_of(error)
         words, cause = (what, found.reason, more), (type(error), error, error.__traceback__)
         record = log.makeRecord(log.name, logging.ERROR, "", 0, "%s failed: %s%s", words, cause)
-        is_ours = isinstance(error.__cause__, asyncio.CancelledError)  # it names its line
+        # a timeout's message already names the line
+        is_ours = isinstance(error.__cause__, asyncio.CancelledError)
         record.exc_text = found.reason if is_ours else found.trace.rstrip()  # none of our frames
         if log.isEnabledFor(logging.ERROR):
             log.handle(record)
@@ -66,7 +69,11 @@ class FailureLog:
 def awaitable(
     internals: "Internals", handle: Callable[[T], object], concurrency: int
 ) -> Iterator[Callable[[T], Any]]:
-    """A plain function is run on threads. One that only makes a coroutine soon shows that."""
+    """Give an async version of a handler, for the length of a block.
+
+    A plain function is run on threads. If its first call returns a coroutine, it is only a wrapper,
+    and later calls are made on the event loop.
+    """
     if is_a_generator(handle):
         raise TypeError("the handler has a `yield`, so a call would run none of it")
     if is_async(handle):
@@ -93,7 +100,7 @@ def awaitable(
         yield run
 
 
-class Trickle(Generic[T]):
+class IteratorFetch(Generic[T]):
     """An async iterable as a `fetch`. A wait for its next item is given up only at a drain."""
 
     def __init__(self, items: AsyncIterable[T], drain: asyncio.Event) -> None:
@@ -136,12 +143,12 @@ class Consumer(Generic[T]):
         self._on_error = on_error
         self._tasks: set[asyncio.Task[Any]] = set()
         self._freed = asyncio.Event()
-        self._trickle: Trickle[T] | None = None
+        self._iterator_fetch: IteratorFetch[T] | None = None
 
     async def run(self, source: "Fetch[T] | AsyncIterable[T]") -> None:
         if isinstance(source, AsyncIterable):
-            self._trickle = Trickle(source, self._internals.drain.event)
-            source = self._trickle.fetch
+            self._iterator_fetch = IteratorFetch(source, self._internals.drain.event)
+            source = self._iterator_fetch.fetch
         fetch = source
         ready = self._ctx.timers.call_later(1, self._internals.imply_ready)
         try:
@@ -160,7 +167,7 @@ class Consumer(Generic[T]):
         ctx, tasks = self._ctx, self._tasks
         create_task = asyncio.get_running_loop().create_task
         pause = 0.0
-        while not (ctx.stopping or (self._trickle and self._trickle.is_over)):
+        while not (ctx.stopping or (self._iterator_fetch and self._iterator_fetch.is_over)):
             began = monotonic()
             if not (room := await self._internals.room_for_jobs(self._concurrency - len(tasks))):
                 continue
@@ -195,7 +202,8 @@ class Consumer(Generic[T]):
         except asyncio.CancelledError as error:
             if task.cancelling():
                 raise
-            # Not meant for this task: the handler awaited something that had been cancelled.
+            # Nobody has cancelled this task. The handler awaited something else that had been
+            # cancelled, so this counts as its failure.
             failure = RuntimeError("the job raised CancelledError")
             await self._report(item, failure.with_traceback(error.__traceback__))
         finally:

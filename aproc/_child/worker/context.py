@@ -70,7 +70,7 @@ class Context:
         """Whether a drain has begun. A worker that reads this is left to end by itself."""
         drain = self._internals.drain
         if not drain.cooperative:
-            drain.claim()
+            drain.mark_cooperative()
         return drain.begun
 
     async def wait_stop(self, timeout: float | str | None = None) -> bool:
@@ -80,7 +80,7 @@ class Context:
         `while not await ctx.wait_stop(60):` is a loop that turns once a minute and stops at once.
         """
         drain = self._internals.drain
-        drain.claim()
+        drain.mark_cooperative()
         if isinstance(timeout, str) or hasattr(timeout, "total_seconds"):
             timeout = values.timeout(timeout)
         with suppress(TimeoutError):

@@ -1,7 +1,8 @@
 """Ending a forked process as a Python program ends, without tearing the interpreter down.
 
-That would write to every page that it shares with its template, and take longer than the rest of
-a stop. So the steps that a program can observe are taken here, in Python's own order.
+A full teardown would write to every page that the process shares with its template, and take longer
+than the rest of a stop. So only the steps that a program can observe are taken here, in Python's
+own order.
 """
 
 import gc
@@ -17,7 +18,8 @@ from aproc._child.compat import cpython
 from aproc._host import system
 
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-# With one of these and a `__del__`, an object completes its file only then: a gzip, a zip, a shelf.
+# An object that has one of these methods and a `__del__` may complete its file only in that
+# `__del__`, as a gzip file, a zip archive and a shelf do.
 _WRITING = ("write", "writeframes", "sync")
 _UNBUFFERED = io.FileIO.__base__
 _OWN, _WRITERS, _TEMPORARY = 1, 2, 3
@@ -34,14 +36,18 @@ def _flush(files: list[io.IOBase]) -> None:
 
 
 def before_forking(files_are_open: bool) -> None:
-    """In the template, or each worker would write what is in its buffers once more."""
+    """Flush the template's open files. Otherwise every worker would write their buffers again."""
     if files_are_open:
         _shared_files[:] = [item for item in gc.get_objects() if type(item) in _FILES]
     _flush(_shared_files)
 
 
 def take_uncaught_errors() -> None:
-    """Before the app's import, so that a hook which passes an error on does not print it twice."""
+    """Keep an uncaught error from being printed twice, since the master logs it too.
+
+    This is set before the app's import, so that an app's hook which calls the previous one reaches
+    ours.
+    """
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -68,31 +74,39 @@ def announce_uncaught(error: BaseException) -> None:
 
 
 def run_hooks(is_own: Callable[[str], bool] = lambda _: False) -> None:
-    """`is_own(module)` says whose objects have their `__del__`, besides writers and tempfile's."""
+    """Run the exit hooks, and finalize the objects whose end can be observed.
+
+    Those are writers, temporary files, and objects of the modules for which `is_own` is true.
+    """
     cpython.run_exit_hooks()
     gc.disable()
     objects = gc.get_objects()  # the template's are frozen, and not listed
     kinds = list(map(type, objects))
     ids = list(map(id, kinds))  # a class need not be hashable
     distinct = dict(zip(ids, kinds, strict=True))
-    turns = {key: turn for key, kind in distinct.items() if (turn := _turn_of(kind, is_own))}
-    found = list(compress(objects, map(turns.__contains__, ids)))
+    stages = {key: stage for key, kind in distinct.items() if (stage := _stage_of(kind, is_own))}
+    found = list(compress(objects, map(stages.__contains__, ids)))
     own, writers, temporary = (
-        [item for item in found if turns[id(type(item))] == turn]
-        for turn in (_OWN, _WRITERS, _TEMPORARY)
+        [item for item in found if stages[id(type(item))] == stage]
+        for stage in (_OWN, _WRITERS, _TEMPORARY)
     )
     writers = _outermost_first(list(filter(_is_for_writing, writers)))
-    # Under `python` no daemon thread would live to find these closed.
+    # Daemon threads may now fail on closed files. Under `python` they would be dead by now, so
+    # their errors are not shown.
     cpython.namespace(sys.modules.get("threading"))["excepthook"] = lambda _: None
     for item in own + writers + temporary:
         with suppress(Exception):
-            item.flush() if type(item) in _FILES else type(item).__del__(item)
-    # Again, since a wrapper of the app's may have hidden that one is below another.
+            if type(item) in _FILES:
+                item.flush()
+            else:
+                type(item).__del__(item)
+    # Flush once more. A wrapper of the app's may have hidden from us that one file lies below
+    # another.
     _flush(_shared_files + [item for item in writers if type(item) in _FILES])
 
 
 def _is_for_writing(item: object) -> bool:
-    """Every stream has a `write`. To close one that a daemon thread is reading would hang."""
+    """Whether to finalize this object. Closing a stream that a daemon thread reads would hang."""
     with suppress(Exception):
         if isinstance(item, io.IOBase):
             return not item.readable() or (item.writable() and type(item) is not io.BufferedRWPair)
@@ -100,8 +114,8 @@ def _is_for_writing(item: object) -> bool:
     return False
 
 
-def _turn_of(kind: type, is_own: Callable[[str], bool]) -> int | None:
-    """When its objects are finalized, if they are."""
+def _stage_of(kind: type, is_own: Callable[[str], bool]) -> int | None:
+    """The stage at which objects of this class are finalized, or None if they are not."""
     if kind in _FILES:
         return _WRITERS
     spaces = list(map(vars, kind.__mro__))
@@ -116,7 +130,7 @@ def _turn_of(kind: type, is_own: Callable[[str], bool]) -> int | None:
 
 
 def _outermost_first(writers: list[Any]) -> list[Any]:
-    """As a text file is over a gzip, and that over a plain one."""
+    """Order writers so that each comes before the one it writes to, as text over gzip over a file."""
     left, order = {id(each): each for each in writers}, []
 
     def place(writer: object) -> None:

@@ -20,7 +20,9 @@ def handle(handler: Callable[..., object], *numbers: int) -> None:
 
 
 def _hold() -> None:
-    if handlers:  # Python forgets a signal that reaches a child before it has returned from fork
+    # Python loses a signal that reaches a child before its fork has returned, so ours are blocked
+    # until then.
+    if handlers:
         _masks[get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, handlers)
 
 

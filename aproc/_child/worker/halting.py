@@ -14,7 +14,7 @@ class Halted(BaseException):
     """What SIGTERM raises in such code, as SIGINT raises KeyboardInterrupt."""
 
 
-def insist(halt: BaseException, applies: Callable[[FrameType], bool]) -> NoReturn:
+def raise_reliably(halt: BaseException, applies: Callable[[FrameType], bool]) -> NoReturn:
     """Raise `halt`. If it is dropped, raise it again in the first frame to which it `applies`."""
     previous = sys.unraisablehook
 

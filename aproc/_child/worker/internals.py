@@ -8,11 +8,11 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from aproc._child.compat.tasks import when_any_wakes
-from aproc._child.drain.census import Census
 from aproc._child.drain.drain import Drain
 from aproc._child.drain.driver import Driver
 from aproc._child.drain.loops import Loops
 from aproc._child.drain.origins import Origins
+from aproc._child.drain.scanner import TaskScanner
 from aproc._child.http.spreading import Spread
 from aproc._child.loading.project import Project
 from aproc._child.worker.consuming import FailureLog
@@ -26,7 +26,9 @@ from aproc._wire.kinds import OnStop
 from aproc._wire.messages import Milestone
 from aproc.timers import TimerWheel
 
-_FIRST_LOOK, _NEXT_LOOK = 0.8, 0.5  # for its loop; the first is just before it can be ready by age
+# Seconds until we look whether the worker has reached its loop. The first look is just before it
+# could become ready by its age.
+_FIRST_LOOK, _NEXT_LOOK = 0.8, 0.5
 
 
 class Identity(NamedTuple):
@@ -63,37 +65,46 @@ class Internals:
         self.spread = spread or Spread(row, None, 0)
         self.make_log = make_log
         self.tell = tell
-        self.on_message: Callable[[Message], object] = lambda _: None  # for what is the runner's
+        # for the messages that only the runner knows
+        self.on_message: Callable[[Message], object] = lambda _: None
         self.reached = Milestone.NONE
         self.retiring = False
         self.queues_with_dead_letters: set[object] = set()
-        self.has_lost_a_thread = False  # which must not be waited for
+        self.has_lost_a_thread = False  # a stuck thread, which the exit must not wait for
         self.timers = TimerWheel(loop=loop)
         self.jobs = Jobs(
-            loop, row, timeout=settings.job_timeout, limit=settings.max_jobs, on_limit=self._spent
+            loop,
+            row,
+            timeout=settings.job_timeout,
+            limit=settings.max_jobs,
+            on_limit=self._on_max_jobs,
         )
         if settings.is_debugged:  # a job may wait at a prompt for any time
             self.jobs.ignore_timeouts()
         self.tasks = tasks  # all that are this worker's
         self.driver = Driver(loop)
-        census = Census(tasks, Origins(loop, project))
-        self.loops = Loops(self.jobs, self.driver, census, settings.grace)
+        scanner = TaskScanner(tasks, Origins(loop, project))
+        self.loops = Loops(self.jobs, self.driver, scanner, settings.grace)
         self.drain = Drain(self.jobs, self.timers, self.loops, on_stop, settings.grace)
-        self.drain.on_claim = lambda: self.reach(Milestone.WORKING)
+        self.drain.on_cooperative = lambda: self.reach(Milestone.WORKING)
         self.drain.on_wait = tell
-        self.reprieved = False  # it cannot be replaced for now, so max_jobs is waived
+        self.ignores_max_jobs = False  # it cannot be replaced for now, so max_jobs is waived
         self.ctx: Context = Context(self)
         self.failures = FailureLog(lambda: self.ctx.log)
 
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Make the main task."""
-        self.loops.census.main = task = self.loop.create_task(work, name=self.settings.name)
-        self.loops.census.origins.begin(task)
+        self.loops.scanner.main = task = self.loop.create_task(work, name=self.settings.name)
+        self.loops.scanner.origins.begin(task)
         self._look_later(_FIRST_LOOK, until=monotonic() + self.settings.start_timeout)
         return task
 
     def _look_later(self, delay: float, until: float) -> None:
-        """Behind the tasks that have just been made: after a blocked turn, timers come first."""
+        """Look for the loop later, and only after the tasks that have just been made have begun.
+
+        After the event loop has been blocked, timers run first. So the look is queued with
+        `call_soon`.
+        """
         self.loop.call_later(delay, self.loop.call_soon, self._look_for_loop, until)
 
     def _look_for_loop(self, until: float) -> None:
@@ -123,16 +134,16 @@ class Internals:
     async def room_for_jobs(self, wanted: int) -> int:
         """How many of these it may take within max_jobs. With none left, it waits for its drain."""
         limit = self.settings.max_jobs
-        if not limit or self.reprieved:
+        if not limit or self.ignores_max_jobs:
             return wanted
         if (left := limit - int(self.row[STARTED])) > 0:
             return min(wanted, left)
-        self._spent()
-        while not (self.reprieved or self.drain.begun):
+        self._on_max_jobs()
+        while not (self.ignores_max_jobs or self.drain.begun):
             await asyncio.sleep(0.01)
         return 0
 
-    def _spent(self) -> None:
+    def _on_max_jobs(self) -> None:
         self.retire(f"it reached max_jobs ({self.settings.max_jobs})")
 
     async def wind_up(self) -> None:

@@ -44,7 +44,8 @@ J = TypeVar("J", bound="Job")
 
 _FIRST_BUCKET = BUCKETS.start
 LONG_JOB = 300.0  # seconds after which a job with no timeout counts as stuck
-_RECANCEL = 1.0  # libraries swallow cancellations, so one is not enough
+# Seconds between two cancellations of a job. One is not enough, since libraries swallow them.
+_RECANCEL = 1.0
 
 
 class _AtOnce:
@@ -110,7 +111,8 @@ class Job:
                 self._timeout = values.timeout(timeout)
                 deadline = now + self._timeout
             while jobs.timed.setdefault(deadline, self) is not self:
-                deadline = nextafter(deadline, -inf)  # plain floats make the heap quick
+                # Each job needs a deadline of its own, since the heap holds plain floats for speed.
+                deadline = nextafter(deadline, -inf)
             self._deadline = deadline
             if deadline < jobs.earliest:
                 row[DEADLINE] = jobs.earliest = deadline
@@ -134,7 +136,8 @@ class Job:
             jobs.untimed.remove(self)
         else:
             jobs.timed.pop(self._deadline, None)
-            # A closed job's deadline goes when it comes up, or when they outnumber the open ones.
+            # A closed job's deadline stays in the heap until it reaches the top, or until such
+            # deadlines far outnumber the open ones.
             if self._deadline == jobs.earliest:
                 jobs.advance()
             elif len(jobs.heap) > 4 * len(jobs.timed) + 64:
@@ -143,14 +146,14 @@ class Job:
         if took >= 0.0:
             row[_FIRST_BUCKET + bisect_left(BOUNDS, took)] += 1.0
             row[SECONDS] += took
-        jobs.allowance -= 1
-        if kind is None and jobs.calm and jobs.allowance:
+        jobs.jobs_left -= 1
+        if kind is None and jobs.has_none_overdue and jobs.jobs_left:
             row[DONE] += 1.0
         else:
             jobs.close(self, error)
         return _AT_ONCE
 
-    # Neither waits, so a server can call them with no coroutine round each.
+    # Neither method waits for anything, so a server can call them directly, with no coroutine.
     __aenter__, __aexit__ = enter, leave
 
 
@@ -191,8 +194,8 @@ class Jobs:
         self.earliest = inf
         self.heap: list[float] = []  # their deadlines, and some of jobs that have closed
         self.alarm_at = inf
-        self.allowance = limit or -1  # counts down; passes zero once, or never
-        self.calm = True  # no job is overdue
+        self.jobs_left = limit or -1  # jobs left until max_jobs; negative if there is no limit
+        self.has_none_overdue = True  # no job is overdue
         self.on_overdue: Callable[[float], None] = lambda _: None
         self._timeout = timeout
         self.on_limit = on_limit
@@ -226,16 +229,17 @@ class Jobs:
         return self.endless() if self._timeout is None else self.job()
 
     @contextmanager
-    def off_the_record(self) -> Iterator[None]:
+    def uncounted(self) -> Iterator[None]:
         """For jobs that are ours, and count neither in `status` nor for max_jobs."""
-        row, allowance = self.row, self.allowance
-        self.row, self.allowance = private_row(), -1
+        row, jobs_left = self.row, self.jobs_left
+        self.row, self.jobs_left = private_row(), -1
         try:
             yield
         finally:
-            # One may still be open, and its end will be counted.
+            # A job that is still open will have its end counted on the real row, so its start must
+            # be too.
             row[STARTED] += running(self.row)
-            self.row, self.allowance = row, allowance
+            self.row, self.jobs_left = row, jobs_left
 
     def count_start(self) -> None:
         """For a pool's call, which may run with no task, and whose pool keeps its time."""
@@ -279,7 +283,7 @@ class Jobs:
         now = monotonic()
         while self.earliest <= now:
             job = self.timed.pop(self.earliest)
-            if self._excuse(job, now):
+            if self._extend_for_blocked_output(job, now):
                 continue
             job._cancels, job._place = 0, stacks.place(job._task)
             self._overdue[job] = None
@@ -289,8 +293,8 @@ class Jobs:
         if self.earliest < inf:
             self.set_alarm(self.earliest)
 
-    def _excuse(self, job: Job, now: float) -> bool:
-        """Time spent waiting for the reader of the log counts against no job."""
+    def _extend_for_blocked_output(self, job: Job, now: float) -> bool:
+        """Move a job's deadline, if the worker has been waiting for the reader of the log."""
         deadline = min(self.row[BLOCKED_AT], now) + (job._timeout or 0)
         if deadline <= now:
             return False
@@ -310,11 +314,13 @@ class Jobs:
 
     def _publish_overdue(self) -> None:
         self.row[OVERDUE] = next(iter(self._overdue))._deadline if self._overdue else 0.0
-        self.calm = not self._overdue
+        self.has_none_overdue = not self._overdue
 
     def close(self, job: Job, error: BaseException | None) -> None:
-        """The rare ways for a job to end."""
-        if not self.allowance:
+        """The slow path for the end of a job: a failure, a timeout, or the last job before
+        max_jobs.
+        """
+        if not self.jobs_left:
             self.on_limit()
         if job in self._overdue:
             del self._overdue[job]
@@ -326,12 +332,12 @@ class Jobs:
                 where = f" at {job._place}" if job._place else ""
                 limit = seconds(job._timeout or 0)
                 raise TimeoutError(f"the job timed out after {limit}{where}") from error
+        elif error is None:
+            self.row[DONE] += 1
         else:
-            self.row[
-                DONE if error is None else TIMED_OUT if type(error) is Overrun else FAILED
-            ] += 1
+            self.row[TIMED_OUT if type(error) is Overrun else FAILED] += 1
 
-    def patrol(self, log: Callable[[], logging.Logger]) -> None:
+    def check_long_jobs(self, log: Callable[[], logging.Logger]) -> None:
         """Count the jobs with no timeout that have been open for too long, and log each once."""
         now = monotonic()
         long_jobs = {job for job in self.untimed if now - job._began >= LONG_JOB}

@@ -1,4 +1,4 @@
-"""A Python worker's process: its loop, its signals and its line to the master."""
+"""A Python worker's process: its event loop, its signals and its channel to the master."""
 
 import asyncio
 import faulthandler
@@ -20,7 +20,7 @@ from aproc._child.http.spreading import Spread
 from aproc._child.loading import entering, preloading
 from aproc._child.plan import Entry, Plan
 from aproc._child.worker import exits, forks, gauges, stacks
-from aproc._child.worker.halting import Halted, insist
+from aproc._child.worker.halting import Halted, raise_reliably
 from aproc._child.worker.internals import Identity, Internals
 from aproc._child.worker.logger import make_logger
 from aproc._child.worker.threads import WatchfulExecutor
@@ -29,7 +29,7 @@ from aproc._wire import board, channel, messages, signals
 from aproc._wire.channel import Message
 from aproc._wire.kinds import KINDS, OnStop
 
-_PATROL = 10.0
+_CHECK_INTERVAL = 10.0
 
 
 def _loop_maker(settings: GroupSettings) -> Callable[[], asyncio.AbstractEventLoop]:
@@ -71,11 +71,13 @@ class WorkerProcess:
         )
         self._drain = self._internals.drain
         self._internals.jobs.on_overdue = self._job_overdue
-        self._loopless = False  # user code is running outside the loop: an import, or a plain def
+        self._is_outside_the_loop = (
+            False  # user code is running outside the loop: an import, or a plain def
+        )
         self._halted_by = 0
         self._apps_handler: Callable[..., object] | None = None  # for SIGTERM, set at import
         self._called_back = False
-        self._patrol_at = 0.0
+        self._check_at = 0.0
 
     def run(self) -> int:
         self._handle_signals()
@@ -84,7 +86,7 @@ class WorkerProcess:
             try:
                 result = self._call(self._load())
             finally:
-                self._loopless = False
+                self._is_outside_the_loop = False
             if self._kind.batch and type(result) is int:
                 code = result if 0 <= result < 256 else 1
         except SystemExit as request:
@@ -93,8 +95,9 @@ class WorkerProcess:
             else:
                 code, reason = 1, str(request.code)[:1000]
         except BaseException as error:
-            # The app's own handler may have had the template's signal, with no word from a master.
-            if (self._drain.begun or self._row[board.SIGNALLED]) and _is_our_doing(error):
+            # If the master is dead, the template sends the stop signal. The app's own handler may
+            # have taken that, and then only the board shows the drain.
+            if (self._drain.begun or self._row[board.SIGNALLED]) and _is_from_a_drain(error):
                 code = 128 + self._halted_by if self._kind.batch else 0
             else:
                 reason, trace, code = stacks.failure_of(error)
@@ -116,7 +119,7 @@ class WorkerProcess:
     def _load(self) -> Entry:
         plan = self._plan
         preloading.reseed()
-        self._loopless = imports = not plan.entries and not self._fork.depth
+        self._is_outside_the_loop = imports = not plan.entries and not self._fork.depth
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if imports:
             self._row[board.IMPORTING] = 1
@@ -139,15 +142,15 @@ class WorkerProcess:
                 raise Halted from None  # a native module or a class turns a halt into any error
             raise
         finally:
-            self._loopless = False
+            self._is_outside_the_loop = False
 
     def _call(self, entry: Entry) -> object:
         drain, loop = self._drain, self._loop
-        if drain.was_cut or (drain.begun and self._kind.on_stop is not OnStop.LET_FINISH):
+        if drain.was_cancelled or (drain.begun and self._kind.on_stop is not OnStop.LET_FINISH):
             raise Halted
-        self._loopless = self._kind.batch  # which may be a plain def, and run right here
+        self._is_outside_the_loop = self._kind.batch  # which may be a plain def, and run right here
         work = entry(self._internals)
-        self._loopless = False
+        self._is_outside_the_loop = False
         if not asyncio.iscoroutine(work):
             return work
         asyncio.set_event_loop(loop)
@@ -155,7 +158,7 @@ class WorkerProcess:
         main = self._internals.start(work)
         loop.add_reader(self._sock, self._read)
         self._sock.setblocking(True)  # after add_reader, which on uvloop turns this off
-        self._beat(monotonic())
+        self._heartbeat(monotonic())
         return self._internals.driver.run(main)
 
     def _wind_up(self) -> None:
@@ -170,21 +173,22 @@ class WorkerProcess:
         exits.run_hooks(self._plan.project.has_module)
         gauges.forget_the_dead(and_us=True)
 
-    def _beat(self, due: float) -> None:
+    def _heartbeat(self, due: float) -> None:
         if self._drain.main and self._drain.main.done():
             return
         now = monotonic()
         interval = min((self._settings.stall_timeout or 20) / 10, 2)
         self._row[board.LAG] = max(now - due, 0)
         self._row[board.HEARTBEAT] = now + interval
-        self._loop.call_later(interval, self._beat, now + interval)
-        if now >= self._patrol_at:
-            self._patrol_at = now + _PATROL
+        self._loop.call_later(interval, self._heartbeat, now + interval)
+        if now >= self._check_at:
+            self._check_at = now + _CHECK_INTERVAL
             gauges.forget_the_dead()
-            self._internals.jobs.patrol(lambda: self._internals.ctx.log)
+            self._internals.jobs.check_long_jobs(lambda: self._internals.ctx.log)
 
     def _job_overdue(self, late: float) -> None:
-        # The master is going to kill this process, so let the other jobs out first.
+        # A job ignores its cancellation, so the master is going to kill this process. Drain now, so
+        # that the other jobs can finish first.
         if late > self._settings.kill_after / 4 and not self._drain.begun and not self._kind.batch:
             self._tell(messages.DrainBegun("a job ignores its cancellation"))
             self._drain.begin()
@@ -212,20 +216,23 @@ class WorkerProcess:
             self._loop.remove_reader(self._sock)
         for message in self._decoder.feed(data) if data else [messages.PleaseDrain()]:
             if isinstance(message, messages.PleaseDrain):
-                if not self._apps_handler:  # or the signal, which follows, must reach that first
+                # If the app has a handler for SIGTERM, the signal that follows must reach that
+                # first.
+                if not self._apps_handler:
                     self._begin_drain(interrupt=not self._kind.batch)
                 if not message.patient:
-                    self._drain.hurry()
-            elif isinstance(message, messages.Detach):  # the end of the line will mean nothing
+                    self._drain.hold_to_grace()
+            elif isinstance(message, messages.Detach):
+                # The channel is about to close, though the master has not died.
                 self._loop.remove_reader(self._sock)
-                self._internals.reprieved = True
+                self._internals.ignores_max_jobs = True
             elif isinstance(message, messages.KeepWorking):
-                self._internals.reprieved = True
+                self._internals.ignores_max_jobs = True
             else:
                 self._internals.on_message(message)
 
     def _handle_signals(self) -> None:
-        # Not the loop's handlers: these must run while it is blocked.
+        # These are not set through the event loop, since they must run while it is blocked.
         forks.handle(self._on_stop, signal.SIGTERM, signal.SIGINT)
         forks.handle(self._on_cancel, signals.CANCEL)
         forks.handle(self._on_stacks, signals.STACKS)
@@ -240,22 +247,27 @@ class WorkerProcess:
 
     def _begin_drain(self, interrupt: bool) -> None:
         if self._handler_of_the_app():  # it has taken SIGTERM over, as it would under `python`
-            self._drain.claim()
+            self._drain.mark_cooperative()
         self._drain.begin(interrupt=interrupt)
 
     def _pass_on(self, number: int, frame: FrameType | None) -> None:
-        """A handler that sets a flag ends the app's own loop. One that only exits is outdone."""
-        if self._apps_handler and not self._drain.cooperative and not self._loopless:
+        """Call the handler that the app has set for SIGTERM.
+
+        If that sets a flag, the app will end its own loop, so it is left alone. If it just calls
+        `sys.exit()`, that is suppressed and the worker drains instead.
+        """
+        if self._apps_handler and not self._drain.cooperative and not self._is_outside_the_loop:
             self._called_back = False
             with suppress(SystemExit, KeyboardInterrupt):
                 self._apps_handler(number, frame)
-                if not self._called_back:  # or it is a library's, which passes each signal on
-                    self._drain.claim()
+                # A handler that calls ours is a library's, which only passes each signal on.
+                if not self._called_back:
+                    self._drain.mark_cooperative()
 
     def _on_stop(self, number: int, frame: FrameType | None) -> None:
         on_stop, drain = self._kind.on_stop, self._drain
         self._called_back = True
-        if self._halted_by or (on_stop is OnStop.HANG_UP and not self._loopless):
+        if self._halted_by or (on_stop is OnStop.HANG_UP and not self._is_outside_the_loop):
             return
         self._halted_by = number
         self._tell(messages.DrainBegun(f"it received {signal.Signals(number).name}", number))
@@ -263,35 +275,35 @@ class WorkerProcess:
         self._begin_drain(interrupt=True)
         if on_stop is OnStop.LET_FINISH or drain.cooperative or self._internals.jobs.used:
             return
-        if self._loopless or on_stop is OnStop.INTERRUPT:
+        if self._is_outside_the_loop or on_stop is OnStop.INTERRUPT:
             self._interrupt(frame)
 
     def _on_cancel(self, number: int, frame: FrameType | None) -> None:
         drain, loop = self._drain, self._loop
-        if drain.was_cut:
+        if drain.was_cancelled:
             return
-        drain.was_cut = True
+        drain.was_cancelled = True
         self._halted_by = self._halted_by or signal.SIGTERM
         self._tell(messages.DrainBegun("it was cancelled"))
         drain.begin(interrupt=False)
         pause = min(1, self._settings.kill_after / 4)
         tasks = self._internals.tasks
-        if self._loopless or (self._kind.batch and self._is_blocking(frame)):
-            loop.call_soon_threadsafe(loop.call_later, pause, drain.cut, tasks, 0.1)
+        if self._is_outside_the_loop or (self._kind.batch and self._is_blocking(frame)):
+            loop.call_soon_threadsafe(loop.call_later, pause, drain.cancel_all, tasks, 0.1)
             self._interrupt(frame)
-        loop.call_soon_threadsafe(drain.cut, tasks, pause)
+        loop.call_soon_threadsafe(drain.cancel_all, tasks, pause)
 
     def _is_blocking(self, frame: FrameType | None) -> bool:
         return bool(frame and asyncio.current_task(self._loop) and not stacks.is_machinery(frame))
 
     def _interrupt(self, frame: FrameType | None) -> None:
         """Unwind code that would not see a cancellation, so that its `finally` runs."""
-        if self._loopless:
+        if self._is_outside_the_loop:
             halt = KeyboardInterrupt() if self._halted_by == signal.SIGINT else Halted()
-            insist(halt, lambda _: self._loopless)
+            raise_reliably(halt, lambda _: self._is_outside_the_loop)
         if self._is_blocking(frame):
             self._drain.cancel_main()
-            insist(asyncio.CancelledError(), self._is_blocking)
+            raise_reliably(asyncio.CancelledError(), self._is_blocking)
 
     def _on_stacks(self, number: int, frame: FrameType | None) -> None:
         with suppress(Exception):
@@ -300,7 +312,7 @@ class WorkerProcess:
             )
 
 
-def _is_our_doing(error: Any) -> bool:
+def _is_from_a_drain(error: Any) -> bool:
     return isinstance(error, asyncio.CancelledError | Halted | KeyboardInterrupt)
 
 

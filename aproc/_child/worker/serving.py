@@ -32,7 +32,7 @@ async def serve(
     ctx, loop = internals.ctx, internals.loop
     tasks: set[asyncio.Task[Any]] = set()
 
-    async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             async with internals.jobs.connection():
                 if inspect.isawaitable(outcome := handler(reader, writer)):
@@ -48,7 +48,7 @@ async def serve(
             writer.close()
 
     def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = loop.create_task(converse(reader, writer))
+        task = loop.create_task(serve_connection(reader, writer))
         tasks.add(task)
         task.add_done_callback(tasks.discard)
 
@@ -61,7 +61,7 @@ async def serve(
     inspect.signature(asyncio.AbstractEventLoop.create_server).bind(loop, protocol, **options)
     tls = {key: value for key, value in options.items() if key.startswith("ssl")}
     acceptor = Acceptor(internals, protocol, **tls)
-    internals.drain.claim()
+    internals.drain.mark_cooperative()
     try:
         acceptor.start()
         internals.imply_ready()

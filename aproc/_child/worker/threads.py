@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Chore:
+class ThreadCall:
     """One piece of work for a thread."""
 
     thread = 0  # the one that has taken it
@@ -42,15 +42,16 @@ class Threads:
     def __init__(self, internals: "Internals", count: int) -> None:
         self.internals = internals
         self.count = count
-        self.running: dict[int, Chore] = {}  # by thread
+        self.running: dict[int, ThreadCall] = {}  # by thread
         self.open = 0  # calls that have been submitted, and not yet reported as over
         self.on_vacancy: Callable[[], None] | None = None
-        self._queue: SimpleQueue[Chore | None] = SimpleQueue()
+        self._queue: SimpleQueue[ThreadCall | None] = SimpleQueue()
         self._started = 0
-        # A lone thread stands for the main one, so it has the context that the import set up.
+        # A single thread takes the place of the main one, so it gets the context variables that the
+        # import has set.
         self._context = contextvars.copy_context()
 
-    def submit(self, call: Chore) -> None:
+    def submit(self, call: ThreadCall) -> None:
         """The caller must report its end with `vacate`, on the loop."""
         self.open += 1
         self._queue.put(call)
@@ -68,7 +69,7 @@ class Threads:
         threading.Thread(target=work, name=f"worker-{self._started}", daemon=True).start()
 
     def _work(self) -> None:
-        cpython.beget_no_daemons()
+        cpython.hide_daemon_flag()
         me, running = threading.get_ident(), self.running
         while call := self._queue.get():
             call.began, call.thread = monotonic(), me
@@ -78,9 +79,10 @@ class Threads:
                 running.pop(me, None)
             if call.is_lost:
                 return
-            del call  # or an idle thread would keep all that it holds
+            # Otherwise an idle thread would keep the last call's data alive.
+            del call
 
-    def give_up(self, call: Chore, why: str) -> None:
+    def give_up(self, call: ThreadCall, why: str) -> None:
         call.is_dropped = True
         if self.running.get(call.thread) is call:
             call.is_lost = True
@@ -108,7 +110,7 @@ class Threads:
             self._queue.put(None)
 
 
-class _Awaited(Chore):
+class _Awaited(ThreadCall):
     """A call of a function, whose outcome a task awaits."""
 
     def __init__(
@@ -149,7 +151,7 @@ def report_loss(internals: "Internals", thread: int, why: str) -> None:
 
 
 class WatchfulExecutor(ThreadPoolExecutor):
-    """The loop's default, for `to_thread`. It notices a call that a job's timeout leaves behind."""
+    """The executor behind `to_thread`. It notices a call that outlives its job's timeout."""
 
     def __init__(self, internals: "Internals") -> None:
         super().__init__(thread_name_prefix="asyncio")
@@ -163,11 +165,12 @@ class WatchfulExecutor(ThreadPoolExecutor):
             return fn(*args, **kwargs)
 
         def cancel() -> bool:
-            if future.running() and thread and not self._internals.jobs.calm:
+            if future.running() and thread and not self._internals.jobs.has_none_overdue:
                 report_loss(self._internals, thread[0], "a thread has outlived its job")
             return Future.cancel(future)
 
         future = super().submit(run)
         future.cancel = cancel  # type: ignore[method-assign]
-        future.add_done_callback(lambda done: vars(done).pop("cancel"))  # which made a cycle
+        # Removing our `cancel` breaks a reference cycle.
+        future.add_done_callback(lambda done: vars(done).pop("cancel"))
         return future

@@ -16,8 +16,9 @@ async def check_path(factory: Callable[[], asyncio.Protocol], url: str) -> None:
     while (status := await _get(factory, url)) == _NOT_YET:
         await asyncio.sleep(_PAUSE)
     if not 0 < status < 400:
-        hint = f"; its Host was localhost, so try http://YOUR.HOST{url}" * (status == 400)
-        answer = f"{status or 'nothing'}{hint * url.startswith('/')}"
+        answer = str(status or "nothing")
+        if status == 400 and url.startswith("/"):  # as Django answers a host that it does not allow
+            answer += f"; its Host was localhost, so try http://YOUR.HOST{url}"
         raise StartError(f"its ready_check, {url}, was answered with {answer}")
 
 

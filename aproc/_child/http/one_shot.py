@@ -16,14 +16,14 @@ _METHODS = (
 )
 
 
-class Brief:
-    """The transport of a connection that the loop need never know of, if one write ends it.
+class OneShotTransport:
+    """A transport that the event loop never knows of, for a connection that one write ends.
 
-    That is how nginx talks to an app by default. For anything more it must grow: the loop's own
-    transport then takes its place, and is told what this one was told meanwhile.
+    That is how nginx talks to an app by default. If the connection needs anything more, the event
+    loop's own transport takes this one's place, and is given what was written meanwhile.
     """
 
-    _is_growing = _is_closing = _is_paused = False
+    _is_switching = _is_closing = _is_paused = False
 
     def __init__(
         self,
@@ -40,12 +40,12 @@ class Brief:
         self._spawn = spawn
         self._unsent: list[bytes] = []
 
-    def grow(self) -> None:
-        if not self._is_growing and not self._is_closing:
-            self._is_growing = True
-            self._spawn(self._give_way())
+    def switch_to_loop(self) -> None:
+        if not self._is_switching and not self._is_closing:
+            self._is_switching = True
+            self._spawn(self._switch())
 
-    async def _give_way(self) -> None:
+    async def _switch(self) -> None:
         protocol = self._protocol
         try:
             self._sock = sock = socket.socket(fileno=self._sock.detach())
@@ -63,13 +63,15 @@ class Brief:
 
     def write(self, data: bytes) -> None:
         if not self._unsent:
-            self._loop.call_soon(self.grow)
+            self._loop.call_soon(self.switch_to_loop)
         self._unsent.append(data)
 
     def close(self) -> None:
-        if not self._is_closing and not self._is_growing:
+        if not self._is_closing and not self._is_switching:
             rest = b"".join(self._unsent)
-            if len(rest) > _PACKET:  # to close on a stray line end would drop what is not yet sent
+            # Closing a socket that has unread data, even a stray line end, resets it and drops what
+            # is not yet sent.
+            if len(rest) > _PACKET:
                 with suppress(OSError):
                     self._sock.recv(_PACKET)
             try:
@@ -79,7 +81,10 @@ class Brief:
             except OSError:  # the client has left
                 rest = b""
             self._unsent = [rest]
-            self.grow() if rest else self._end()
+            if rest:
+                self.switch_to_loop()
+            else:
+                self._end()
         self._is_closing = True
 
     def abort(self) -> None:
@@ -88,12 +93,13 @@ class Brief:
 
     def _end(self) -> None:
         self._is_closing = True
-        if not self._protocol.is_sending:  # or else the protocol has a use for the socket
+        # A client that is still sending needs a lingering close.
+        if not self._protocol.is_sending:
             self._sock.close()
         self._loop.call_soon(self._report_the_end)
 
     def _report_the_end(self) -> None:
-        protocol, self._protocol = self._protocol, None  # it holds us
+        protocol, self._protocol = self._protocol, None  # this breaks a reference cycle
         protocol.connection_lost(None)
         self._sock.close()
 

@@ -18,8 +18,8 @@ _TAKES_ONE = ("pop", "popleft", "popitem", "get_nowait")
 _PUTS = ("put", "put_nowait")
 
 
-class Supplies:
-    """Those of one loop in one frame. Each answer is for the moment at which it is asked."""
+class WorkSources:
+    """The sources of work of one loop in one frame. Each answer holds only when it is asked."""
 
     def __init__(self, frame: FrameType, loop: Node, is_own: IsOwn) -> None:
         self._loop, self._is_own = loop, is_own
@@ -59,7 +59,7 @@ class Supplies:
 
     @property
     def fills_its_own_queue(self) -> bool:
-        """As a crawler does, whose queue may then never run dry."""
+        """Whether it puts into the queue that it reads, as a crawler does. That may never run dry."""
         filled = [resolve(scope, path) for path, scope in self._calls(*_PUTS)]
         return any(queue is each for queue in self.queues for each in filled)
 
@@ -89,14 +89,14 @@ class Supplies:
         return [(path, scope) for block, scope in blocks for path in _emptied_whole(block)]
 
     @cached_property
-    def _stocks(self) -> list[tuple[Path, Scope]]:
+    def _item_containers(self) -> list[tuple[Path, Scope]]:
         blocks = [(self._loop, self._scope)]
         blocks += [each for each in self._reached if not isinstance(each[0], ast.Await | ast.Call)]
         return [(path, scope) for block, scope in blocks for path in _emptied_piecemeal(block)]
 
     @property
     def empties_something(self) -> bool:
-        found = (resolve(scope, path) for path, scope in self._batches + self._stocks)
+        found = (resolve(scope, path) for path, scope in self._batches + self._item_containers)
         return any(values.is_a(each, (*values.CONTAINERS, asyncio.Queue)) for each in found)
 
     @property
@@ -105,9 +105,11 @@ class Supplies:
         return self._has_any_in(self._batches)
 
     @property
-    def has_stock(self) -> bool:
-        """The same for one that it takes from item by item. That may also be a mere cache."""
-        return self._has_any_in(self._stocks)
+    def has_single_items(self) -> bool:
+        """Whether a container that it takes single items from has any. That may also be only a
+        cache.
+        """
+        return self._has_any_in(self._item_containers)
 
     def _has_any_in(self, places: list[tuple[Path, Scope]]) -> bool:
         full = {id(each) for path, scope in places if _is_filled(each := resolve(scope, path))}

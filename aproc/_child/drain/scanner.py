@@ -13,11 +13,11 @@ from typing import Any
 
 from aproc._child.compat import tasks as inside
 from aproc._child.compat.tasks import How
-from aproc._child.drain import adapters, hands, shapes, states, values
+from aproc._child.drain import adapters, in_hand, shapes, states, values
 from aproc._child.drain.adapters import Wait
-from aproc._child.drain.hands import Reading, Spot
+from aproc._child.drain.in_hand import FramePosition, Reading
 from aproc._child.drain.origins import Origin, Origins, Task, origin_of
-from aproc._child.drain.states import Sighting, State, Waiting
+from aproc._child.drain.states import Observation, State, Waiting
 
 _PAUSES = (Wait.SLEEP, Wait.SIGNAL)
 
@@ -25,7 +25,7 @@ _PAUSES = (Wait.SLEEP, Wait.SIGNAL)
 class _Trace:
     """The frames of a suspended task, which stay the same until it next runs."""
 
-    __slots__ = ("awaiting", "children", "frames", "own", "sighting", "waiter")
+    __slots__ = ("awaiting", "children", "frames", "observation", "own", "waiter")
 
     def __init__(self, task: Task, origins: Origins) -> None:
         chain = list(inside.chain(task))
@@ -36,10 +36,10 @@ class _Trace:
         # It stays the same for one await of the project's, however often a library wakes below it.
         self.awaiting = inside.awaited_by_step(own[-1][1]) if own else self.waiter
         self.children = inside.awaited_by(task, self.frames)
-        self.sighting: Sighting | None = None
+        self.observation: Observation | None = None
 
 
-class Census:
+class TaskScanner:
     """The tasks of one worker."""
 
     def __init__(self, tasks: Callable[[], set[Task]], origins: Origins) -> None:
@@ -53,19 +53,21 @@ class Census:
         self._generators: dict[FrameType, list[weakref.ref[Any]]] = {}
 
     def forget(self) -> None:
-        """What is kept here may keep a generator from being closed, and that may hold a lock."""
+        """Drop what is remembered. It could keep a generator from being closed, and that may hold a
+        lock.
+        """
         self._traces, self._parents, self._readings, self._generators = {}, {}, {}, {}
 
-    def look(self, stopped: Container[Task] = ()) -> dict[Task, Sighting]:
-        """Of each task that runs the project's code, or that such code has started."""
+    def look(self, stopped: Container[Task] = ()) -> dict[Task, Observation]:
+        """Observe each task that runs the project's code, or that such code has started."""
         self._trace_all(stopped)
-        sighted = {}
+        observed = {}
         for task, trace in self._traces.items():
-            if not trace.sighting or trace.children:
-                trace.sighting = self._sight(task, trace, stopped)
-            if trace.sighting:
-                sighted[task] = trace.sighting
-        return sighted
+            if not trace.observation or trace.children:
+                trace.observation = self._observe(task, trace, stopped)
+            if trace.observation:
+                observed[task] = trace.observation
+        return observed
 
     def _trace_all(self, stopped: Container[Task]) -> None:
         old, self._traces, self._readings = self._traces, {}, {}
@@ -89,9 +91,9 @@ class Census:
                 self._generators.setdefault(frame, []).append(weakref.ref(each))
                 self._note_generators(each.ag_frame, each)
 
-    def _spots(self, frames: list[FrameType], top: shapes.Node = None) -> list[Spot]:
+    def _positions(self, frames: list[FrameType], top: shapes.Node = None) -> list[FramePosition]:
         """A generator that has yielded an item comes before the frame that works on that item."""
-        spots = []
+        positions = []
         for at, frame in enumerate(frames):
             is_at_top = top and frame is frames[-1]
             node, how = (
@@ -103,28 +105,28 @@ class Census:
                 generators = filter(None, (ref() for ref in self._generators.get(frame, ())))
                 paused = [g.ag_frame for g in generators if g.ag_frame and not g.ag_running]
             for feeder in paused:
-                spots += self._spots([feeder])
+                positions += self._positions([feeder])
             is_reading = how is How.NEXT and any(map(inside.is_generator, frames[at + 1 : at + 2]))
-            spots.append(Spot(frame, node, how, bool(paused) or is_reading))
-        return spots
+            positions.append(FramePosition(frame, node, how, bool(paused) or is_reading))
+        return positions
 
-    def _read(self, task: Task, spots: list[Spot]) -> Reading:
-        start = Reading(is_standing=origin_of(task) is Origin.STANDING)
-        if not start.is_standing:
+    def _read(self, task: Task, positions: list[FramePosition]) -> Reading:
+        start = Reading(is_from_the_start=origin_of(task) is Origin.AT_THE_START)
+        if not start.is_from_the_start:
             outer = self._reading_above(task)
-            if outer and (outer.turn or not outer.is_standing):
+            if outer and (outer.turn or not outer.is_from_the_start):
                 start = outer
-            elif spots:
-                start.hand = values.arguments(spots[0].frame)
-        return hands.read(spots, start, task is self.main, self.origins.is_own)
+            elif positions:
+                start.hand = values.arguments(positions[0].frame)
+        return in_hand.read(positions, start, task is self.main, self.origins.is_own)
 
     def _reading_above(self, task: Task) -> Reading | None:
-        """That of the nearest task which awaits this one and runs the project's code."""
+        """The reading of the nearest task that awaits this one and runs the project's code."""
         parent = self._parents.get(task)
         if parent and parent not in self._readings:
             if not (frames := self._traces[parent].own):
                 return self._reading_above(parent)
-            self._readings[parent] = self._read(parent, self._spots(frames))
+            self._readings[parent] = self._read(parent, self._positions(frames))
         return self._readings[parent] if parent else None
 
     def read_at_top(self, task: Task, frames: list[FrameType], loop: shapes.Node) -> Reading:
@@ -132,46 +134,52 @@ class Census:
         own = [frame for frame in frames if self.origins.author_of(frame) == "project"]
         if frames[-1] not in own:
             own = self._with_libraries(frames)
-        return self._read(task, self._spots(own, loop))
+        return self._read(task, self._positions(own, loop))
 
     def _with_libraries(self, frames: list[FrameType]) -> list[FrameType]:
         return [each for each in frames if self.origins.author_of(each) in ("project", "library")]
 
-    def _sight(self, task: Task, trace: _Trace, stopped: Container[Task]) -> Sighting | None:
+    def _observe(self, task: Task, trace: _Trace, stopped: Container[Task]) -> Observation | None:
         origin = origin_of(task)
         if not (trace.own or origin) or (
-            not trace.own and task in self._parents and origin is not Origin.STANDING
+            not trace.own and task in self._parents and origin is not Origin.AT_THE_START
         ):
             return None  # a library's own task, or a call that its parent answers for
-        if not inside.has_begun(task) or not (trace.own or origin is Origin.STANDING):
-            return Sighting(State.AT_WORK, Reading(False), trace.awaiting)
+        if not inside.has_begun(task) or not (trace.own or origin is Origin.AT_THE_START):
+            return Observation(State.AT_WORK, Reading(False), trace.awaiting)
         waiting = self._waiting(task, trace, stopped)
-        spots = self._spots(trace.own)
-        if spots and waiting.wait in _PAUSES:
-            spots[-1] = spots[-1]._replace(is_pausing=True)
-        reading = self._read(task, spots)
-        sighting = states.judge(reading, spots, waiting, task is self.main, self.origins.is_own)
-        if origin is Origin.STANDING and not reading.turn and reading.is_readable:
-            sighting = self._sight_in_a_library(task, trace, waiting) or sighting
-        sighting.awaiting = trace.awaiting, waiting.children
-        sighting.entry = trace.own[0] if trace.own else None
-        return sighting
+        positions = self._positions(trace.own)
+        if positions and waiting.wait in _PAUSES:
+            positions[-1] = positions[-1]._replace(is_pausing=True)
+        reading = self._read(task, positions)
+        observation = states.judge(
+            reading, positions, waiting, task is self.main, self.origins.is_own
+        )
+        if origin is Origin.AT_THE_START and not reading.turn and reading.is_readable:
+            observation = self._observe_in_a_library(task, trace, waiting) or observation
+        observation.awaiting = trace.awaiting, waiting.children
+        observation.entry = trace.own[0] if trace.own else None
+        return observation
 
-    def _sight_in_a_library(self, task: Task, trace: _Trace, waiting: Waiting) -> Sighting | None:
+    def _observe_in_a_library(
+        self, task: Task, trace: _Trace, waiting: Waiting
+    ) -> Observation | None:
         """The project has no loop here, so a loop in an installed package is read in its place."""
         frames = self._with_libraries(trace.frames)
         if len(frames) == len(trace.own) or waiting.wait is Wait.FOR_EVER:
             return None
-        spots = self._spots(frames)
-        reading = self._read(task, spots)
+        positions = self._positions(frames)
+        reading = self._read(task, positions)
         if reading.turn:
             below = trace.frames[trace.frames.index(frames[-1]) + 1 :]
             waiting = waiting._replace(wait=max(adapters.wait_in(below, True), Wait.FUTURE))
         elif reading.is_readable and not waiting.children:
             return None
-        sighting = states.judge(reading, spots, waiting, task is self.main, self.origins.is_own)
-        sighting.is_foreign = True
-        return sighting
+        observation = states.judge(
+            reading, positions, waiting, task is self.main, self.origins.is_own
+        )
+        observation.is_foreign = True
+        return observation
 
     def _waiting(self, task: Task, trace: _Trace, stopped: Container[Task]) -> Waiting:
         left = [child for child in trace.children if child in stopped or not child.done()]
@@ -188,7 +196,7 @@ class Census:
     def _has_own(self, task: Task) -> bool:
         """Whether it is judged by itself, or those that it awaits are."""
         trace = self._traces.get(task)
-        if not trace or trace.own or origin_of(task) is Origin.STANDING:
+        if not trace or trace.own or origin_of(task) is Origin.AT_THE_START:
             return True
         return bool(trace.children) and all(map(self._has_own, trace.children))
 

@@ -20,7 +20,7 @@ from aproc._child.loading.project import Project
 _WATCHES = {"stopping", "wait_stop", "consume", "serve"}  # of `ctx`
 
 
-def survey(worker: Callable[..., Any], project: Project) -> list[str]:
+def list_loops(worker: Callable[..., Any], project: Project) -> list[str]:
     """One sentence for each loop. There are none for a worker that looks at `ctx`."""
     code = getattr(inspect.unwrap(worker), "__code__", None)
     if not code or not (start := shapes.function_of(code)):

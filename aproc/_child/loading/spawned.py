@@ -32,8 +32,10 @@ def _take_up(descriptor: Any) -> _Pin:
 
 
 @cache
-def provide_for() -> None:
-    """Once `multiprocessing` is about to be used so. Any other app is spared its import."""
+def prepare_for_children() -> None:
+    """Set this up, once `multiprocessing` is about to start an interpreter. Other apps never import
+    it.
+    """
     spawning.send_along(_Pin())
     # A tracker removes shared memory once its users have died, so it must not die with their group.
     spawning.precede_trackers("import os; os.setpgid(0, 0)")

@@ -15,7 +15,7 @@ from aproc._child.compat import tasks as inside
 from aproc._child.drain import adapters
 from aproc._child.drain.drain import pause_after_a_look
 from aproc._child.drain.origins import Task
-from aproc._child.drain.states import Sighting, State
+from aproc._child.drain.states import Observation, State
 from aproc._child.worker import stacks
 from aproc._child.worker.internals import Internals
 from aproc._wire.board import WORK_IN_HAND
@@ -26,8 +26,8 @@ T = TypeVar("T")
 _is_the_lifespans: ContextVar[bool] = ContextVar("is_the_lifespans")
 
 
-class Strays:
-    """Those of one worker."""
+class BackgroundWork:
+    """The background tasks and subprocesses of one HTTP worker."""
 
     def __init__(self, internals: Internals) -> None:
         self._internals = internals
@@ -40,23 +40,28 @@ class Strays:
         self._early_processes = cpython.forgotten_subprocesses()
         return outcome
 
-    def _at_work(self) -> dict[Task, Sighting]:
-        def counts(task: Task, seen: Sighting) -> bool:
+    def _at_work(self) -> dict[Task, Observation]:
+        def counts(task: Task, seen: Observation) -> bool:
             context = inside.context_of(task)
             if context and context.get(_is_the_lifespans):
                 return adapters.is_a_scheduled_job(task)
             return seen.state_now(is_late=True) is State.AT_WORK
 
-        sighted = self._internals.loops.census.look()
-        return {task: seen for task, seen in sighted.items() if counts(task, seen)}
+        observed = self._internals.loops.scanner.look()
+        return {task: seen for task, seen in observed.items() if counts(task, seen)}
 
     async def wait(self, give_up_at: float) -> None:
-        """A deploy waits as for a job for a task that is in no loop. The rest may never end."""
+        """Wait for the background tasks that have work in hand.
+
+        A task that is in no loop will end, so a deploy waits for it as for a job. The others may
+        never end, so they have only until `give_up_at`.
+        """
         internals = self._internals
         adapters.pause_schedulers()
-        # Of later tasks only those that these wait for, since a loop may start new ones for ever.
+        # A loop may start new tasks for ever. So a later task counts only if one of these waits for
+        # it.
         owed = internals.tasks()
-        while not internals.drain.was_cut:
+        while not internals.drain.was_cancelled:
             began, busy = thread_time(), self._at_work()
             internals.loops.busy = list(busy)
             if not (busy or cpython.forgotten_subprocesses() - self._early_processes):
@@ -65,7 +70,7 @@ class Strays:
             owed |= {child for task in owed for child in inside.awaited_by(task)}
             finite = {task for task in owed & busy.keys() if not busy[task].reading.turn}
             internals.row[WORK_IN_HAND] = is_patient = (
-                bool(finite) and not internals.drain.is_hurried
+                bool(finite) and not internals.drain.is_held_to_grace
             )
             if is_patient:
                 give_up_at = monotonic() + internals.settings.grace / 2
@@ -78,10 +83,12 @@ class Strays:
                 break
             await asyncio.sleep(pause_after_a_look(began))
         internals.row[WORK_IN_HAND] = 0
-        internals.loops.census.forget()
+        internals.loops.scanner.forget()
 
-    def own_up(self) -> None:
-        """After the lifespan's shutdown, which may itself have waited for them."""
+    def record_losses(self) -> None:
+        """Record the tasks that were cut off. The lifespan's shutdown may have waited for some of
+        them.
+        """
         for task, place in self._given_up.items():
             if not task.done() or task.cancelled():
                 self._internals.loops.record.cut_off_at = place
