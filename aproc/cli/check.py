@@ -61,7 +61,8 @@ def _verdict(group: GroupSettings, doubt: str | None) -> str:
 
 
 def check_for_restart(loaded: sources.Config) -> None:
-    import_module("aproc._master.front.standalone")  # which the restart is about to need
+    # The new master is about to need this, so a broken install must fail here.
+    import_module("aproc._master.front.standalone")
     load_extras(loaded.master)
     examine_each(loaded.groups, changeover.try_ahead)
 

@@ -44,7 +44,10 @@ def report_to(fd: int, encode: Callable[[AprocError | None], str]) -> Outcome:
 
 
 def detach(name: str, log_file: str) -> Outcome:
-    """Returns in a new session's process. The original exits once that has reported."""
+    """Go to the background. This returns only in the new process, which has its own session.
+
+    The original process waits for the outcome of the start, and then exits with that.
+    """
     read, write = os.pipe()
     if not (pid := os.fork()):
         os.close(read)

@@ -19,7 +19,8 @@ def exec_command(words: list[str], given: Given) -> int:
         raise SettingsError(
             f"there is no config file here; aproc looks for {', '.join(CONFIG_FILES)}"
         )
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores, and would pass on
+    # Python ignores these signals, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)

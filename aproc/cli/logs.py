@@ -26,7 +26,7 @@ def logs_command(words: list[str], given: Given) -> int:
         except (NotRunning, NoSocket):
             if not request.cursor:
                 raise
-            if not instance.pidfile.holder():  # or else it is restarting
+            if not instance.pidfile.holder():  # with a holder, the master is only restarting
                 return 0
         else:
             if answer["missed"] and request.cursor:

@@ -76,7 +76,8 @@ def complain(error: AprocError) -> int:
 
 
 def main() -> NoReturn:
-    for fd in (0, 1, 2):  # if one was left closed, our first file would take its number
+    # If a standard stream was left closed, the first file that we open would take its number.
+    for fd in (0, 1, 2):
         try:
             os.fstat(fd)
         except OSError:

@@ -32,7 +32,7 @@ def _settings(words: list[str], given: Given) -> tuple[GroupSettings, MasterSett
     spelling = {"run": "the target", "job_timeout": "--timeout", "lock_name": "--name"}
     chosen = GroupSettings.parse(own, lambda key: spelling.get(key, "the program"))
     chosen |= {"chdir": here} | overrides(GroupSettings, ONCE_SETTINGS, given, here)
-    # Not preloaded: there is one fork, and an import may want the terminal.
+    # Nothing is preloaded, since there is only one fork and the import may want the terminal.
     group = GroupSettings(**chosen, singleton=True, preload=False, stall_timeout=None)
     level = "warning" if given.get("quiet") else "info"
     return group, MasterSettings(
@@ -71,7 +71,11 @@ def once_command(words: list[str], given: Given) -> int:
             code = await (once := Once(spec, master, early)).run(claim, wait)
             return code, once.halted_by
 
-        (claim.retitle if claim else system.set_title)(f"once {group.run or group.name}")
+        title = f"once {group.run or group.name}"
+        if claim:
+            claim.retitle(title)
+        else:
+            system.set_title(title)
         code, received = asyncio.new_event_loop().run_until_complete(supervise())
         if code == 128 + signal.SIGINT and signal.SIGINT in received:
             raise KeyboardInterrupt

@@ -74,7 +74,8 @@ def stop_command(words: list[str], given: Given) -> int:
             loss = ask(instance, requests.Stop(bool(given.get("force"))), show)
         if loss:
             print(f"aproc: {loss}", file=sys.stderr)
-    except (NoSocket, NotRunning):  # in a restart, the signal waits for the new master
+    except (NoSocket, NotRunning):
+        # The master may be restarting. A signal then waits for the new one.
         if (now := instance.pidfile.holder()) and now.pid == instance.holder.pid:
             instance.pidfile.signal(signal.SIGQUIT if given.get("force") else signal.SIGTERM)
     except AprocError as error:

@@ -38,7 +38,10 @@ def _describe(worker: _Worker) -> str:
 
 @contextmanager
 def progress(instance: Running, doing: str) -> Iterator[Callable[[], None]]:
-    """The block calls what it is given now and then. A terminal also gets a line of counts."""
+    """Yield a function that reports on the wait. The block calls it now and then.
+
+    It names each long drain once, and on a terminal it also keeps a line of counts up to date.
+    """
     is_terminal, began = sys.stderr.isatty(), time.monotonic()
     named: set[int] = set()
 
@@ -65,7 +68,10 @@ def progress(instance: Running, doing: str) -> Iterator[Callable[[], None]]:
 
 
 def report_old_workers(instance: Running, groups: Sequence[str] = ()) -> None:
-    """After a reload. Raises if old code is still taking new work once its `grace` has passed."""
+    """After a reload, say how many old workers are still draining.
+
+    Raises if old code is still taking new work once its `grace` has passed.
+    """
     with progress(instance, "draining") as show:
         while True:
             old = [each for each in _workers(instance, groups) if each["state"] == "draining"]

@@ -34,7 +34,8 @@ def queue_command(words: list[str], given: Given) -> int:
             if action in ("replay", "purge"):
                 await _remove(queue, action, ids)
             else:
-                await (_list if action else _summarise)(queue, bool(given.get("json")))
+                show = _list if action else _summarise
+                await show(queue, bool(given.get("json")))
         except TROUBLE as error:
             reason = explain(error, queue.client)
             raise AprocError(redact(f"cannot use the queue {queue.name}: {reason}")) from None
@@ -70,9 +71,10 @@ async def _summarise(queue: Any, as_json: bool) -> None:
         return
     print(one_line(f"{queue.name}, as the group {queue.group} sees it"))
     print(f"  backlog: {backlog:,}")
-    print(
-        f"  oldest item: {f'{table.span(age)} old' if age else 'not known' if backlog else 'none'}"
-    )
+    if age:
+        print(f"  oldest item: {table.span(age)} old")
+    else:
+        print(f"  oldest item: {'not known' if backlog else 'none'}")
     print(f"  dead letters: {dead:,}")
 
 

@@ -62,13 +62,15 @@ def run_command(words: list[str], given: Given) -> int:
         log_file = log_file or default_log
         if not handover:
             on_outcome = daemon.detach(instance.name, log_file)
-            systemd |= {"LISTEN_PID": str(os.getpid())} if "LISTEN_PID" in systemd else {}
+            if "LISTEN_PID" in systemd:
+                systemd["LISTEN_PID"] = str(os.getpid())
     try:
         _acquire(instance, handover["locks"] if handover else {})
         try:
             if log_file:
-                if not settings.daemon and not handover:  # a failed start is told here too
-                    on_outcome = daemon.report_to(os.dup(2), lambda e: f"aproc: {e}\n" * bool(e))
+                # A failed start is also reported on the original stderr.
+                if not settings.daemon and not handover:
+                    on_outcome = daemon.report_to(os.dup(2), lambda e: f"aproc: {e}\n" if e else "")
                 daemon.open_log(log_file)
             limits = resource.getrlimit(resource.RLIMIT_NOFILE)
             workers_limit = handover.get("descriptor_limit", limits[0]) if handover else limits[0]
@@ -111,7 +113,8 @@ def run_command(words: list[str], given: Given) -> int:
             async def supervise() -> int:
                 master = Standalone(launch)
                 code = await master.run()
-                if master.restarting:  # here, while the master's objects keep its descriptors open
+                # The exec happens here, while the master's objects still keep its descriptors open.
+                if master.restarting:
                     sockets, tree = master.hand_over()
                     kept = {"sockets": sockets, "locks": instance.claim.hand_over()}
                     more = {"log": default_log, "descriptor_limit": workers_limit}
@@ -184,7 +187,7 @@ def _acquire(instance: Instance, kept: dict[str, list[int]]) -> None:
 
 
 def _spawn_early(groups: list[GroupSettings], python: str) -> list[tuple[Boot, Spawned]]:
-    """One for each template that will probably be needed."""
+    """Start an interpreter for each template that will probably be needed."""
     early, seen = [], set()
     with suppress(OSError):  # the master tries again, and reports it
         for group in groups:

@@ -52,7 +52,7 @@ class Graphs:
 
 
 def _fit(line: str, width: int) -> str:
-    """Left to the terminal, a long line's last character would pass for another column's."""
+    """Cut a line to the terminal's width. The terminal itself would keep its last character."""
     cells = re.findall(r"(?:\x1b\[[\d;]*m)*[^\x1b]", re.sub(r"(\x1b\[[\d;]*m)+$", "", line))
     return line if len(cells) <= width else "".join(cells[: width - 1]) + "\x1b[0m>"
 
