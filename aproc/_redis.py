@@ -47,8 +47,8 @@ def connect(url: str, **options: Any) -> Client:
     given = {key: unquote(value) for key, value in given.items() if value}
     known = _OPTIONS | _SENTINEL_OPTIONS if kind == "sentinel" else _OPTIONS
     options = {"ssl": scheme == "rediss"} | given | _read_options(parts.query, known) | options
-    if not options["ssl"] and (stray := [key for key in options if key.startswith("ssl_")]):
-        raise ValueError(f"the option {stray[0]} needs ssl=true")
+    if not options["ssl"] and (unused := [key for key in options if key.startswith("ssl_")]):
+        raise ValueError(f"the option {unused[0]} needs ssl=true")
     if kind == "sentinel":
         places = [(each.hostname or "", each.port or 26379) for each in hosts]
         return _through_sentinel(places, parts.path, options)

@@ -256,7 +256,7 @@ class Children:
 
 
 def await_trackers(orphans: set[int]) -> None:
-    """Give the resource trackers of `multiprocessing` time to remove killed workers' shared memory."""
+    """Give the trackers of `multiprocessing` time to remove killed workers' shared memory."""
     give_up_at = monotonic() + _AFTER_A_FAILURE
     for pid in orphans:
         while TRACKER in (processes.cmdline(pid) or "") and monotonic() < give_up_at:

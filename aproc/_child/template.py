@@ -90,8 +90,9 @@ class TemplateProcess:
         os._exit(0)
 
     def _has_time(self) -> bool:
-        """Whether to go on waiting for a stuck reader of the log. We do while a deadline will end
-        that.
+        """Whether to go on waiting for a stuck reader of the log.
+
+        We do while a deadline will end that.
         """
         return self._children.enforce(ending=False) < inf
 
@@ -141,7 +142,7 @@ class TemplateProcess:
 
     @contextmanager
     def _as_plain_process(self) -> Iterator[None]:
-        """Run code that is not ours as a worker would: with its limits, and with no signal blocked."""
+        """Run code that is not ours as a worker would: with its limits, and no blocked signal."""
         resource.setrlimit(resource.RLIMIT_NOFILE, self._limit)
         signal.set_wakeup_fd(-1)
         _ignore(*_OWN_SIGNALS)

@@ -37,8 +37,9 @@ def events_command(words: list[str], given: Given) -> int:
 
 
 def _find(given: Given) -> list[str]:
-    """The journals to read. If several instances have run in one directory, all of theirs are
-    shown.
+    """The journals to read.
+
+    If several instances have run in one directory, all of theirs are shown.
     """
     name, pidfile = named_instance(given)
     found = [] if given.get("config") else journals(name, pidfile)

@@ -41,7 +41,8 @@ class Engine:
             "HttpToolsProtocol",
             "H11Protocol",
         )
-        # Whether a connection may begin as a `OneShotTransport`, which cannot change to another protocol.
+        # Whether a connection may begin on a `OneShotTransport`, which cannot change to another
+        # protocol.
         self.allows_one_shot = self._is_http_1 and not (config.ssl or config.ws_protocol_class)
 
     def protocol_maker(

@@ -86,8 +86,9 @@ class BackgroundWork:
         internals.loops.scanner.forget()
 
     def record_losses(self) -> None:
-        """Record the tasks that were cut off. The lifespan's shutdown may have waited for some of
-        them.
+        """Record the tasks that were cut off.
+
+        The lifespan's shutdown may have waited for some of them.
         """
         for task, place in self._given_up.items():
             if not task.done() or task.cancelled():

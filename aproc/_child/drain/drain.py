@@ -3,7 +3,8 @@
 A worker that has looked at `stopping`, or uses `consume` or `serve`, is cooperative, and is left to
 return. Any other is stopped between two turns of its loops, which is the work of loops.py.
 
-Deadlines are kept outside the process, by the master or else the template, which calls `cancel_all`.
+Deadlines are kept outside the process, by the master or else the template. When the time is up they
+send a signal, which leads to `cancel_all`.
 """
 
 import asyncio
@@ -63,9 +64,7 @@ class Drain:
 
     @property
     def doubt(self) -> str:
-        """A sentence for the log if a task was ended where it may have had work in hand, or else
-        "".
-        """
+        """A sentence for the log, if a task was ended where it may have had work in hand."""
         place = self._loops.record.cut_off_at
         return (
             f"it would not drain, and was cancelled with work in hand at {place}" if place else ""

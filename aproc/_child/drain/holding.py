@@ -50,7 +50,10 @@ class HeldTasks:
         return True
 
     def stop(self, task: Task, reading: Reading) -> NoReturn:
-        """Stop the task that is running. This holds it if need be, and then raises CancelledError."""
+        """Stop the task that is running.
+
+        This holds it if need be, and then raises CancelledError.
+        """
         self.stopped[task] = reading.loops
         if self._would_hold(task, reading) and self._driver.is_between_runs:
             with inside.ignoring_cancel(task):
@@ -63,9 +66,7 @@ class HeldTasks:
         raise asyncio.CancelledError
 
     def keep_asleep(self, task: Task) -> None:
-        """Keep a task from waking, if the drain would end its wait and so start its clean-up too
-        early.
-        """
+        """Keep a task from waking, if the drain would end its wait and so start its clean-up."""
         self.stopped[task] = []
         self._releases.append(inside.withhold_result(inside.waiter_of(task)))
 
@@ -82,7 +83,7 @@ class HeldTasks:
                 shield(task)
 
     def release(self) -> None:
-        """Let the held tasks go on, and deliver the results and cancellations that were held back."""
+        """Let the held tasks go on, and deliver what was held back from the others."""
         self._scanner.origins.on_new_task = None
         self._over.set_result(None)
         while self._releases:

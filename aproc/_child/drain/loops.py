@@ -137,7 +137,7 @@ class Loops:
             self._held.prepare(task, seen.reading)
 
     def find_idle_iterators(self) -> list[Task]:
-        """For a cooperative worker: the tasks that are idle where they could never see the drain."""
+        """For a cooperative worker: the idle tasks that could never see the drain."""
         self._began = min(self._began, monotonic())
         states, with_jobs = self._read_states(), self._jobs.tasks()
         self.busy = [t for t in self.busy if self._observed[t].reading.loops and t not in with_jobs]
@@ -150,9 +150,7 @@ class Loops:
         return found
 
     def has_reached_a_loop(self) -> bool:
-        """Whether the worker is in a loop, other than a retry loop such as one that tries to
-        connect.
-        """
+        """Whether the worker is in a loop, other than a retry loop such as one that connects."""
         readings = [seen.reading for seen in self.scanner.look().values() if not seen.is_foreign]
         self.scanner.forget()
         loops = {loop for each in readings if each.is_from_the_start for _, loop in each.loops}
@@ -176,7 +174,10 @@ class Loops:
                     self._at_top(task, frame, loop)
 
     def _at_top(self, task: Task, frame: FrameType, loop: shapes.Node) -> None:
-        """A task is at the top of a loop. This stops the task, or returns if the loop must go on."""
+        """A task is at the top of a loop.
+
+        This stops the task, or returns if the loop must go on.
+        """
         if self._jobs.busy and task in self._jobs.tasks():
             return
         frames, is_own = _frames_of(task, frame), self.scanner.origins.is_own
@@ -362,9 +363,7 @@ def _begun_frames(task: Task) -> list[FrameType]:
 
 
 def _waits_for_an_iterator(seen: Observation) -> bool:
-    """Whether a task waits in an `async for`, where it cannot look at `stopping` until an item
-    comes.
-    """
+    """Whether a task waits in an `async for`, where it cannot look at `stopping`."""
     if not seen.reading.turn or seen.is_foreign:
         return False
     frame, loop = seen.reading.turn

@@ -53,8 +53,9 @@ class TaskScanner:
         self._generators: dict[FrameType, list[weakref.ref[Any]]] = {}
 
     def forget(self) -> None:
-        """Drop what is remembered. It could keep a generator from being closed, and that may hold a
-        lock.
+        """Drop what is remembered.
+
+        It could keep a generator from being closed, and that may hold a lock.
         """
         self._traces, self._parents, self._readings, self._generators = {}, {}, {}, {}
 

@@ -59,7 +59,10 @@ class WorkSources:
 
     @property
     def fills_its_own_queue(self) -> bool:
-        """Whether it puts into the queue that it reads, as a crawler does. That may never run dry."""
+        """Whether it puts into the queue that it reads, as a crawler does.
+
+        That may never run dry.
+        """
         filled = [resolve(scope, path) for path, scope in self._calls(*_PUTS)]
         return any(queue is each for queue in self.queues for each in filled)
 
@@ -106,8 +109,9 @@ class WorkSources:
 
     @property
     def has_single_items(self) -> bool:
-        """Whether a container that it takes single items from has any. That may also be only a
-        cache.
+        """Whether a container that it takes single items from has any.
+
+        That may also be only a cache.
         """
         return self._has_any_in(self._item_containers)
 

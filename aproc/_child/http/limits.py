@@ -68,8 +68,9 @@ class Connection:
 
     @property
     def is_upgraded(self) -> bool:
-        """Whether a WebSocket's protocol has taken the transport. Then this one hears no more of
-        it.
+        """Whether a WebSocket's protocol has taken the transport.
+
+        Then this one hears no more of it.
         """
         return self.transport.get_protocol() not in (self, None)
 
@@ -137,7 +138,7 @@ class Connections:
         return any(not each.is_upgraded and each.has_unsent() for each in self._made())
 
     def close_idle(self, count: int) -> int:
-        """Close up to so many idle connections, the longest idle first, to free their descriptors."""
+        """Close up to so many idle connections to free descriptors, the longest idle first."""
         idle = [each for each in self._made() if each.is_idle and not each.transport.is_closing()]
         chosen = sorted(idle, key=lambda each: each.used_at)[:count]
         for connection in chosen:

@@ -73,7 +73,10 @@ class Request(Job):
 
     @property
     def is_an_open_stream(self) -> bool:
-        """Whether this is an event stream that has not ended. Any work after its end is ordinary."""
+        """Whether this is an event stream that has not ended.
+
+        Any work after its end is ordinary.
+        """
         if not self.head or self.scope["method"] != "GET" or self.is_answered:
             return False
         return any(value[:17] == b"text/event-stream" for _, value in self.head.get("headers", ()))

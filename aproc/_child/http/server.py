@@ -26,7 +26,10 @@ _NO_LIMIT = 86400.0
 
 
 class HttpServer:
-    """An HTTP server for one app. `threads` is given for WSGI, whose bridge applies the timeouts."""
+    """An HTTP server for one app.
+
+    `threads` is given for WSGI, whose bridge applies the timeouts.
+    """
 
     def __init__(
         self,

@@ -247,8 +247,9 @@ class Bridge:
             raise error
 
     async def _believe_the_proxy(self, scope: Event) -> None:
-        """Apply a proxy's headers. As under gunicorn, by default only the scheme is taken from
-        them.
+        """Apply a proxy's headers.
+
+        As under gunicorn, by default only the scheme is taken from them.
 
         Many proxies pass on the `X-Forwarded-For` that they get, so a client could choose it.
         """

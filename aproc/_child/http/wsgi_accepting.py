@@ -97,8 +97,9 @@ class WsgiAcceptor(Acceptor):
                 self._accept()
 
     async def _takes_the_queue(self) -> bool:
-        """Whether to accept all that is waiting. In a deploy, workers with free threads take it
-        instead.
+        """Whether to accept all that is waiting.
+
+        In a deploy, workers with free threads take it instead.
         """
         # This gives the master's message time to say what sort of drain this is.
         await asyncio.sleep(0.01)

@@ -41,7 +41,7 @@ def few_collections() -> Iterator[None]:
 
 
 def keep_all() -> None:
-    """Freeze what the import has made, before the end of `few_collections` brings on a collection."""
+    """Freeze what the import has made, before `few_collections` ends and collects it all."""
     if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > _LARGE:  # a cycle may hold a lot of it
         gc.collect()
     gc.freeze()

@@ -33,8 +33,9 @@ def _take_up(descriptor: Any) -> _Pin:
 
 @cache
 def prepare_for_children() -> None:
-    """Set this up, once `multiprocessing` is about to start an interpreter. Other apps never import
-    it.
+    """Set this up, once `multiprocessing` is about to start an interpreter.
+
+    Other apps never import it.
     """
     spawning.send_along(_Pin())
     # A tracker removes shared memory once its users have died, so it must not die with their group.

@@ -47,8 +47,9 @@ def _is_a_command(function: Callable[..., Any]) -> bool:
 
 
 def _is_plain_wrapper(function: Callable[..., Any]) -> bool:
-    """Whether a plain `def` wraps it. That may call `asyncio.run` itself, so no loop must be
-    running.
+    """Whether a plain `def` wraps it.
+
+    That may call `asyncio.run` itself, so no loop must be running.
     """
     return inspect.isfunction(function) and not function.__code__.co_flags & inspect.CO_COROUTINE
 

@@ -130,7 +130,7 @@ def _stage_of(kind: type, is_own: Callable[[str], bool]) -> int | None:
 
 
 def _outermost_first(writers: list[Any]) -> list[Any]:
-    """Order writers so that each comes before the one it writes to, as text over gzip over a file."""
+    """Order writers so that each comes before the one that it writes to."""
     left, order = {id(each): each for each in writers}, []
 
     def place(writer: object) -> None:

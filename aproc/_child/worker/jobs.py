@@ -200,7 +200,7 @@ class Jobs:
         self._timeout = timeout
         self.on_limit = on_limit
         self._overdue: dict[Job, None] = {}
-        self._long_jobs: set[Job] = set()  # at the last patrol
+        self._long_jobs: set[Job] = set()  # at the last check
         self._wheel = TimerWheel(loop=loop)
         self._alarm: Any = None
 
@@ -317,9 +317,7 @@ class Jobs:
         self.has_none_overdue = not self._overdue
 
     def close(self, job: Job, error: BaseException | None) -> None:
-        """The slow path for the end of a job: a failure, a timeout, or the last job before
-        max_jobs.
-        """
+        """The slow way for a job to end: in a failure, a timeout, or as the last of max_jobs."""
         if not self.jobs_left:
             self.on_limit()
         if job in self._overdue:

@@ -155,7 +155,10 @@ class Runtime:
         self.loop.call_soon(self._on_fault, failure)
 
     def launch(self, work: Coroutine[Any, Any, T], through_stop: bool = False) -> asyncio.Task[T]:
-        """Start a task that nobody awaits. Since nobody would see its error, one stops the master."""
+        """Start a task that nobody awaits.
+
+        Since nobody would see its error, one stops the master.
+        """
         task = self.loop.create_task(work)
         task.add_done_callback(self._check)
         return self._keep(task, self._lasting) if through_stop else self.track(task)
@@ -236,9 +239,7 @@ class Runtime:
 
     @contextmanager
     def collecting_cut_offs(self) -> Iterator[list[str]]:
-        """Collect a line for each program that is cut off during the block, having drained too
-        slowly.
-        """
+        """Collect a line for each program that drains too slowly and is cut off meanwhile."""
         self.cut_off_lists[key := object()] = []
         try:
             yield self.cut_off_lists[key]

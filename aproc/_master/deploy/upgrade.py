@@ -72,7 +72,7 @@ class OldMasterSide:
                 worker.drain("restart", patient=True)
             await orphans[0].gone.wait()
 
-    def estate(self) -> OldGroups:
+    def old_groups(self) -> OldGroups:
         """The loop must not run again between this and the exec."""
         return [self._describe(group) for group in self._tree.all_groups()]
 
@@ -175,12 +175,12 @@ class OldGroup:
 class NewMasterSide:
     """The new master's side."""
 
-    def __init__(self, tree: Tree, estate: OldGroups) -> None:
+    def __init__(self, tree: Tree, old_groups: OldGroups) -> None:
         self._runtime = tree.runtime
-        lines = {worker["line"] for entry in estate for worker in entry["workers"]}
+        lines = {worker["line"] for entry in old_groups for worker in entry["workers"]}
         links = {fd: self._connect(fd) for fd in lines}
-        self._groups = [OldGroup(tree.runtime, entry, links) for entry in estate]
-        for entry, group in zip(estate, self._groups, strict=True):
+        self._groups = [OldGroup(tree.runtime, entry, links) for entry in old_groups]
+        for entry, group in zip(old_groups, self._groups, strict=True):
             group.dismiss(patient=True, only_the_draining=True)
             if not entry["gone"]:
                 totals = tree.totals[group.settings.name]

@@ -34,7 +34,10 @@ class Control:
         self.closing_message = "the master ended before it answered"
 
     async def open(self) -> None:
-        """Listen on the socket. The caller has the instance's lock, so an existing file is stale."""
+        """Listen on the socket.
+
+        The caller has the instance's lock, so an existing file is stale.
+        """
         sock = socket.socket(socket.AF_UNIX)
         try:
             with suppress(FileNotFoundError):

@@ -54,8 +54,9 @@ class Reporter:
         self._runtime.events.on_event = self._on_event
 
     def learn_secrets(self, groups: Iterable[GroupSettings]) -> None:
-        """Note the values to mask. Any variable may be a secret, so all count, except paths of
-        files.
+        """Note the values to mask.
+
+        Any variable may be a secret, so all count, except paths of files.
         """
         for variables in (os.environ, *(group.env for group in groups)):
             for name, value in variables.items():

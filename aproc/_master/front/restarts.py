@@ -135,7 +135,7 @@ class Restarts:
     def hand_over(self) -> object:
         """What the next master finds as `Launch.handed`. The loop must not run again."""
         if self._old_master_side:
-            return self._old_master_side.estate()
+            return self._old_master_side.old_groups()
         descriptors: list[int] = []
 
         def keep(fd: int) -> int:

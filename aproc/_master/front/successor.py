@@ -57,14 +57,14 @@ async def try_successor(launcher: Launcher) -> int:
 
 
 def become_successor(
-    launcher: Launcher, variables: dict[str, str], kept: dict[str, Any], estate: object
+    launcher: Launcher, variables: dict[str, str], kept: dict[str, Any], old_groups: object
 ) -> NoReturn:
     """Exec the new master. The PID stays the same, as a shell, systemd or a container needs."""
     with suppress(OSError):
         os.chdir(launcher.directory)
     # The groups go in a file and not in a variable, since they can be large and may hold secrets.
     with open(system.nameless_file(), "w", closefd=False) as file:
-        json.dump(estate, file)
+        json.dump(old_groups, file)
         os.set_inheritable(file.fileno(), True)
         kept = kept | {"estate": file.fileno()}
     command = launcher.command_line()

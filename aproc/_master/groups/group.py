@@ -212,9 +212,7 @@ class BaseGroup(ABC):
         return worker
 
     def _before(self, owner: Owner) -> Owner:
-        """Wrap an owner, so that the group hears of each change first, then its observer, then
-        `owner`.
-        """
+        """Wrap an owner. The group hears of each change first, then its observer, then `owner`."""
 
         def on_change(worker: Worker, change: Change) -> None:
             self._account(worker, change)

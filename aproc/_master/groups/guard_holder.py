@@ -16,8 +16,9 @@ _RELEASED = ""
 
 
 class GuardHolder:
-    """Holds the guard of one service. If that is no singleton there is none, and any worker may
-    start.
+    """Holds the guard of one service.
+
+    If that is no singleton there is none, and any worker may start.
     """
 
     def __init__(self, group: BaseGroup, on_taken: Callable[[], None]) -> None:

@@ -347,8 +347,9 @@ class Output:
         source: tuple[str, str],
         on_pause: Callable[[], None] = lambda: None,
     ) -> list[Pipe]:
-        """Like `relay`, for pipes from before a restart. A child may have two where we have one
-        sink.
+        """Like `relay`, for pipes from before a restart.
+
+        A child may have two where we have one sink.
         """
         pairs = zip(handed, cycle(self._sinks))
         return [

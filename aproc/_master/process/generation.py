@@ -122,7 +122,7 @@ class Generation:
         )
 
     def _read_tls(self) -> None:
-        """Read the TLS files for workers of another user, since only root may be able to read them."""
+        """Read the TLS files for workers of another user, since only root may have the right."""
         settings = self.settings
         if not settings.user or self._tls:
             return

@@ -13,7 +13,10 @@ from aproc._wire.channel import Message
 
 
 class Link:
-    """The channel to one child. That may run as a less trusted user, so each message is validated."""
+    """The channel to one child.
+
+    That may run as a less trusted user, so each message is validated.
+    """
 
     def __init__(
         self,

@@ -113,8 +113,9 @@ class Template:
 
     @classmethod
     def adopt(cls, runtime: Runtime, record: TemplateRecord) -> "Template":
-        """Go on with a template from before a restart. It has no key, so no new generation shares
-        it.
+        """Go on with a template from before a restart.
+
+        It has no key, so no new generation shares it.
         """
         self = cls(runtime, record.name, record.kill_after, record.board)
         self.pid, self._lifeline = record.pid, record.lifeline

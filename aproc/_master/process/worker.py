@@ -189,8 +189,9 @@ class Worker:
         return self
 
     def check_health(self, now: float, watched: float) -> None:
-        """Act on the worker's limits. `watched` is how long the master has watched since the last
-        check.
+        """Act on the worker's limits.
+
+        `watched` is how long the master has watched since the last check.
         """
         if event := self.health.check_time(self.life, now, watched):
             if isinstance(event, life.DumpAndKill) and self.life.force < Force.DUMPING:
