@@ -92,7 +92,8 @@ class Loops:
     def look(self, is_last_chance: bool) -> list[Task] | None:
         """Returns the tasks that wait in a loop, once all of them can be cancelled.
 
-        When `is_last_chance`, the top of any loop is better than the cancellation that is about to come.
+        `is_last_chance` says that `grace` is nearly over. Then the top of any loop is better than
+        the cancellation that is about to come.
         """
         self._is_last_chance = is_last_chance
         if is_first := self._began == inf:
