@@ -14,18 +14,19 @@ import aproc
 from benchmarks.common import APPS, DOCS
 
 SUITES = (
+    "spreading",
     "starts",
     "deploys",
     "lifecycle",
     "drains",
     "jobs",
     "queues",
-    "spreading",
     "web",
     "wsgi",
     "once",
     "pool",
     "operating",
+    "growth",
 )
 
 PEERS = "gunicorn uvicorn granian supervisor circus cotyledon pebble aiomultiprocess anyio"

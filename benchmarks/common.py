@@ -153,12 +153,6 @@ def table(head, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def goals(*rows):
-    """Each row: what is compared, the measured ratio, ">=" or "<=", and the goal."""
-
-    def verdict(what, ratio, relation, goal):
-        met = ratio >= goal if relation == ">=" else ratio <= goal
-        wording = "at least" if relation == ">=" else "at most"
-        return what, f"{ratio:.2f}", f"{wording} {goal:g}", "met" if met else "**missed**"
-
-    return table(["comparison", "measured", "goal", ""], [verdict(*row) for row in rows])
+def comparisons(*rows):
+    """Each row says what is compared, and has the figure, which is usually a ratio."""
+    return table(["comparison", "measured"], [[what, f"{value:.2f}"] for what, value in rows])

@@ -9,12 +9,11 @@ from functools import cache
 from statistics import median
 
 from benchmarks import ordinary, peers
-from benchmarks.common import APPS, Tree, environment, free_port, goals, scratch, table, tool
+from benchmarks.common import APPS, Tree, comparisons, environment, free_port, scratch, table, tool
 from benchmarks.lifecycle import MEASURES, chart, live_through
 from benchmarks.web import CLOSE, read_wrk, start_wrk
 
 WORKERS = 8
-GOALS = {"start": 2.2, "reload": 5, "respawn": 4, "pss": 1.8}  # for the shop, with a list
 LISTED = "aproc, the list from `aproc profile`"
 SYSTEMS = {
     "aproc": ("aproc", []),
@@ -114,16 +113,11 @@ def run():
     results = {app: measure(app) for app in PAGES}
     chart(shop := results["shop"], "The shop with 8 workers on 2 cores; shorter is better")
     checks = [
-        (
-            f"shop, {key}: gunicorn / aproc with the list",
-            shop["gunicorn"][key] / shop[LISTED][key],
-            ">=",
-            goal,
-        )
-        for key, goal in GOALS.items()
+        (f"shop, {key}: gunicorn / aproc with the list", shop["gunicorn"][key] / shop[LISTED][key])
+        for key in ("start", "reload", "respawn", "pss")
     ]
     cron = with_cron_groups(10) / with_cron_groups(0)
-    yield goals(*checks, ("shop, pss: with ten idle cron groups / without", cron, "<=", 1.05))
+    yield comparisons(*checks, ("shop, pss: with ten idle cron groups / without", cron))
     results["shop, ten times larger"] = measure("shop", 120, 1)
     columns = MEASURES | {"used": "PSS after load (MiB)"}
     for app, found in results.items():

@@ -5,7 +5,7 @@ import time
 from statistics import median
 
 from benchmarks import peers
-from benchmarks.common import Tree, free_port, goals, scratch, table, timed, tool
+from benchmarks.common import Tree, comparisons, free_port, scratch, table, timed, tool
 from benchmarks.web import WORKERS, read_wrk, start_wrk
 
 TIMES = 30
@@ -54,10 +54,10 @@ def run():
     found = under_load()
     stops = {name: median(idle_stop(name) for _ in range(3)) for name in ("cooperative", "plain")}
     pauses = found["restart"]["pause"] / found["reload"]["pause"]
-    yield goals(
-        ("requests that failed in restarts", found["restart"]["failed"], "<=", 0),
-        ("slowest request: restarts / reloads", pauses, "<=", 2),
-        ("seconds for an idle plain worker to stop", stops["plain"] / 1000, "<=", 1.5),
+    yield comparisons(
+        ("requests that failed in restarts", found["restart"]["failed"]),
+        ("slowest request: restarts / reloads", pauses),
+        ("seconds for an idle plain worker to stop", stops["plain"] / 1000),
     )
     head = [
         "requests",

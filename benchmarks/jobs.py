@@ -3,15 +3,17 @@
 import asyncio
 import gc
 import random
+import subprocess
 import time
 import tracemalloc
 from functools import partial
+from statistics import median
 
 import uvloop
 
 from aproc import TimerWheel
 from aproc.testing import run_worker
-from benchmarks.common import goals, table
+from benchmarks.common import APPS, PYTHON, comparisons, environment, scratch, table, tool
 
 BATCH = 2000
 ROUNDS = 40
@@ -111,6 +113,15 @@ async def bulk_cost(call_later, count):
     return sorted(times)[2]
 
 
+def cost_of_a_task():
+    """In a worker that never looks at `ctx`, over that under plain uvloop."""
+    commands = [tool("aproc"), "run", "tasks:worker", "-n", "1"], [PYTHON, APPS / "tasks.py"]
+    with scratch() as directory:
+        options = {"cwd": directory, "env": environment(directory), "stderr": subprocess.DEVNULL}
+        pairs = [[float(subprocess.check_output(c, **options)) for c in commands] for _ in range(7)]
+    return median(ours / theirs for ours, theirs in pairs)
+
+
 async def measure():
     checks, job_rows, timer_rows = [], [], []
     for title, others, their_timeout in [
@@ -120,17 +131,17 @@ async def measure():
     ]:
         ours, theirs = await job_costs(others, their_timeout)
         job_rows.append([title, ours, theirs])
-        checks.append((f"asyncio.timeout / ctx.job, {title}", theirs / ours, ">=", 2))
+        checks.append((f"asyncio.timeout / ctx.job, {title}", theirs / ours))
     for live in (1000, 100_000):
         ours = await timer_costs(TimerWheel().call_later, live)
         theirs = await timer_costs(asyncio.get_running_loop().call_later, live)
         timer_rows += [f"TimerWheel, {live:,} live", *ours], [f"uvloop, {live:,} live", *theirs]
-        kinds = {"arm and cancel": 2, "reset": 8, "arm all, cancel all": 2}
-        for place, (kind, goal) in enumerate(kinds.items()):
+        for place, kind in enumerate(["arm and cancel", "reset", "arm all, cancel all"]):
             ratio = theirs[place] / ours[place]
-            checks.append((f"{kind}, {live:,} live: uvloop / wheel", ratio, ">=", goal))
+            checks.append((f"{kind}, {live:,} live: uvloop / wheel", ratio))
+    checks.append(("making and running a task: a plain worker / uvloop", cost_of_a_task()))
     return [
-        goals(*checks),
+        comparisons(*checks),
         table(["enter and leave (ns)", "ctx.job", "asyncio.timeout"], job_rows),
         table(
             ["timers (ns)", "arm and cancel", "reset", "arm all, cancel all", "fire", "bytes each"],

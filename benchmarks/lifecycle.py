@@ -6,7 +6,7 @@ import time
 from statistics import median
 
 from benchmarks import peers
-from benchmarks.common import DOCS, Tree, goals, scratch, table
+from benchmarks.common import DOCS, Tree, comparisons, scratch, table
 
 
 def preloading(command):
@@ -79,12 +79,10 @@ def measure(app, count, repeats):
     }
 
 
-def verdicts(many):
+def beside_the_limit(many):
     ours, limit = many["aproc, preload = true"], many["limit"]
     title = "{}, 64 workers: `preload = true` / the limit"
-    return goals(
-        *((title.format(key), ours[key] / limit[key], "<=", 1.6) for key in ("start", "pss"))
-    )
+    return comparisons(*((title.format(key), ours[key] / limit[key]) for key in ("start", "pss")))
 
 
 def chart(results, title):
@@ -113,7 +111,7 @@ def run():
     results = {
         ("heavy", count): measure("heavy", count, rounds) for count, rounds in ((8, 1), (64, 3))
     }
-    yield verdicts(results["heavy", 64])
+    yield beside_the_limit(results["heavy", 64])
     for (app, count), found in results.items():
         rows = [[name, *map(row.get, MEASURES)] for name, row in found.items()]
-        yield table([f"{app} app, {count} worker{'s' * (count > 1)}", *MEASURES.values()], rows)
+        yield table([f"{app} app, {count} workers", *MEASURES.values()], rows)

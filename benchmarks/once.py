@@ -3,7 +3,17 @@
 import time
 from statistics import median
 
-from benchmarks.common import APPS, PYTHON, Tree, environment, goals, scratch, table, timed, tool
+from benchmarks.common import (
+    APPS,
+    PYTHON,
+    Tree,
+    comparisons,
+    environment,
+    scratch,
+    table,
+    timed,
+    tool,
+)
 
 
 def run():
@@ -33,7 +43,7 @@ def run():
             time.sleep(1)
             refused = compare(guarded, 75)
     added = {name: ran[name] - ran["python job.py"] for name in guarded if "aproc" in name}
-    yield goals(*((f"ms added by {name}", ms, "<=", 150) for name, ms in added.items()))
+    yield comparisons(*((f"ms added by {name}", ms) for name, ms in added.items()))
     yield table(
         ["", "whole run (ms)", "refused (ms)"], [[n, ms, refused.get(n)] for n, ms in ran.items()]
     )

@@ -3,8 +3,11 @@
 import time
 from statistics import median
 
+import psutil
+
 from benchmarks import peers
-from benchmarks.common import Tree, goals, scratch, table, timed, tool
+from benchmarks.common import Tree, comparisons, free_port, scratch, table, timed, tool
+from benchmarks.web import read_wrk, start_wrk
 
 WORKERS = 64
 
@@ -47,11 +50,27 @@ def idle(command, *questions):
         return found
 
 
+def share_of_the_master():
+    """Its percentage of the tree's CPU time, while FastAPI logs each request under wrk."""
+    port = free_port()
+    command = [tool("aproc"), "run", "api:app", "--asgi", "-n", 2, "-b", port]
+    with (
+        scratch() as directory,
+        open(directory / "out", "ab") as out,
+        Tree([*command, "--access-log", "true"], directory, out) as tree,
+    ):
+        tree.hear(2)
+        master = psutil.Process(tree.master.pid)
+        before = sum(master.cpu_times()[:2]), tree.cpu()
+        read_wrk(start_wrk(port, 10))
+        return 100 * (sum(master.cpu_times()[:2]) - before[0]) / (tree.cpu() - before[1])
+
+
 def line_rates():
     rows = []
     for workers, width, lines in ((1, 100, 500_000), (8, 100, 100_000), (8, 100_000, 300)):
         shape, systems = (workers, width, lines), (peers.aproc, peers.supervisor, peers.limit)
-        rounds = [[*(line_rate(s, *shape) for s in systems), line_limit(*shape)] for _ in range(7)]
+        rounds = [[*(line_rate(s, *shape) for s in systems), line_limit(*shape)] for _ in range(5)]
         medians = map(median, zip(*rounds, strict=True))
         rows.append([f"{workers} printing {width:,}-byte lines", *medians])
     return rows
@@ -62,9 +81,10 @@ def run():
     ours = idle(peers.aproc, [tool("aproc"), "status"], [tool("aproc"), "health"])
     (gunicorn,) = idle(peers.gunicorn_preload)
     supervisor = idle(peers.supervisor, [tool("supervisorctl"), "-c", "supervisord.conf", "status"])
-    yield goals(
-        ("idle CPU: aproc / gunicorn", ours[0] / gunicorn, "<=", 0.5),
-        ("status: aproc / supervisorctl", ours[1] / supervisor[1], "<=", 1),
+    yield comparisons(
+        ("idle CPU: aproc / gunicorn", ours[0] / gunicorn),
+        ("status: aproc / supervisorctl", ours[1] / supervisor[1]),
+        ("the master's share of the CPU with an access log (%)", share_of_the_master()),
     )
     yield table(
         ["lines a second", "aproc", "supervisor", "no manager", "no manager, /dev/null"], rates

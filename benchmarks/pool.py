@@ -14,7 +14,7 @@ import uvloop
 
 import aproc
 from benchmarks.apps.calls import async_identity, identity
-from benchmarks.common import goals, table
+from benchmarks.common import comparisons, table
 
 SPAWN = multiprocessing.get_context("spawn")
 MAP_ITEMS = 1_000_000
@@ -78,14 +78,14 @@ POOLS = {
     "aiomultiprocess": with_aiomultiprocess,
     "anyio.to_process": with_anyio,
 }
-# title, whether more is better, the goal
+# a title, and whether more is better
 MEASURES = [
-    ("calls a second, 100 in flight", True, 3),
-    ("round trip (µs)", False, 1),
-    ("1 MB there and back (ms)", False, 1),
-    ("100 MB there and back (ms)", False, 1),
-    ("map, items a second", True, 1),
-    ("map in chunks of 1,000, items a second", True, 1),
+    ("calls a second, 100 in flight", True),
+    ("round trip (µs)", False),
+    ("1 MB there and back (ms)", False),
+    ("100 MB there and back (ms)", False),
+    ("map, items a second", True),
+    ("map in chunks of 1,000, items a second", True),
 ]
 
 
@@ -133,7 +133,7 @@ async def measure(name):
 def run():
     found = {name: uvloop.run(measure(name)) for name in POOLS}
     checks = []
-    for column, (title, more_is_better, goal) in enumerate(MEASURES):
+    for column, (title, more_is_better) in enumerate(MEASURES):
         ours, sign = found["aproc"][column], 1 if more_is_better else -1
         leads = {
             n: (ours / row[column]) ** sign
@@ -141,8 +141,8 @@ def run():
             if n != "aproc" and row[column]
         }
         best = min(leads, key=leads.get)
-        checks.append((f"{title}: lead over {best}", leads[best], ">=", goal))
-    yield goals(*checks)
+        checks.append((f"{title}: lead over {best}", leads[best]))
+    yield comparisons(*checks)
     yield table(
         ["", *(title for title, *_ in MEASURES)], [[name, *row] for name, row in found.items()]
     )

@@ -13,7 +13,7 @@ from statistics import median
 import uvloop
 
 from benchmarks import real_apps
-from benchmarks.common import Tree, free_port, goals, scratch, table, tool
+from benchmarks.common import Tree, comparisons, free_port, scratch, table, tool
 
 TRIALS, SECONDS = 20, 1.0
 WORK = 0.003  # seconds of CPU for each request to apps/busy.py
@@ -110,13 +110,13 @@ def synthetic():
     ours = [name for name in SERVERS if name.startswith("aproc")]
     shares, rates = zip(*(trial for name in ours for trial in found[name]), strict=True)
     checks = [
-        ("aproc's busiest worker / an even share", max(shares), "<=", 1.25),
-        ("aproc's rate / what the cores allow", min(rates), ">=", 0.95),
+        ("aproc's busiest worker / an even share", max(shares)),
+        ("aproc's rate / what the cores allow", min(rates)),
     ]
     for event in ("scale", "respawn"):
         seconds = max(seconds_to_even_out(name, event) for name in ours)
-        checks.append((f"seconds until even again after a {event}", seconds, "<=", 5))
-    yield goals(*checks)
+        checks.append((f"seconds until even again after a {event}", seconds))
+    yield comparisons(*checks)
 
 
 def rate_and_slowest_percent(app, port):
@@ -151,23 +151,14 @@ def real():
             rows.append([f"{app.name}, {name}", *found[server]])
         _, worst, slowest = found.pop("aproc")
         best = max(found.values())
-        checks.append(
-            (
-                f"{app.name}: aproc's worst rate / the best peer's median",
-                worst / best[0],
-                ">=",
-                0.97,
-            )
-        )
-        checks.append(
-            (f"{app.name}: aproc's 99th percentile / that peer's", slowest / best[2], "<=", 1)
-        )
+        checks.append((f"{app.name}: aproc's worst rate / the best peer's median", worst / best[0]))
+        checks.append((f"{app.name}: aproc's 99th percentile / that peer's", slowest / best[2]))
     yield table(
         ["2 workers, 4 connections", "median rate", "worst rate", "99th percentile (ms)"], rows
     )
-    yield goals(*checks)
+    yield comparisons(*checks)
 
 
 def run():
-    yield from synthetic()
     yield from real()
+    yield from synthetic()

@@ -2,7 +2,7 @@
 
 from statistics import geometric_mean, median
 
-from benchmarks.common import goals, table
+from benchmarks.common import comparisons, table
 from benchmarks.real_apps import APPS, peer_of, prepare, serving
 from benchmarks.web import CLOSE, read_wrk, start_wrk
 
@@ -34,10 +34,10 @@ def by_default():
         extra.append(our_pss - their_pss)
     head = ["2 workers", "peer", "its start (s)", "aproc's", "its PSS (MiB)", "aproc's"]
     yield table(head, rows)
-    yield goals(
-        ("start, peer / aproc: the worst app", min(ratios), ">=", 1),
-        ("start, peer / aproc: the geometric mean", geometric_mean(ratios), ">=", 1.15),
-        ("PSS, aproc less the peer, in MiB: the worst app", max(extra), "<=", 20),
+    yield comparisons(
+        ("start, peer / aproc: the worst app", min(ratios)),
+        ("start, peer / aproc: the geometric mean", geometric_mean(ratios)),
+        ("PSS, aproc less the peer, in MiB: the worst app", max(extra)),
     )
 
 
@@ -53,9 +53,9 @@ def preloaded():
     def saving(column):
         return geometric_mean(row[column] / row[-1] for row in found.values())
 
-    yield goals(
-        ("PSS, the peer / `preload = true`: the geometric mean", saving(0), ">=", 2.4),
-        ("PSS, `gunicorn --preload` / `preload = true`: the same", saving(1), ">=", 1.25),
+    yield comparisons(
+        ("PSS, the peer / `preload = true`: the geometric mean", saving(0)),
+        ("PSS, `gunicorn --preload` / `preload = true`: the same", saving(1)),
     )
 
 

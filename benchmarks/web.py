@@ -12,7 +12,7 @@ from benchmarks.common import Tree, free_port, scratch, table
 
 WORKERS = 2
 SERVERS = {
-    "aproc": (peers.aproc_asgi, "--max-jobs", 50),
+    "aproc": (peers.aproc_asgi, "--max-jobs", 20),
     "gunicorn": (peers.gunicorn, "--max-requests", 20),
     "uvicorn": (peers.uvicorn, "--limit-max-requests", 20),
 }

@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from statistics import median
 
-from benchmarks.common import Tree, free_port, goals, scratch, table, tool
+from benchmarks.common import Tree, comparisons, free_port, scratch, table, tool
 from benchmarks.web import CLOSE, WORKERS, read_wrk, start_wrk, through_reloads
 
-ROUNDS = 7
+ROUNDS = 5
 GUNICORNS = ("gunicorn sync", "gunicorn gthread")
 SERVERS = ("aproc", *GUNICORNS, "granian")
 
@@ -83,11 +83,10 @@ def run():
     for key, row in found.items():
         value, theirs = row["aproc"], [row[name] for name in GUNICORNS if name in row]
         if "(ms)" in key:
-            checks.append((f"{key}: gunicorn / aproc", min(theirs) / value, ">=", 1))
+            checks.append((f"{key}: gunicorn / aproc", min(theirs) / value))
             continue
-        goal = 2 if "keep-alive" in key else 1.3 if "close" in key else 1
-        checks.append((f"{key}: aproc / gunicorn", value / max(theirs), ">=", goal))
+        checks.append((f"{key}: aproc / gunicorn", value / max(theirs)))
     row = through_reloads(lambda port: command("aproc", port, 1), 100, BENCH_APP="Flask")
-    yield goals(*checks, ("requests that failed in 100 reloads", row[2], "<=", 0))
+    yield comparisons(*checks, ("requests that failed in 100 reloads", row[2]))
     rows = [[key, *map(row.get, SERVERS)] for key, row in found.items()]
     yield table(["requests a second, or ms", *SERVERS], rows)

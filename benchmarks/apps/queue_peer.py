@@ -14,12 +14,14 @@ import uvloop
 
 PORT, JOBS = int(os.environ["BENCH_PORT"]), int(os.environ["BENCH_JOBS"])
 CONCURRENCY = int(os.environ["BENCH_CONCURRENCY"])
+PAYLOAD = "x" * int(os.environ["BENCH_BYTES"])
+ARGS = {"data": PAYLOAD} if PAYLOAD else {}
 URL = f"redis://127.0.0.1:{PORT}"
 done = itertools.count(1)
 progress = os.open(os.environ["BENCH_DIR"] + "/progress", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 
-async def noop(_=None):
+async def noop(_=None, data=None):
     if next(done) % 100 == 0:
         os.write(progress, b"%f\n" % time.monotonic())
 
@@ -34,7 +36,7 @@ async def aproc(ctx):
 
     queue = Stream(URL, "jobs")
     if ctx == "fill":
-        return await fill(lambda: queue.put({"task": "noop"}))
+        return await fill(lambda: queue.put({"task": "noop", **ARGS}))
     await queue.consume(ctx, noop, concurrency=CONCURRENCY, timeout=60)
 
 
@@ -44,7 +46,7 @@ async def arq(mode):
 
     pool = await create_pool(RedisSettings("127.0.0.1", PORT))
     if mode == "fill":
-        return await fill(lambda: pool.enqueue_job("noop"))
+        return await fill(lambda: pool.enqueue_job("noop", **ARGS))
     options = {"keep_result": 0, "poll_delay": 0.001, "handle_signals": False}
     await Worker([noop], redis_pool=pool, max_jobs=CONCURRENCY, **options).async_run()
 
@@ -54,7 +56,7 @@ async def saq(mode):
 
     queue = Queue.from_url(URL)
     if mode == "fill":
-        return await fill(lambda: queue.enqueue("noop", ttl=-1))
+        return await fill(lambda: queue.enqueue("noop", ttl=-1, **ARGS))
     await Worker(queue, functions=[noop], concurrency=CONCURRENCY).start()
 
 
@@ -66,7 +68,7 @@ async def taskiq(mode):
     task = broker.register_task(noop, "noop")
     await broker.startup()
     if mode == "fill":
-        return await fill(task.kiq)
+        return await fill(lambda: task.kiq(**ARGS))
     await Receiver(broker, max_async_tasks=CONCURRENCY, run_startup=False).listen(asyncio.Event())
 
 
