@@ -200,7 +200,10 @@ class Master:
 
     def status(self):
         """None while the master cannot be asked."""
-        is_ordinary = self.process.args[0] == APROC[0] and not self.host
+        has_our_run_dir = not self.host and self.lab.env.get("APROC_RUN_DIR") == str(
+            self.lab.run_dir
+        )
+        is_ordinary = self.process.args[0] == APROC[0] and has_our_run_dir
         status = self._ask_socket() if is_ordinary else self._ask_command()
         assert self.process.poll() is None, self.log
         return status
@@ -291,7 +294,7 @@ class Lab:
 
     def run_files(self):
         """Those in the run directory, apart from the journal and its entry, which are meant to stay."""
-        return [path for path in self.run_dir.iterdir() if path.suffix not in (".events", ".last")]
+        return [path for path in self.run_dir.glob("*") if path.suffix not in (".events", ".last")]
 
     def notes(self, kind=None):
         path = self.dir / "notes"

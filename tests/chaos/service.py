@@ -162,21 +162,29 @@ class Service:
     def titled(self, start):
         return [pid for pid, title in self.titles().items() if title.startswith(start)]
 
-    def disorder(self):
-        """Why the service is not at rest, as it was last told to be, or None if it is."""
+    def disorder(self, unsettled):
+        """Why the service is not at rest, as it was last told to be, or None if it is.
+
+        The groups keep recycling their workers, so they are seldom all at rest at one moment. Each
+        is taken out of `unsettled` once it has been seen at rest.
+        """
         status = self.master.status()
         if not status or status["state"] != "running":
             return f"the master is not running: {status}"
         if sorted(group["name"] for group in status["groups"]) != sorted(COUNTS):
             return f"the groups are not those of the file: {status}"
-        for group in status["groups"]:
-            name, states = group["name"], [worker["state"] for worker in group["workers"]]
-            wanted = ("running", ["ready"] * self.counts[name])
-            if (group["state"], states) != (("stopped", []) if name in self.stopped else wanted):
-                return f"{name} should have {self.counts[name]}, unless in {self.stopped}: {group}"
-            if {each["pid"] for each in group["workers"]} != set(self.titled(f"worker {name}")):
-                return f"status and the process table differ: {group}, {self.titles()}"
-        return self._strays()
+        found = {g["name"]: self._unrest(g) for g in status["groups"] if g["name"] in unsettled}
+        unsettled -= {name for name, reason in found.items() if not reason}
+        return next(filter(None, found.values()), None) or self._strays()
+
+    def _unrest(self, group):
+        name, states = group["name"], [worker["state"] for worker in group["workers"]]
+        wanted = ("running", ["ready"] * self.counts[name])
+        if (group["state"], states) != (("stopped", []) if name in self.stopped else wanted):
+            return f"{name} should have {self.counts[name]}, unless in {self.stopped}: {group}"
+        if {each["pid"] for each in group["workers"]} != set(self.titled(f"worker {name}")):
+            return f"status and the process table differ: {group}, {self.titles()}"
+        return None
 
     def _strays(self):
         titles = self.titles()
@@ -192,9 +200,9 @@ class Service:
         return None
 
     def settle(self):
-        seen = []
+        seen, unsettled = [], set(COUNTS)
         try:
-            until(lambda: seen.append(self.disorder()) or not seen[-1], 90)
+            until(lambda: seen.append(self.disorder(unsettled)) or not seen[-1], 90)
         except AssertionError as error:
             error.add_note(f"last seen: {seen[-1:]}")
             raise

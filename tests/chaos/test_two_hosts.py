@@ -41,6 +41,7 @@ CONFIG = f"""
     [workers.tick]
     run = "app:tick"
     cron = "* * * * * *"
+    preload = ["redis"]  # so that a run is over before the other host comes to its tick
     lock = "{Network.url}"
     lock_name = "tick"
     lock_ttl = {TTL}

@@ -253,7 +253,7 @@ async def test_items_whose_reply_was_lost_come_round_again(redis_server, kind, m
     async with Redis.from_url(redis_server.url) as client:
         queue = getattr(aproc.redis, kind)(client, "jobs")
         fill(redis_server, kind, ["x"])
-        real, lost, seen = queue._step, [], []
+        real, really_read, lost, seen = queue._step, queue._read_directly, [], []
 
         async def lossy(consumer, step, *args):
             reply = await real(consumer, step, *args)
@@ -262,7 +262,14 @@ async def test_items_whose_reply_was_lost_come_round_again(redis_server, kind, m
                 reply[0] = b"0-0"
             return reply
 
+        async def lossy_read(consumer, count):
+            entries = await really_read(consumer, count)
+            if entries and not lost:
+                lost.append(entries.pop())
+            return entries
+
         monkeypatch.setattr(queue, "_step", lossy)
+        monkeypatch.setattr(queue, "_read_directly", lossy_read)
         async with run_worker(
             lambda ctx: queue.consume(ctx, lambda i: asyncio.sleep(0, seen.append(i)))
         ):

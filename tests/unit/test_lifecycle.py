@@ -113,7 +113,7 @@ def test_whatever_came_before_a_stop_ends_in_a_kill_on_time(script):
 
 @settings(max_examples=300)
 @given(STORIES)
-def test_nobody_is_ready_short_of_the_bar_and_force_is_always_a_failure(script):
+def test_nobody_is_ready_short_of_its_milestone_and_force_is_always_a_failure(script):
     life = tell(*script).feed(m.Exited(1, 0)).life
     if life.was_ready and life.terms.kind.ready is not kinds.Ready.AT_FORK:
         assert life.reached >= life.terms.required_milestone
@@ -137,8 +137,8 @@ def test_a_stop_ends_the_patience_of_a_drain():
     assert story.wait(100).feed(Drain("stop")).wait(21).signals()[-1] == (120, signals.CANCEL)
 
 
-@pytest.mark.parametrize("bar", Milestone)
-def test_age_makes_a_worker_ready_only_once_it_has_reached_the_bar(required_milestone):
+@pytest.mark.parametrize("required_milestone", Milestone)
+def test_age_makes_a_worker_ready_only_once_it_has_reached_its_milestone(required_milestone):
     story = Story(required_milestone=required_milestone).feed(FORKED, m.Running()).wait(2)
     assert (story.life.phase is Phase.READY) == (required_milestone is Milestone.NONE)
     assert story.feed(m.Reached(required_milestone)).life.phase is Phase.READY
