@@ -82,6 +82,13 @@ def types(session):
 
 
 @nox.session
+def docs(session):
+    """The manual as a site, in build/site. A broken link or a page left out fails the build."""
+    session.install("-e", ".[docs]")
+    session.run("sphinx-build", "-q", "-W", "-E", "-c", "docs", ".", "build/site")
+
+
+@nox.session
 def bench(session):
     """Every benchmark, or those named after --. Rewrites the figures in docs/performance.md."""
     session.install("-e", ".[bench]")

@@ -1,13 +1,13 @@
-"""The manual against the product: its code runs, its commands parse, and it leaves nothing out."""
+"""The manual against the product: its code compiles, its commands parse, and it leaves nothing out."""
 
 import ast
 import dataclasses
 import re
-import shlex
-import sys
+import runpy
 
 import pytest
-from lab import ROOT, fixed_port, get
+from lab import ROOT
+from manual import blocks, commands
 
 import aproc
 from aproc._config import sources as config
@@ -15,38 +15,8 @@ from aproc._config.settings import GroupSettings, MasterSettings
 from aproc.cli import main
 from aproc.cli.commands import COMMANDS
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-README = (ROOT / "README.md").read_text()
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 REFERENCE = (ROOT / "docs/reference.md").read_text()
-
-
-def blocks(text, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-
-
-def commands(text):
-    lines = "".join(blocks(text, "sh")).splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("aproc ")]
-
-
-def test_the_readmes_code_runs(lab):
-    for source in blocks(README, "python") + blocks(README, "toml"):
-        lab.write(source.split()[1].rstrip(","), source)
-    outcomes, port = {}, fixed_port()
-    try:
-        for words in commands(README):
-            outcomes[words[0]] = lab.aproc(*words, env={"PORT": str(port)}).returncode
-            assert words == ["stop"] or get(port) == (200, "hello")
-    finally:
-        lab.aproc("stop", "--force")
-    assert outcomes == dict.fromkeys(["run", "status", "reload", "scale", "stop"], 0)
-    result = lab.execute([sys.executable, "host.py"])
-    assert (result.returncode, result.stdout) == (0, "2432902008176640000\n2 workers\n")
-
-
-def test_ci_runs_the_readmes_test_command():
-    (command,) = [line for line in README.splitlines() if "pytest" in line]
-    assert command in (ROOT / ".ci/run").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -86,3 +56,11 @@ def test_the_reference_has_every_command_option_and_field():
     for report in (aproc.Status, aproc.GroupStatus, aproc.WorkerStatus):
         for field in dataclasses.fields(report):
             assert f"`{field.name}`" in REFERENCE
+
+
+def test_the_api_page_is_up_to_date_and_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text()
+    assert page == runpy.run_path(ROOT / "docs/make_api.py")["render"](), "run docs/make_api.py"
+    for module in (aproc, aproc.redis, aproc.testing):
+        for name in module.__all__:
+            assert f"### {module.__name__}.{name}\n" in page

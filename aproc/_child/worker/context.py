@@ -31,7 +31,7 @@ class Context:
     index: int
     """The slot, from 0. A replacement keeps it."""
     count: int
-    """How many workers its group had when this one started. With `surge = 0`, it still has."""
+    """The group's size when this worker started. With `surge = 0` that is always its size now."""
     generation: int
     """The version of the code, from 1."""
     timers: TimerWheel
