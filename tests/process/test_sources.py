@@ -60,6 +60,7 @@ def test_code_that_a_reload_refused_never_runs_by_any_road(lab, preload):
         cron = { run = "app:job", cron = "* * * * * *" }
     """)  # fmt: skip
     master = lab.run("--preload", preload)
+    lab.noted("ran")  # an edit during a first import has a test of its own
     deploy(lab, "refused")
     lab.write("pkg/added.py", "")
     assert master.ask("reload").returncode == 1
@@ -484,6 +485,27 @@ def test_an_edit_during_the_first_import_is_not_pinned(lab):
     master = lab.start("run", "app:worker", "-n", 1, "--ready", "explicit")
     lab.noted("importing")
     lab.app(source.format(22))
+    lab.flag("go")
+    kill(master.up().pids()[0])
+    assert [each.value for each in lab.noted("found", 2)] == [1, 1]
+
+
+def test_a_deploy_during_the_first_import_is_not_pinned_in_part(lab):
+    def deploy(value):
+        lab.write("late.py", f"V = {value}")
+        lab.app("""
+            note("importing")
+            while not flag("go"): time.sleep(0.01)
+            async def worker(ctx):
+                import late
+                note("found", value=late.V)
+                await idle(ctx)
+        """)
+
+    deploy(1)
+    master = lab.start("run", "app:worker", "-n", 1, "--ready", "explicit")
+    lab.noted("importing")
+    deploy(22)
     lab.flag("go")
     kill(master.up().pids()[0])
     assert [each.value for each in lab.noted("found", 2)] == [1, 1]

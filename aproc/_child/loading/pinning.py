@@ -51,8 +51,13 @@ def complete(
         search = _Search({} if from_disk else old.folders)
         search.run([*_roots(project, sys.path), *unpinned, *map(os.path.dirname, unpinned)])
 
+        as_pinned = {path for path in loaded if loaded[path] == old.stamp(path)}
+        # An import does not rewrite the modules that it has run. If one of them has changed, then
+        # somebody is deploying, and the changes to the files that it has not run are theirs too.
+        is_deploying = any(map(old.differs_on_disk, as_pinned))
+
         def is_kept(path: str) -> bool:
-            if not from_disk or loaded.get(path) == old.stamp(path):
+            if not from_disk or path in as_pinned or (is_deploying and path not in loaded):
                 return True
             return os.path.dirname(path) not in search.folders or not old.differs_on_disk(path)
 
