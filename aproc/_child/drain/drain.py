@@ -23,6 +23,9 @@ from aproc._wire.messages import Waiting
 from aproc.timers import TimerWheel
 
 _STEP = 0.01
+# Between two of a client's callbacks, the event loop makes a pass or two in which neither runs. So
+# a look that finds the tasks at rest is repeated in this many further passes.
+_REPEATS = 3
 _REPORTS = 0.5  # seconds between two reports to the master
 _SLOW_STEP = 0.1  # for a cooperative worker, which has usually gone by then
 
@@ -89,11 +92,8 @@ class Drain:
         if not self.begun or (interrupt and not self._interrupts and not self.was_cancelled):
             self.begun, self._interrupts = True, interrupt
             self._watching = interrupt and not self.cooperative
-            self._jobs.row[WORK_IN_HAND] = (
-                self._watching
-                # Until we have looked, assume that there is work in hand. The event loop may be
-                # blocked.
-            )
+            # The event loop may be blocked, so assume that there is work in hand until we look.
+            self._jobs.row[WORK_IN_HAND] = self._watching
             self._jobs.publish_last_deadline()
             self._loop.call_soon_threadsafe(self._announce, interrupt)
 
@@ -130,7 +130,7 @@ class Drain:
         self.on_wait(Waiting(next(filter(None, places), None), takes_work, overstays))
         self._loop.call_later(_REPORTS, self._report)
 
-    def _look(self, doubts: int = 2) -> None:
+    def _look(self, repeats: int = _REPEATS) -> None:
         if not self._watching:
             return
         began = thread_time()
@@ -141,10 +141,8 @@ class Drain:
         if waiting is None or self._jobs.busy or self._timers.finish():
             self._loop.call_later(pause_after_a_look(began), self._look)
             return
-        # Between two of a client's callbacks the event loop makes a pass in which neither runs. So
-        # the tasks must be found at rest a few times in a row.
-        if doubts:
-            self._loop.call_soon(self._look, doubts - 1)
+        if repeats:
+            self._loop.call_soon(self._look, repeats - 1)
             return
         main = self.main
         cancels_main = main and not main.done() and not self._loops.was_stopped(main)
@@ -199,10 +197,12 @@ class Drain:
         """Done when the jobs, turns and timer callbacks that outlived the function have ended."""
         future: asyncio.Future[None] = self._loop.create_future()
 
-        def look() -> None:
+        def look(repeats: int = _REPEATS) -> None:
             is_busy = self._watching or self._jobs.busy or self._timers.finish()
             if is_busy or (not self.was_cancelled and self._loops.calls_are_at_work()):
                 self._loop.call_later(_STEP, look)
+            elif repeats:
+                self._loop.call_soon(look, repeats - 1)
             elif not future.done():
                 future.set_result(None)
 
