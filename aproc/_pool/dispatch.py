@@ -228,9 +228,8 @@ class Dispatcher:
         return connection.far_ends
 
     def on_change(self, worker: Worker, change: Change) -> None:
-        if not (
-            connection := self._connections.get(worker)
-        ):  # there were no descriptors left to connect to it
+        connection = self._connections.get(worker)
+        if not connection:  # there were no descriptors left to connect to it
             return
         if change is Change.READY:
             self._failed_starts = 0

@@ -280,10 +280,10 @@ def test_the_looks_at_a_crowd_of_tasks_leave_them_turns_of_the_loop(lab):
     lab.app("""
         from aproc._child.drain.loops import Loops
         looks, real = [], Loops.look
-        def slow_look(self, hurried):  # as thousands of tasks make it
+        def slow_look(self, is_last_chance):  # as thousands of tasks make it
             looks.append(began := time.thread_time())
             while time.thread_time() < began + 0.2: pass
-            return real(self, hurried)
+            return real(self, is_last_chance)
         Loops.look = slow_look
         async def worker(ctx):
             while True:

@@ -50,11 +50,11 @@ def test_an_echo_of_ctrl_c_does_not_force(lab):
         from aproc._master.core.rules import Interrupts
         from aproc.cli.main import main
 
-        def insists(self, now, real=Interrupts.insists):  # on a clock that no pause can outrun
+        def is_a_second_press(self, now, real=Interrupts.is_a_second_press):  # on a clock that no pause can outrun
             print("heard SIGINT", flush=True)
             return real(self, now / 1000)
 
-        Interrupts.insists = insists
+        Interrupts.is_a_second_press = is_a_second_press
         main()
     """)  # fmt: skip
     master = lab.spawn([sys.executable, script, "run", "app:worker", "-n", 1]).up()
@@ -68,7 +68,12 @@ def test_an_echo_of_ctrl_c_does_not_force(lab):
 
 
 def test_an_echo_is_what_comes_within_a_quarter_of_a_second():
-    assert list(map(Interrupts().insists, [7, 7.005, 7.24, 7.26])) == [False, False, False, True]
+    assert list(map(Interrupts().is_a_second_press, [7, 7.005, 7.24, 7.26])) == [
+        False,
+        False,
+        False,
+        True,
+    ]
 
 
 def test_closing_the_terminal_drains_and_exits(lab, terminal):

@@ -59,7 +59,7 @@ class Broker:
 
 @pytest.fixture(autouse=True)
 def short_moment(monkeypatch):
-    monkeypatch.setattr(loops, "MOMENT", 0.2)
+    monkeypatch.setattr(loops, "IDLE_AFTER", 0.2)
     monkeypatch.setattr(loops, "BEFORE_A_GUESS", 1.0)
 
 

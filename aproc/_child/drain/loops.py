@@ -27,9 +27,8 @@ from aproc._child.worker import stacks
 from aproc._child.worker.jobs import Jobs
 from aproc._wire.board import WORK_IN_HAND
 
-IDLE_AFTER = (
-    1.0  # seconds at its first await, after which a task is taken to be waiting for an item
-)
+# A task that has spent this many seconds at its first await is taken to be waiting for an item.
+IDLE_AFTER = 1.0
 BEFORE_A_GUESS = 5.0  # seconds; at most half of `grace`
 
 
@@ -51,9 +50,7 @@ class Loops:
         self._began, self._is_last_chance = inf, False
         self._helpers: set[Task] = set()  # loops that have gone on for the sake of others
         self._first_queued: dict[Task, int] = {}
-        self._sources_of_stopped: dict[
-            str, WorkSources
-        ] = {}  # by the place of a loop that is stopped
+        self._sources_of_stopped: dict[str, WorkSources] = {}  # by the place of each stopped loop
         self._rpc_stops: list[asyncio.Task[None]] = []
         self._early_calls: set[FrameType | None] = set()  # under way when the drain began
         self._callbacks: set[CodeType] = set()  # that a library has called during the drain
@@ -328,10 +325,8 @@ class Loops:
                 self._last_calls[task] = stacks.place(task)
                 inside.defer_cancel(task, by=[self.scanner.main])
             self._note_cancelled(t for t in self._observed if t not in calls and not t.done())
-        for (
-            place,
-            work_sources,
-        ) in self._sources_of_stopped.items():  # more may have come since it stopped
+        # More work may have reached a loop's queue or client since that loop was stopped.
+        for place, work_sources in self._sources_of_stopped.items():
             unread = [adapters.has_unread(each) for each in work_sources.sources or ()]
             if work_sources.queued or any(unread):
                 self.record.cut_off_at = place

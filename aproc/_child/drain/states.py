@@ -42,9 +42,7 @@ class Observation:
     reading: Reading
     awaiting: object = None  # equal for as long as it stays at this await
     entry: FrameType | None = None  # its outermost frame of the project's
-    work_sources: list[WorkSources] = field(
-        default_factory=list
-    )  # of those loops that can have any
+    work_sources: list[WorkSources] = field(default_factory=list)  # of the loops that have any
     is_asleep: bool = False  # it sleeps empty-handed, so it may be woken early
     is_foreign: bool = False  # it could be read only in a library's code, or not at all
 
@@ -90,9 +88,8 @@ def _in_no_loop(positions: list[FramePosition], waiting: Waiting, is_main: bool)
     """For a task that came with the worker's start. It is setting up, or is parked for good."""
     if waiting.delegates:
         return State.RESTING
-    if (
-        positions and positions[-1].how is How.EXIT and not waiting.children
-    ):  # which may be a commit
+    # Leaving an `async with` block is work, since it may be a commit.
+    if positions and positions[-1].how is How.EXIT and not waiting.children:
         return State.AT_WORK
     may_be_work = waiting.wait in (Wait.SLEEP, Wait.CALL, Wait.THREAD)
     return State.IN_DOUBT if may_be_work and positions and not is_main else State.RESTING

@@ -107,9 +107,8 @@ class HttpServer:
             (engine.connections or connections.lingering) and not internals.drain.was_cancelled
         ):
             elapsed = monotonic() - began
-            if (
-                internals.drain.is_held_to_grace
-            ):  # a client that has stalled must not use up all of grace
+            if internals.drain.is_held_to_grace:
+                # A client that has stalled must not use up all of grace.
                 connections.stall = min(limits.STALL, half_of_grace)
             internals.row[WORK_IN_HAND] = connections.have_unsent()  # a deploy waits as for a job
             # A stream has half of grace, since it may be bringing a result, as Gradio's do.

@@ -71,9 +71,8 @@ class WorkerProcess:
         )
         self._drain = self._internals.drain
         self._internals.jobs.on_overdue = self._job_overdue
-        self._is_outside_the_loop = (
-            False  # user code is running outside the loop: an import, or a plain def
-        )
+        # Whether user code is running outside the event loop, as an import or a plain def does.
+        self._is_outside_the_loop = False
         self._halted_by = 0
         self._apps_handler: Callable[..., object] | None = None  # for SIGTERM, set at import
         self._called_back = False
