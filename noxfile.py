@@ -31,7 +31,7 @@ PRESENT = {version: path for version in VERSIONS if (path := interpreter(version
 def tests(session):
     """The test suite, on each supported Python that is present."""
     session.install("-e", ".[test]")
-    session.run("pytest", "-n", "6", *session.posargs)
+    session.run("pytest", "-n", "8", *session.posargs)
 
 
 @nox.session(python=PRESENT.get("3.11"))
@@ -44,7 +44,7 @@ def lowest(session):
     ]
     session.install("-e", ".[test]")
     session.install(*(re.sub(">=", "==", bound.partition(",")[0], count=1) for bound in bounds))
-    session.run("pytest", "-n", "6", *session.posargs)
+    session.run("pytest", "-n", "8", *session.posargs)
 
 
 @nox.session

@@ -11,6 +11,8 @@ from redis_setups import SentinelSetup
 from service import Service
 from traffic import Traffic
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def service(lab, needs):

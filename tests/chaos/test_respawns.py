@@ -5,6 +5,8 @@ import os
 import psutil
 from lab import kill, until
 
+pytestmark = pytest.mark.slow
+
 
 def test_respawns_leave_the_master_as_it_was(lab, pytestconfig):
     lab.app("""

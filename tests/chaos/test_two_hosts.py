@@ -7,6 +7,8 @@ import pytest
 from lab import alive, until
 from network import Network, can_be_made
 
+pytestmark = pytest.mark.slow
+
 TTL = 10  # long enough that a busy machine does not lose a lease by itself
 APP = """
     import contextlib, redis

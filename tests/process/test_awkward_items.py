@@ -45,6 +45,7 @@ async def work_off(queue, handle, **options):
             await asyncio.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_twenty_items_that_kill_their_worker_are_buried_while_the_others_flow(lab, redis_server):
     lab.app(APP)
     client, sent = redis_server.client, []

@@ -64,6 +64,7 @@ def test_a_running_job_refuses_the_next_or_makes_it_wait(lab):
     assert [note.kind for note in lab.notes()] == ["begun", "ended"] * 2
 
 
+@pytest.mark.slow
 def test_twenty_launchers_never_overlap(lab):
     lab.app("def job(): begun = time.monotonic(); time.sleep(0.05); note('ran', begun=begun)")
 

@@ -11,6 +11,8 @@ import aproc
 from aproc._redis import close
 from aproc.testing import run_worker
 
+pytestmark = pytest.mark.slow
+
 APP = """
     queue = getattr(aproc.redis, os.environ["KIND"])(os.environ["REDIS_URL"], "jobs")
     async def handle(item):

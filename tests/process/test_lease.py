@@ -9,6 +9,8 @@ from contextlib import suppress
 import pytest
 from lab import alive, spans_overlap, until
 
+pytestmark = pytest.mark.slow
+
 APP = """
 async def worker(ctx):
     ctx.ready()

@@ -101,6 +101,7 @@ def test_counters_never_fall_when_a_reload_makes_a_singleton_and_it_never_overla
     assert (master.group()["jobs"], master.group()["count"]) == (4, 1)
 
 
+@pytest.mark.slow
 def test_a_long_status_leaves_no_traceback(lab):
     lab.write("app.py", "async def worker(ctx): pass")
     name = "n" * 100
@@ -184,6 +185,7 @@ def test_a_library_that_is_too_old_is_named_at_the_start(lab, library, words):
     assert result.returncode == 2 and f"{library} 0.9.1 is too old" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_master_of_0_2_restarts_into_this_release_under_load(lab, release_0_2):
     lab.app("""
         async def web(scope, receive, send):

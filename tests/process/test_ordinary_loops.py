@@ -145,6 +145,7 @@ def redis(lab, redis_server):
         yield client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_no_item_is_lost_or_repeated(lab, redis, shape):
     redis.rpush("in", *range(20_000))

@@ -14,6 +14,8 @@ from redis_setups import SentinelSetup
 import aproc
 from aproc.testing import run_worker
 
+pytestmark = pytest.mark.slow
+
 KINDS = pytest.mark.parametrize("kind", ["Stream", "ListQueue"])
 APP = """
     queue = getattr(aproc.redis, os.environ.get("KIND", "ListQueue"))(

@@ -88,6 +88,7 @@ def test_a_sigterm_ends_an_import_wherever_it_lands(lab, place):
     assert "Traceback" not in master.log
 
 
+@pytest.mark.slow
 def test_sigterm_at_any_moment_of_the_start_leaves_nothing(lab):
     lab.app("time.sleep(0.2)")
     chance = random.Random(1)
@@ -133,6 +134,7 @@ def test_a_second_interrupt_or_quit_forces(lab, second):
     assert master.wait() == 1
 
 
+@pytest.mark.slow
 def test_mass_kills_are_each_logged_once_and_leak_nothing(lab):
     lab.app()
     master = lab.run("app:idle", "-n", 16, "--max-backoff", 0)
@@ -319,6 +321,7 @@ def test_scale_by_command_and_by_signal(lab):
     assert "did you mean 'idle'" in master.ask("scale", 2, "--group", "idel").stderr
 
 
+@pytest.mark.slow
 def test_256_workers_start_under_a_soft_limit_of_1024_and_keep_that_limit(lab):
     if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 2048:
         pytest.skip("the hard limit is too low")

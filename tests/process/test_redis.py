@@ -50,6 +50,7 @@ def leftovers(server):
     return [key for key in keys if sizes.get(server.client.type(key), len)(key)]
 
 
+@pytest.mark.slow
 @KINDS
 @pytest.mark.parametrize("violent", [False, True], ids=["exactly-once", "at-least-once"])
 def test_20000_items_through_stops_recycling_and_kills(lab, redis_server, kind, violent):

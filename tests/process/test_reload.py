@@ -247,6 +247,7 @@ def test_watch_reloads_on_save_and_survives_broken_edits(lab):
     assert master.stop() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", ["uvloop", "asyncio"])
 def test_5000_fresh_connections_through_constant_recycling(lab, loop):
     deploy(lab, "ok")

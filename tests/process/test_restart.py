@@ -42,6 +42,7 @@ def serving(port):
     return int(get(port)[1])
 
 
+@pytest.mark.slow
 def test_an_open_request_delays_nobody(lab, master):
     port, old = master.port(), master.pids()
     with ThreadPoolExecutor() as pool, Load(lambda: get(port)[0]) as load:

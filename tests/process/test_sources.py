@@ -223,6 +223,7 @@ def release(lab, name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", ["current/.venv/bin/aproc", "current/.venv/bin/python -m aproc"]
 )
