@@ -3,6 +3,7 @@
 import os
 
 import psutil
+import pytest
 from lab import kill, until
 
 pytestmark = pytest.mark.slow
