@@ -110,6 +110,7 @@ def test_one_signal_to_the_whole_tree_lets_jobs_finish(lab, number):
                 async with ctx.job():
                     note("begun")
                     await wait_for_flag("go")
+                    await asyncio.sleep(0)  # or, once the flag is there, it would block its loop
                     note("finished")
     """)
     master = lab.run("app:worker", "-n", 3)
