@@ -19,6 +19,7 @@ from aproc._master.process.trial import run_trial
 from aproc._text import one_line
 from aproc._wire.messages import Depth, LoopList
 from aproc.cli.commands import Given
+from aproc.cli.run import check_notify
 from aproc.errors import SettingsError, StartError
 
 Examine = Callable[[Generation], Coroutine[Any, Any, None]]
@@ -43,6 +44,7 @@ def check_command(words: list[str], given: Given) -> int:
             ]
 
     load_extras(loaded.master)
+    check_notify(loaded)
     examine_each(loaded.groups, import_app)
     for group in loaded.groups:
         print(f"{group.name}: {_verdict(group, doubts.get(group.name))}")

@@ -32,6 +32,8 @@ def events_command(words: list[str], given: Given) -> int:
         sys.stdout.write("".join(f"{line}\n" for line in lines))
         sys.stdout.flush()
         if not given.get("follow"):
+            for name in sorted(set(words) - {entry["group"] for entry in entries}):
+                print(f"aproc: the journal has no events of {name!r}", file=sys.stderr)
             return 0
         time.sleep(0.1)
 

@@ -36,7 +36,7 @@ def enter_a_group(given: Given, module: str | None = None) -> bool:
     With no `--group`, that is the first which runs `module`, or else what the groups share.
     """
     here = current_directory()
-    if not (given.get("config") or given.get("group") or sources.has_a_file(here)):
+    if not (given.get("config") or sources.has_a_file(here)):
         return False
     config = sources.load([], {"config": given.get("config")}, here)
     group = _choose(config, given.get("group"), module)

@@ -32,15 +32,19 @@ def _await_end(instance: Running) -> None:
         time.sleep(0.001)
 
 
+def _mention_stopped(instance: Running, names: list[str]) -> None:
+    for group in ask(instance, requests.Status())["groups"]:
+        if group["name"] in names and group["state"] == "stopped":
+            print(f"{group['name']} is still stopped; `aproc start {group['name']}` runs it")
+
+
 def _single(verb: Verb, past: str, words: list[str], given: Given) -> int:
     instance = find(given)
     with progress(instance, f"waiting for {', '.join(words)}") as show:
         ask(instance, requests.Single(verb, words, bool(given.get("force"))), show)
     _say(instance, f"{past} {', '.join(words)}")
     if verb is Verb.RELOAD:
-        for group in ask(instance, requests.Status())["groups"]:
-            if group["name"] in words and group["state"] == "stopped":
-                print(f"{group['name']} is still stopped; `aproc start {group['name']}` runs it")
+        _mention_stopped(instance, words)
         report_old_workers(instance, words)
     return 0
 
@@ -160,4 +164,6 @@ def scale_command(words: list[str], given: Given) -> int:
         else:
             name = ask(instance, requests.Scale(count, group), show)
     _say(instance, f"{name} is scaled to {count}")
+    with suppress(AprocError):  # the master ends when its last worker has finished
+        _mention_stopped(instance, [name])
     return 0

@@ -59,7 +59,10 @@ def health_command(words: list[str], given: Given) -> int:
 
 
 def dump_command(words: list[str], given: Given) -> int:
-    for worker, stacks in ask(find(given), requests.Dump(words or None)):
+    dumps = ask(find(given), requests.Dump(words or None))
+    if not dumps:
+        print("no worker is running")
+    for worker, stacks in dumps:
         print(table.paint(f"== {worker}", table.BOLD))
         print("\n".join(map(one_line, stacks.split("\n"))), end="\n\n")
     return 0

@@ -16,7 +16,7 @@ from typing import Any
 from aproc._config import sources
 from aproc._config.settings import GroupSettings, MasterSettings
 from aproc._config.values import nearest
-from aproc._host import system
+from aproc._host import surroundings, system
 from aproc._host.instance import Instance
 from aproc._host.launcher import HANDOVER, TRIAL, Launcher
 from aproc._host.rundir import current_directory
@@ -38,6 +38,7 @@ def run_command(words: list[str], given: Given) -> int:
         from aproc.cli.check import check_for_restart
 
         check_for_restart(loaded := sources.load(words, given, current_directory()))
+        check_notify(loaded)
         _chosen(given, loaded.groups)
         print(token, PROTOCOL)
         return 0
@@ -54,6 +55,8 @@ def run_command(words: list[str], given: Given) -> int:
     loaded = sources.load(words, given, here)
     settings = loaded.master
     only = _chosen(given, loaded.groups)
+    if not handover:  # a restart has checked this before its exec, when it could still refuse
+        check_notify(loaded)
     instance = _instance(loaded, here)
     log_file = settings.log_file
     default_log = handover["log"] if handover else instance.socket.removesuffix(".sock") + ".log"
@@ -132,6 +135,18 @@ def run_command(words: list[str], given: Given) -> int:
         on_outcome(error)
         return error.exit_code
     return code
+
+
+def check_notify(config: sources.Config) -> None:
+    """A mistyped `notify` would otherwise show only when there is trouble to report."""
+    if not (command := config.master.notify):
+        return
+    from shutil import which
+
+    settings = sources.settings_for_command(config.groups, "notify", command, config.directory)
+    program = os.path.join(settings.chdir, command[0]) if os.sep in command[0] else command[0]
+    if not which(program, path=settings.env.get("PATH") or surroundings.search_path(settings)):
+        raise SettingsError(f"notify: there is no program {command[0]!r} that can be run")
 
 
 def _chosen(given: Given, groups: list[GroupSettings]) -> list[str]:

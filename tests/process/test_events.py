@@ -106,6 +106,33 @@ def test_each_command_leaves_its_event(lab, service):
     assert lab.aproc("events", "--since", "soon").returncode == 2
 
 
+def test_a_start_on_good_code_ends_a_refusal_so_that_the_next_is_told(lab, service):
+    for _ in range(2):
+        lab.app(APP)
+        master = lab.run()
+        lab.app("import missing")
+        assert master.ask("reload").returncode == 1
+        assert master.stop() == 0
+    told = [event["kind"] for event in notified(lab)]
+    assert told == ["deploy_refused", "recovered", "deploy_refused"]
+
+
+def test_a_notify_that_is_not_there_is_refused_before_it_is_needed(lab, service):
+    for command in ("check", "run"):
+        result = lab.aproc(command, "--notify", "pyhton hook.py")
+        assert result.returncode == 2 and "notify: there is no program 'pyhton'" in result.stderr
+
+
+def test_a_command_that_has_nothing_to_show_says_so(lab, service):
+    master = lab.run()
+    assert "no events of 'psuh'" in lab.aproc("events", "psuh").stderr
+    assert "no worker is running" in master.ask("dump", "nightly").stdout
+    assert master.ask("stop", "push").returncode == 0
+    assert "push is still stopped" in master.ask("scale", 2, "-g", "push").stdout
+    result = lab.aproc("exec", "-g", "push", "true", cwd=lab.run_dir)
+    assert "there is no config file here" in result.stderr
+
+
 def test_a_start_that_fails_again_and_again_is_told_once(lab, service):
     lab.app("def (")
     assert [lab.aproc("run").returncode for _ in range(2)] == [1, 1]

@@ -33,8 +33,8 @@ TESTS_OF = {
     "A master runs one host": """
         test_once_is_exclusive_across_hosts_even_while_it_blocks
         test_a_holder_that_is_cut_off_is_dead_before_the_other_host_takes_over""",
-    "keeps only your project's": "test_code_that_a_reload_refused_never_runs_by_any_road",
-    "cannot read [every loop]": "test_a_turn_that_outlasts_grace_is_named",
+    "a copy of your project's old": "test_code_that_a_reload_refused_never_runs_by_any_road",
+    "never looks at `ctx`": "test_a_turn_that_outlasts_grace_is_named",
     "at least once": "test_20000_items_through_stops_recycling_and_kills",
 }
 

@@ -37,14 +37,22 @@ def list_loops(worker: Callable[..., Any], project: Project) -> list[str]:
                 lines.append(_describe(node, function, file, is_a_step))
                 in_turns.update(shapes.walk(node.body))
             path = shapes.path_of(node)
-            if path[-2:-1] == (context,) and path[-1] in _WATCHES:
+            if _watches_the_drain(node, context):
                 return []
             found = [(node, file)] if isinstance(node, ast.AsyncFunctionDef) else []
             for callee, its_file in found + (by_name[path[-1]] if path else []):
                 if callee not in seen:
                     seen.add(callee)
                     waiting.append((callee, its_file, is_in_a_turn or node in in_turns))
-    return lines or ["no loop was found, so it is cancelled wherever it is waiting"]
+    return lines or ["no loop was found, so it is cancelled where it waits once it has no open job"]
+
+
+def _watches_the_drain(node: shapes.Node, context: str | None) -> bool:
+    """Whether this reads `ctx.stopping` or its like, or is `queue.consume(ctx, ...)`."""
+    if isinstance(node, ast.Call) and node.args and shapes.path_of(node.args[0]) == (context,):
+        return shapes.path_of(node.func)[-1:] == ("consume",)
+    path = shapes.path_of(node)
+    return path[-2:-1] == (context,) and path[-1] in _WATCHES
 
 
 def _describe(loop: shapes.Node, function: shapes.Node, file: str, is_a_step: bool) -> str:

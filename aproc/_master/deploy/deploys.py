@@ -65,6 +65,12 @@ async def move_to(
     except Exception as error:  # it has been rolled back like any other
         log.exception("the reload failed on a fault of aproc's own")
         raise AprocError(f"aproc has a fault of its own: {error!r}") from None
+    is_everything = only is None or list(tree.groups) == [only]
+    end_refusals(tree, None if is_everything else only)
+
+
+def end_refusals(tree: Tree, only: str | None = None) -> None:
+    """The code on disk is running now, so any earlier deploy that was refused is history."""
     events = tree.runtime.events
     for scope in [only] if only else events.history.groups_with("deploy_refused"):
         events.recover("deploy_refused", scope, "a deploy has succeeded again")

@@ -73,7 +73,7 @@ class NotifyCommand:
             process = subprocess.Popen(
                 settings.command or [],
                 cwd=settings.chdir,
-                env={**os.environ, **settings.env, "PATH": surroundings.search_path(settings)},
+                env={**os.environ, "PATH": surroundings.search_path(settings), **settings.env},
                 stdin=event,
                 stdout=output,
                 stderr=output,

@@ -164,9 +164,10 @@ class Standalone:
     async def _supervise(self) -> None:
         launch, tree, restarts = self._launch, self._tree, self._restarts
         log.info("starting %s as PID %d", launch.instance.name, os.getpid())
+        is_a_restart = restarts.is_under_way
         try:
             specs = launch.specs(launch.settings, launch.groups, self._runtime.listeners)
-            await (restarts.reload(specs) if restarts.is_under_way else deploys.start(tree, specs))
+            await (restarts.reload(specs) if is_a_restart else deploys.start(tree, specs))
         except AprocError as error:
             if self._runtime.stopping:
                 return
@@ -184,6 +185,8 @@ class Standalone:
             text = f"{launch.instance.name} is running as PID {os.getpid()}"
             self._runtime.events.emit("started", "", text, pid=os.getpid())
             self._runtime.events.recover("gave_up", "", text)
+            if not is_a_restart:  # a restart gets here even if it has been refused
+                deploys.end_refusals(tree)
         if self._runtime.stopping:
             return
         self._up = True
