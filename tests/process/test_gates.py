@@ -183,6 +183,32 @@ def test_a_bad_deploy_is_found_before_a_program_is_stopped(lab, verb, after):
     assert master.ask(verb).returncode == 0 and master.pids("program") != old
 
 
+def test_a_singleton_that_is_recycled_in_a_long_job_holds_up_no_other_group(lab):
+    lab.app("""
+        async def single(ctx):
+            note("single")
+            ctx.ready()
+            if not flag("go"):
+                async with ctx.job():
+                    ctx.retire()
+                    await ctx.wait_stop()
+                    note("draining")
+                    await wait_for_flag("go")
+            await ctx.wait_stop()
+    """)
+    lab.write("aproc.toml", """
+        [workers]
+        single = { run = "app:single", singleton = true }
+        web = { run = "app:idle", count = 1 }
+    """)  # fmt: skip
+    master = lab.run()
+    lab.noted("draining")
+    assert master.ask("reload", "web").returncode == 0
+    assert len(lab.notes("single")) == 1
+    lab.flag("go")
+    lab.noted("single", 2)
+
+
 def test_a_crash_is_named_even_if_its_exit_hook_hangs(lab):
     lab.app("""
         sys.excepthook = lambda *_: time.sleep(600)

@@ -90,9 +90,10 @@ class Recycler:
                 worker.send(KeepWorking())
                 cap = group.settings.max_backoff
                 return rules.backoff(self._failures + 1, cap, random.random()) or 0.1
-            self._failures = 0
-            text = f"{worker} was replaced because {worker.life.retiring}"
-            group.runtime.events.emit(
-                "recycled", group.name, text, pid=worker.pid, index=slot.index
-            )
-            return 0
+        if rules.is_stop_first(worker.settings):
+            # This may take an hour, so the lock has been released for other groups and commands.
+            await worker.gone.wait()
+        self._failures = 0
+        text = f"{worker} was replaced because {worker.life.retiring}"
+        group.runtime.events.emit("recycled", group.name, text, pid=worker.pid, index=slot.index)
+        return 0

@@ -74,9 +74,14 @@ async def roll_back(group: Service) -> None:
 
 
 async def replace_one(group: Service, slot: Slot, reason: str) -> None:
-    """Give a slot a fresh worker of the same generation, or raise StartError."""
-    replace = _stop_first if is_stop_first(slot.generation.settings) else _start_first
-    await replace(group, [slot], slot.generation, reason, Probation(0))
+    """Replace a slot's worker with one of the same generation, or raise StartError.
+
+    In a stop-first group this only begins the drain. The slot refills itself once that is over.
+    """
+    if not is_stop_first(slot.generation.settings):
+        await _start_first(group, [slot], slot.generation, reason, Probation(0))
+    elif slot.worker:
+        slot.worker.drain(reason, patient=True)
 
 
 async def _move(group: Service, slots: list[Slot], generation: Generation, reason: str) -> None:
@@ -113,8 +118,8 @@ async def await_exits(exits: Iterable[asyncio.Event]) -> None:
     Most do so at once, and then whoever asked for the deploy sees only the workers that stay.
     """
     give_up_at = monotonic() + 1
-    for old_side in exits:
-        await wait_briefly(old_side, until=give_up_at)
+    for gone in exits:
+        await wait_briefly(gone, until=give_up_at)
 
 
 async def _start_first(
@@ -159,7 +164,7 @@ async def _stop_first(
         for worker in group.workers_with_another_count(generation):
             worker.drain(reason, patient=True)
             await worker.gone.wait()
-        # In recycling the generation stays, and the slots are simply refilled.
+        # If the generation stays, the slots are simply refilled.
         if generation is not before:
             await group.guard_holder.follow(generation.spec)
             if group.guard_holder.allows_a_worker:
