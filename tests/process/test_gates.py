@@ -183,6 +183,20 @@ def test_a_bad_deploy_is_found_before_a_program_is_stopped(lab, verb, after):
     assert master.ask(verb).returncode == 0 and master.pids("program") != old
 
 
+@pytest.mark.parametrize("command", ["stop b", "scale 0 -g b"])
+def test_the_code_of_a_group_that_has_no_workers_now_is_compiled(lab, command):
+    lab.app(), lab.app(name="b.py")
+    lab.write("aproc.toml", """
+        [workers]
+        a = { run = "app:idle", count = 1 }
+        b = { run = "b:idle", count = 1 }
+    """)  # fmt: skip
+    master = lab.run()
+    assert master.ask(*command.split()).returncode == 0
+    lab.app("def (", name="b.py")
+    assert "SyntaxError" in master.ask("reload").stderr
+
+
 def test_a_singleton_that_is_recycled_in_a_long_job_holds_up_no_other_group(lab):
     lab.app("""
         async def single(ctx):

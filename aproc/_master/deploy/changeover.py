@@ -83,7 +83,7 @@ class Changeover:
                 group.generation.stop_listening()
             for generation in generations:
                 generation.listen()
-            await together(map(_load, generations))
+            await together(map(self._load, generations))
             await together(explaining_failure(each, self._bring_up) for each in generations)
         except BaseException:
             await self._abandon()
@@ -92,13 +92,23 @@ class Changeover:
             tree.incoming -= self._new
         self._commit()
 
+    async def _load(self, generation: Generation) -> None:
+        await generation.load()
+        if generation.spec.kind.foreground:
+            return
+        group = self._groups[generation.settings.name]
+        is_idle = False
+        if isinstance(group, Service) and group not in self._new:
+            is_idle = not group.is_wanted or not group.count_for(generation)
+        await try_ahead(generation, is_idle)
+
     async def _bring_up(self, name: str) -> None:
         group, old = self._groups[name], self._tree.groups.get(name)
         generation = self._generations[name]
         settings = generation.settings
         competitors = [old] if old else possible_old_names(settings, self._outgoing)
-        trials = self._start_first if competitors and is_stop_first(settings) else ()
-        for other in self._up.keys() & {*settings.after, *trials}:
+        go_first = self._start_first if competitors and is_stop_first(settings) else ()
+        for other in self._up.keys() & {*settings.after, *go_first}:
             await self._up[other].wait()
         if group not in self._new:
             await group.prepare(generation)
@@ -199,16 +209,15 @@ async def try_out(
             generation.retire()
 
 
-async def try_ahead(generation: Generation) -> None:
+async def try_ahead(generation: Generation, is_idle: bool = False) -> None:
     """Compile the code that no new worker will run before the old ones have gone.
 
     Most code is tested by new workers that start beside the old ones. That does not hold for a cron
-    group, a stop-first group, a group of no workers or a probe.
+    group, a stop-first group, a probe, or a group that `is_idle`, being stopped or scaled to zero.
     """
     settings = generation.settings
-    is_unproved = (
-        settings.cron or is_stop_first(settings) or not settings.count or settings.backlog_probe
-    )
+    is_idle = is_idle or not settings.count
+    is_unproved = settings.cron or is_stop_first(settings) or is_idle or settings.backlog_probe
     if is_unproved and settings.targets and generation.preload != "app":
         doubt, _ = await run_trial(generation, Depth.COMPILE)
         if doubt:
@@ -219,12 +228,6 @@ def possible_old_names(new: GroupSettings, outgoing: Iterable[BaseGroup]) -> lis
     """The old groups that a new stop-first group may be a renaming of, and must not run beside."""
     live = [old for old in outgoing if not old.finished.is_set()]
     return [old for old in live if is_stop_first(new) and is_stop_first(old.settings)]
-
-
-async def _load(generation: Generation) -> None:
-    await generation.load()
-    if not generation.spec.kind.foreground:
-        await try_ahead(generation)
 
 
 def sort_of(spec: Spec) -> type[BaseGroup]:
