@@ -13,7 +13,7 @@ from typing import Any
 from redis.asyncio import Redis
 from redis.asyncio.cluster import RedisCluster
 from redis.client import NEVER_DECODE
-from redis.exceptions import ResponseError
+from redis.exceptions import NoScriptError, ResponseError
 
 from aproc._redis import Client, clone, close, pools_of, server_of
 
@@ -53,14 +53,19 @@ class QueueConnection:
         self._clones = live | {loop: (made := clone(self.client, self._url))}
         return made, True
 
-    async def command(self, *words: object, after: Sequence[object] = ()) -> Any:
+    async def command(self, *words: object, after: Sequence[object] = (), script: str = "") -> Any:
+        """Send `after` first, if it is given. For EVALSHA, `script` is the script's source."""
         client: Any
         client, is_new = self._client_of_this_loop()
         try:
             async with asyncio.timeout(ANSWER_TIMEOUT):
                 if after:
                     await client.execute_command(*after)
-                return await client.execute_command(*words, **{NEVER_DECODE: True})
+                try:
+                    return await client.execute_command(*words, **{NEVER_DECODE: True})
+                except NoScriptError:
+                    words = "EVAL", script, *words[2:]
+                    return await client.execute_command(*words, **{NEVER_DECODE: True})
         finally:
             if is_new and len(asyncio.all_tasks()) == 1:
                 # Sync code makes a new event loop for each call, so its connection would never be

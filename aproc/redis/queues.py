@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar, Un
 
 import redis
 from redis.asyncio.cluster import RedisCluster
-from redis.exceptions import NoScriptError, ResponseError
+from redis.exceptions import ResponseError
 
 from aproc._child.worker.consuming import awaitable
 from aproc._config import values
@@ -134,7 +134,7 @@ class Queue(ABC, Generic[Data]):
         return int(await self._step("", "age")) / 1000
 
     async def dead(self, limit: int = 100) -> list[DeadLetter[Data]]:
-        """This group's dead letters, oldest first."""
+        """This group's dead letters, oldest first. The groups of a list share theirs."""
         found: list[DeadLetter[Data]] = []
         cursor, seen = b"", 1
         while seen and len(found) < limit:
@@ -175,9 +175,13 @@ class Queue(ABC, Generic[Data]):
 
     async def backlog(self) -> int:
         """The items that this group has not finished: new, in hand, or waiting for a retry."""
+        count, *uncounted = await self._known_backlog()
+        return int(count) + (await self._unread.after(*uncounted) if uncounted else 0)
+
+    async def _known_backlog(self) -> Any:
+        """What Redis can count at once, and then the id after which it cannot, if there is one."""
         try:
-            count, *uncounted = await self._step("", "backlog")
-            return int(count) + (await self._unread.after(*uncounted) if uncounted else 0)
+            return await self._step("", "backlog")
         except ResponseError as error:
             if "WRONGTYPE" not in str(error):
                 raise
@@ -186,10 +190,8 @@ class Queue(ABC, Generic[Data]):
 
     async def _step(self, consumer: str, step: str, *args: object) -> Any:
         rest = (*self._preamble, consumer, *args)
-        try:
-            return await self._connection.command("EVALSHA", self._digests[step], *rest)
-        except NoScriptError:
-            return await self._connection.command("EVAL", self._scripts[step], *rest)
+        digest, source = self._digests[step], self._scripts[step]
+        return await self._connection.command("EVALSHA", digest, *rest, script=source)
 
     async def _read_directly(self, consumer: str, count: int) -> list[Any]:
         """Take new entries with a plain command, if this kind of queue has one."""

@@ -13,9 +13,13 @@ KEYS += ["never"]
 MOST_BYTES = 4 << 20  # a step stops once it has read this much, so that it never holds Redis up
 CHUNK = 16  # items that are read at once, before their sizes are known
 
+# After this many workers have died while they held an item, it is retried with fewer beside it.
+FEW_AT_A_TIME, ONE_AT_A_TIME, ALONE = 2, 3, 4
+
 _COMMON = (
     f"""
 local MOST_BYTES, CHUNK = {MOST_BYTES}, {CHUNK}
+local FEW_AT_A_TIME, ONE_AT_A_TIME, ALONE = {FEW_AT_A_TIME}, {ONE_AT_A_TIME}, {ALONE}
 """
     + """
 local queue, dead, kept_for, reasons, alive, retry, history, alone, steady = unpack(KEYS)
@@ -44,7 +48,11 @@ local function past(id)
   local tries, failures, deaths = (call('HGET', history, id) or '1 0 0'):match('(%d+) (%d+) (%d+)')
   return tonumber(tries), tonumber(failures), tonumber(deaths)
 end
-local function put_back(id, failure, death, attempts, delay, wait)  -- true or an error, for burial
+-- Take an item from its consumer. After a `failure`, which is a reason, the item is buried if it
+-- has had its `attempts`, and otherwise waits for a backoff that begins at `delay` and is
+-- multiplied by `wait`. With no failure, `wait` is the milliseconds to wait. `death` says that its
+-- worker died. Returns true if the item was buried, or the error if it could not be.
+local function put_back(id, failure, death, attempts, delay, wait)
   if not park(id) then
     finish(id)
     return false
@@ -76,8 +84,8 @@ end
 """
 
 _STEPS = {
-    # count, room for suspects, all that room, the most bytes, the size of the last item, whether
-    # the consumer reads new entries itself, then the ids to acknowledge
+    # count, room for items with a history of deaths, all that room, the most bytes, the size of
+    # the last item, whether the consumer reads new entries itself, then the ids to acknowledge
     # -> where to wait from, the size of the largest item, then {id, body, attempt, deaths}...
     "take": """
         local count, room, whole = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
@@ -93,7 +101,7 @@ _STEPS = {
         call('ZADD', alive, now, me)
         for _, id in ipairs(call('ZRANGEBYSCORE', retry, '-inf', now, 'LIMIT', 0, count)) do
           local tries, failures, deaths = past(id)
-          local weight = deaths > 2 and whole or deaths == 2 and 1 or 0
+          local weight = deaths >= ONE_AT_A_TIME and whole or deaths >= FEW_AT_A_TIME and 1 or 0
           if weight > room then
             call('ZADD', retry, now + 200, id)
           else
@@ -103,7 +111,7 @@ _STEPS = {
               room = room - weight
               call('HSET', history, id, table.concat({tries + 1, failures, deaths}, ' '))
               add({id, body, tries + 1, deaths})
-              if deaths > 3 or bytes_left <= 0 then return taken end
+              if deaths >= ALONE or bytes_left <= 0 then return taken end
             else
               finish(id)
             end
@@ -122,10 +130,11 @@ _STEPS = {
     # id, reason, attempts, delay, jitter -> 1 if it went to the dead letters, or why it could not
     # With no reason it has not failed, and the jitter is how long it is to wait.
     "fail": """
-        if call('HGET', alone, me) == ARGV[3] then call('HDEL', alone, me) end
-        if owner(ARGV[3]) ~= me then return false end
-        local failure = ARGV[4] ~= '' and ARGV[4]
-        return put_back(ARGV[3], failure, false, ARGV[5], tonumber(ARGV[6]), tonumber(ARGV[7]))
+        local id, reason, attempts, delay, jitter = unpack(ARGV, 3)
+        if call('HGET', alone, me) == id then call('HDEL', alone, me) end
+        if owner(id) ~= me then return false end
+        local failure = reason ~= '' and reason
+        return put_back(id, failure, false, attempts, tonumber(delay), tonumber(jitter))
     """,
     # cursor, how many to look at, "count", "list", "replay" or "purge", then any chosen ids
     # -> the next cursor, how many it looked at, then {id, body, error}... or the ids it removed
@@ -167,26 +176,28 @@ _STEPS = {
     # -> our subscriptions, whether there is more to do, the untrimmed length, whether there are
     #    dead letters, where to look next time, then the ids buried
     "tend": """
+        local channel, may_judge, short_silence, long_silence, retention, cursor = unpack(ARGV, 3)
+        local MORE, HAS_LETTERS, CURSOR = 2, 4, 5  -- places in the report
         prepare()
         call('ZADD', alive, now, me)
         local function subscriptions(consumer)
-          return call('PUBSUB', 'NUMSUB', ARGV[3] .. consumer)[2]
+          return call('PUBSUB', 'NUMSUB', channel .. consumer)[2]
         end
-        local report, moved = {subscriptions(me), 0, tidy(ARGV[7]), -1, ''}, 0
-        pcall(function() report[4], report[5] = has_letters(ARGV[8]) end)
+        local report, moved = {subscriptions(me), 0, tidy(retention), -1, ''}, 0
+        pcall(function() report[HAS_LETTERS], report[CURSOR] = has_letters(cursor) end)
         call('SET', steady, now, 'NX')
-        call('PEXPIRE', steady, ARGV[5])
-        local judge = ARGV[4] == '1' and now - call('GET', steady) > tonumber(ARGV[5])
-        local quiet = judge and call('ZRANGEBYSCORE', alive, '-inf', now - ARGV[5]) or {}
+        call('PEXPIRE', steady, short_silence)
+        local judge = may_judge == '1' and now - call('GET', steady) > tonumber(short_silence)
+        local quiet = judge and call('ZRANGEBYSCORE', alive, '-inf', now - short_silence) or {}
         for _, other in ipairs(quiet) do
           local silence = now - call('ZSCORE', alive, other)
-          if subscriptions(other) == 0 or silence > tonumber(ARGV[6]) then
+          if subscriptions(other) == 0 or silence > tonumber(long_silence) then
             local culprit = call('HGET', alone, other)
             for _, id in ipairs(held_by(other)) do
               local failure = id == culprit and 'its worker died while running it alone'
               moved = moved + 1
               if moved > 300 then  -- so that no step holds Redis up
-                report[2] = 1
+                report[MORE] = 1
                 return report
               end
               if put_back(id, failure, true, 0, 1000, failure and 1 or 0) == true then

@@ -32,7 +32,7 @@ from aproc._wire.board import CONSUMERS, DEAD, DEAD_LETTERS, NONE_WAITING, SOME_
 from aproc._wire.messages import Trouble
 from aproc.errors import AprocError, Reject, Retry
 from aproc.redis import access
-from aproc.redis.scripts import CHUNK, MOST_BYTES
+from aproc.redis.scripts import ALONE, CHUNK, FEW_AT_A_TIME, MOST_BYTES, ONE_AT_A_TIME
 
 if TYPE_CHECKING:
     from aproc._child.worker.context import Context
@@ -59,7 +59,7 @@ class Item(Generic[Data]):
     """One delivery of one item, as a handler gets it."""
 
     id: str
-    """The same in every delivery of the item."""
+    """The same in every retry of the item. A dead letter that is replayed gets a new id."""
     data: Data
     """A stream entry's fields, or a list's value. Bytes, or text if the client decodes."""
     attempt: int
@@ -101,8 +101,9 @@ class Session(Generic[Data]):
         self._channel = queue.prefix + "consumer:"
         self._held: dict[str, Item[Any]] = {}  # the items in hand, until Redis has their outcome
         self._done: list[str] = []
-        self._suspects: deque[Item[Any]] = deque()
-        self._isolated = False
+        self._suspects: deque[Item[Any]] = deque()  # items that are waiting to run alone
+        self._isolated = False  # whether a suspect is running, with nothing beside it
+        self._is_taking = False
         self._presence: PubSub | None = None
         self._acks_due = asyncio.Event()
         self._sending_heartbeat = asyncio.Lock()
@@ -117,6 +118,7 @@ class Session(Generic[Data]):
         self._room = max(concurrency // 16, 1)
         await self._begin()
         self._internals.row[CONSUMERS] += 1
+        self._internals.consumers.add(self)
         background = [
             asyncio.create_task(task) for task in (self._keep_alive(), self._keep_acking())
         ]
@@ -134,6 +136,7 @@ class Session(Generic[Data]):
         finally:
             self._closed = True
             self._internals.row[CONSUMERS] -= 1
+            self._internals.consumers.discard(self)
             self._publish_dead_letters(False)
             await self._leave(background)
 
@@ -158,6 +161,7 @@ class Session(Generic[Data]):
                     f"a queue's client needs a pool of at least {_CONNECTIONS} connections"
                 )
             await access.check(connection, queue.name, self._channel + self._me, queue._commands)
+            await queue._known_backlog()  # this raises if the key holds another kind of queue
             await self._heartbeat()
         except TROUBLE as error:
             reason = explain(error, queue.client)
@@ -171,19 +175,26 @@ class Session(Generic[Data]):
                 # of.
                 await self._step("release", 0, "", *self._held)
                 self._reconcile_at = monotonic() + _RECONCILE_INTERVAL
-            if self._suspects or self._isolated:
+            if self._is_isolating():
                 return await self._isolate()
-            position, items = await self._take(min(free, _MOST_IDS))
+            position, items = await self._take_new(free)
             if position is not None:
                 await self._queue._wait(position)
-                if not self._ctx.stopping:
-                    _, items = await self._take(min(free, _MOST_IDS))
+                if not (self._ctx.stopping or self._is_isolating()):
+                    _, items = await self._take_new(free)
         except TROUBLE as error:
             if isinstance(error, TimeoutError | RedisTimeoutError):
                 self._most_bytes, self._item_size = self._most_bytes // 4 + 1, MOST_BYTES
             await self._wait_for_redis(error)
             return []
         return items
+
+    async def _take_new(self, free: int) -> tuple[bytes | None, list[Item[Any]]]:
+        self._is_taking = True
+        try:
+            return await self._take(min(free, _MOST_IDS))
+        finally:
+            self._is_taking = False
 
     async def _take(self, count: int) -> tuple[bytes | None, list[Item[Any]]]:
         """Acknowledge what is done, and take new items, or else say where to wait from."""
@@ -203,9 +214,9 @@ class Session(Generic[Data]):
             item = Item(id.decode(), body, past[0] if past else 1)
             held[item.id] = item
             deaths = past[1] if past else 0
-            if deaths > 1:
-                self._weights[item.id] = 1 if deaths == 2 else self._room
-            if deaths > 3:  # it must run with nothing beside it
+            if deaths >= FEW_AT_A_TIME:
+                self._weights[item.id] = self._room if deaths >= ONE_AT_A_TIME else 1
+            if deaths >= ALONE:
                 self._suspects.append(item)
             else:
                 items.append(item)
@@ -226,14 +237,26 @@ class Session(Generic[Data]):
             self._most_bytes = min(self._most_bytes + self._most_bytes // 8 + 1, MOST_BYTES)
         return position, entries
 
+    def _is_isolating(self) -> bool:
+        """A suspect must be alone in its process, so all the queues of a worker pause for it."""
+        return any(each._suspects or each._isolated for each in self._internals.consumers)
+
     async def _isolate(self) -> list[Item[Any]]:
-        if len(self._held) > len(self._suspects):
-            return []
+        """Gives this consumer's next suspect, once the worker has no other item in progress."""
+        for each in self._internals.consumers:
+            if each._is_taking or len(each._held) > len(each._suspects):
+                return []
         self._isolated = bool(self._suspects)
         if not self._suspects:
             return []
-        await self._step("isolate", self._suspects[0].id)
-        return [self._suspects.popleft()]
+        # It leaves the list before the await, so that the other consumers see it as running.
+        suspect = self._suspects.popleft()
+        try:
+            await self._step("isolate", suspect.id)
+        except BaseException:
+            self._suspects.appendleft(suspect)
+            raise
+        return [suspect]
 
     async def _work(self, item: Item[Any]) -> None:
         try:

@@ -61,6 +61,36 @@ def test_twenty_items_that_kill_their_worker_are_buried_while_the_others_flow(la
     assert "restarting it in" not in master.log
 
 
+@pytest.mark.slow
+def test_an_item_that_kills_its_worker_harms_none_of_the_workers_other_queue(lab, redis_server):
+    lab.app("""
+        first, second = (aproc.redis.ListQueue(os.environ["REDIS_URL"], name) for name in "ab")
+        async def crash(item):
+            await asyncio.sleep(0.5)
+            os._exit(9)
+        async def take_long(item):
+            await asyncio.sleep(3)
+            note("done")
+        async def worker(ctx):
+            ctx.ready()
+            await asyncio.gather(first.consume(ctx, crash), second.consume(ctx, take_long))
+    """)
+    lab.run("app:worker", "-n", 1)
+    with redis_server.client.pipeline() as pipe:
+        pipe.lpush("a", "poison").lpush("b", "healthy").execute()
+    until(lambda: redis_server.client.llen("a:dead") and lab.notes("done"), 120)
+    assert not redis_server.client.llen("b:dead")
+
+
+@KINDS
+def test_the_wrong_kind_of_queue_fails_the_start(lab, redis_server, kind):
+    other = ("XADD", "jobs", "*", "n", 1) if kind == "ListQueue" else ("LPUSH", "jobs", 1)
+    redis_server.client.execute_command(*other)
+    lab.app(APP.replace("ListQueue", kind))
+    result = lab.aproc("run", "app:worker", "-n", 1)
+    assert result.returncode and f"does not hold a {kind}" in result.stderr
+
+
 @KINDS
 async def test_a_take_is_bounded_by_bytes(client, kind, monkeypatch):
     async def handle(item):

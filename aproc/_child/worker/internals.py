@@ -69,6 +69,7 @@ class Internals:
         self.on_message: Callable[[Message], object] = lambda _: None
         self.reached = Milestone.NONE
         self.retiring = False
+        self.consumers: set[Any] = set()  # the running sessions of `aproc.redis`
         self.queues_with_dead_letters: set[object] = set()
         self.has_lost_a_thread = False  # a stuck thread, which the exit must not wait for
         self.timers = TimerWheel(loop=loop)

@@ -82,7 +82,7 @@ class OldMasterSide:
             "settings": vars(known.settings),
             "generation": known.generation,
             "count": known.group_count,
-            "bar": known.milestone,
+            "bar": known.milestone,  # the keys are those that 0.2 has stored
             "stopped": known.is_stopped and group not in self._paused,
             "gone": self._tree.groups.get(group.name) is not group,
             "next_run": known.next_run,
@@ -112,7 +112,7 @@ def _describe(worker: Worker) -> dict[str, Any] | None:
         return None
     os.set_inheritable(link.fd, True)
     return {
-        "line": link.fd,
+        "line": link.fd,  # the descriptor of the link to its template
         "id": worker.id,
         "pid": worker.pid,
         "index": worker.index,
