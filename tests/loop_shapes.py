@@ -503,6 +503,31 @@ async def second_choice(ctx, broker):
         await broker.deliver(item)
 
 
+async def pause_over(item):
+    await asyncio.sleep(0.003)
+    return item
+
+
+async def nesting_its_awaits(ctx, broker):
+    while True:
+        item = await broker.pop()
+        await broker.deliver(await pause_over(item))
+
+
+async def one_queue_for_each_key(ctx, broker):
+    queues = {key: asyncio.Queue(4) for key in range(2)}
+
+    async def actor(key):
+        while True:
+            await broker.deliver(await queues[key].get())
+
+    async with asyncio.TaskGroup() as group:
+        for key in queues:
+            group.create_task(actor(key))
+        async for item in broker:
+            await queues[item % 2].put(item)
+
+
 SHAPES = [wrapped_queue, guarded_queue, polled_queue, buffering, flushed_by_another, second_choice]
 SHAPES += [remembering, batching, accumulating, pausing_first]
 SHAPES += [reconnecting, twice_generated, endlessly_generated, paging]
@@ -512,3 +537,4 @@ SHAPES += [unpacking, retrying, chunking, chunking_a_generator, accumulating_fro
 SHAPES += [chunking_in_an_inner_loop, chunking_by_a_swap, chunking_in_an_object, rolling]
 SHAPES += [keeping_a_history, flushing_when_cancelled]
 SHAPES += [counted, side_by_side, in_the_background, dispatching, pipeline]
+SHAPES += [nesting_its_awaits, one_queue_for_each_key]

@@ -267,6 +267,36 @@ async def test_a_client_with_a_backlog_cannot_call_back_for_ever(in_step, nap):
     assert sorted(broker.done) == begun
 
 
+async def fetching_ahead(ctx, broker):
+    following = broker.pop()
+    while True:
+        item = await following
+        following = broker.pop()
+        await broker.deliver(item)
+
+
+async def keeping_a_pool_full(ctx, broker):
+    async def work_on(item):
+        await asyncio.sleep(0.003 * (1 + item % 5))
+        return item
+
+    pending = set()
+    while True:
+        while len(pending) < 3:
+            pending.add(asyncio.create_task(work_on(await broker.pop())))
+        done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            broker.ack(task.result())
+
+
+@pytest.mark.parametrize("shape", [fetching_ahead, keeping_a_pool_full])
+async def test_a_loop_that_carries_tasks_from_turn_to_turn_loses_nothing_unsaid(shape, caplog):
+    broker = Broker(itertools.count())
+    async with run_worker(ready(shape), args=[broker], grace=30):
+        await asyncio.sleep(0.02)
+    assert sorted(broker.done) == broker.taken or "had to guess" in caplog.text
+
+
 async def test_a_handler_that_a_decorator_has_registered_is_a_callback():
     broker, client = Broker(iter(())), {"__name__": "client"}
     source = """

@@ -22,7 +22,7 @@ class FramePosition(NamedTuple):
     frame: FrameType
     node: Node | None  # None if its source cannot be read
     how: How
-    is_fed: bool = False  # its `async for` reads a generator that is among the spots before it
+    is_fed: bool = False  # its `async for` reads a generator that is among the positions before it
     is_pausing: bool = False  # it sleeps, or waits for other tasks, so its arguments are no work
 
 

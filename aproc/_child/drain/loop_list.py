@@ -36,11 +36,11 @@ def list_loops(worker: Callable[..., Any], project: Project) -> list[str]:
                 is_a_step = (is_in_a_turn or node in in_turns) and shapes.can_end(node)
                 lines.append(_describe(node, function, file, is_a_step))
                 in_turns.update(shapes.walk(node.body))
-            path = shapes.path_of(node)
             if _watches_the_drain(node, context):
                 return []
             found = [(node, file)] if isinstance(node, ast.AsyncFunctionDef) else []
-            for callee, its_file in found + (by_name[path[-1]] if path else []):
+            name = getattr(node, "attr", None) or getattr(node, "id", "")
+            for callee, its_file in found + by_name[name]:
                 if callee not in seen:
                     seen.add(callee)
                     waiting.append((callee, its_file, is_in_a_turn or node in in_turns))

@@ -231,6 +231,10 @@ def is_last(node: Node) -> bool:
 
     To call the awaited object again has none, as when an event is cleared after the wait.
     """
+    user = user_of(node)
+    only_names_it = isinstance(user, ast.Assign) and isinstance(user.targets[0], ast.Name)
+    if not (only_names_it or isinstance(user, ast.Expr | ast.Return | ast.If | ast.While)):
+        return False  # its own statement goes on to use the result, as in `await ack(await work())`
     awaited = {path[:-1] for path in paths([node]) if len(path) > 1}
     for parent, _, after, repeats in _outwards(node):
         ends = next((at for at, each in enumerate(after) if isinstance(each, ast.Continue)), None)

@@ -38,7 +38,7 @@ class Waiting(NamedTuple):
 class Observation:
     """One task, at one await."""
 
-    state: State  # apart from what its supplies hold, which other tasks can change
+    state: State  # apart from what its sources of work hold, which other tasks can change
     reading: Reading
     awaiting: object = None  # equal for as long as it stays at this await
     entry: FrameType | None = None  # its outermost frame of the project's

@@ -34,6 +34,22 @@ def resolve(scope: Scope, path: Path) -> Any:
     return found
 
 
+def value_of(scope: Scope, node: Node) -> Any:
+    """Like `resolve`, for an expression that may also index a list or a dict."""
+    if isinstance(node, ast.Constant):
+        return node.value
+    if isinstance(node, ast.Attribute):
+        return attribute(value_of(scope, node.value), node.attr)
+    if not isinstance(node, ast.Subscript):
+        return resolve(scope, shapes.path_of(node))
+    container, key = value_of(scope, node.value), value_of(scope, node.slice)
+    # The hash of any other key could be the user's code.
+    if is_a(container, dict) and type(key) in (str, int, bytes):
+        return dict.get(container, key)
+    is_an_index = type(container) in (list, tuple) and type(key) is int
+    return container[key] if is_an_index and 0 <= key < len(container) else None
+
+
 def attribute(owner: object, name: str) -> Any:
     found = cpython.namespace(owner).get(name, _ABSENT)
     if found is not _ABSENT:

@@ -40,8 +40,9 @@ class WorkSources:
         if type(resolve(scope, whole)) is property:
             whole = whole[:-1]
         calls = (node for node in shapes.walk([fetch]) if isinstance(node, ast.Call))
-        owners = [shapes.path_of(call.func)[:-1] for call in calls]
-        return [resolve(scope, path) for path in (whole, *owners) if path]
+        methods = (call.func for call in calls if isinstance(call.func, ast.Attribute))
+        found = [resolve(scope, whole), *(values.value_of(scope, each.value) for each in methods)]
+        return [each for each in found if each is not None]
 
     @cached_property
     def queues(self) -> list[object]:
@@ -149,10 +150,11 @@ def _assignments(block: Node) -> Iterator[tuple[Node, Path, Node, bool]]:
     fresh = set(shapes.paths([getattr(block, "target", ast.Pass())], ast.Store))
     for node in shapes.walk(shapes.turn_of(block)):
         if isinstance(node, ast.Assign):
-            assigned = getattr(node.value, "elts", None) or [node.value]
+            targets = getattr(node.targets[0], "elts", node.targets)
+            is_pairwise = isinstance(node.value, ast.Tuple | ast.List) and len(targets) > 1
+            assigned = node.value.elts if is_pairwise else [node.value] * len(targets)  # type: ignore[attr-defined]
             read.update(shapes.paths(assigned))
-            targets = map(shapes.path_of, getattr(node.targets[0], "elts", node.targets))
-            for path, value in zip(targets, assigned, strict=False):
+            for path, value in zip(map(shapes.path_of, targets), assigned, strict=False):
                 if path not in read:
                     fresh.add(path)
                 yield node, path, value, path not in fresh
@@ -211,12 +213,16 @@ def _emptied_piecemeal(block: Node) -> list[Path]:
 
 @lru_cache(maxsize=4096)
 def _carried(loop: Node, for_certain: bool) -> list[Path]:
-    """The variables that a turn reads, and then sets from an await for the next.
+    """The variables that a turn reads, and then sets for the next from an await or to a task.
 
     If the loop tests it or goes through it, that is surely an item. Otherwise it may be a cursor.
     """
+    awaits = (each for each in shapes.walk(loop.body) if isinstance(each, ast.Await))
+    tasks = {shapes.path_of(each.value) for each in awaits}
     carried = [
-        path for _, path, value, is_old in _assignments(loop) if is_old and type(value) is ast.Await
+        path
+        for _, path, value, is_old in _assignments(loop)
+        if path and is_old and (type(value) is ast.Await or path in tasks)
     ]
     headings = [each.iter for each in shapes.walk(loop.body) if isinstance(each, ast.For)]
     tested = shapes.paths([getattr(loop, "test", ast.Pass()), *headings])
