@@ -222,6 +222,35 @@ def test_an_upload_that_is_refused_unread_gets_its_answer(serve):
         assert answer(sock)[0] == 413
 
 
+def test_an_answer_that_comes_before_the_body_says_that_the_connection_will_close(serve):
+    _, port = serve()
+    with connect(port, head("/refuse", f"Content-Length: {BIG}", method="POST")) as sock:
+        assert b"connection: close" in sock.recv(1000)
+
+
+def test_the_access_log_shows_a_lost_client_and_leaves_out_work_after_the_response(lab):
+    lab.app("""
+        async def app(scope, receive, send):
+            if scope["type"] != "http":
+                return
+            while scope["path"] == "/lost" and (await receive())["type"] != "http.disconnect":
+                note("waiting")
+            began = time.monotonic()
+            await send({"type": "http.response.start", "status": 200})
+            await send({"type": "http.response.body"})
+            await wait_for_flag("go")
+            note("over", took=time.monotonic() - began)
+    """)
+    master = lab.run("app:app", "--asgi", "-n", 1, "-b", 0, "--access-log", "%(U)s %(s)s %(L)s")
+    assert get(master.port(), "/quick")[0] == 200
+    with connect(master.port(), head("/lost")):
+        lab.noted("waiting")
+    time.sleep(2)
+    lab.flag("go")
+    until(lambda: "/lost 499" in master.log and "/quick 200" in master.log)
+    assert float(re.search(r"/quick 200 (\S+)", master.log)[1]) < lab.notes("over")[0].took
+
+
 def test_silent_connections_do_not_use_up_the_descriptors(lab, serve):
     master, port = serve(before=["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh"])
     with ExitStack() as stack:

@@ -394,6 +394,24 @@ def test_a_lone_thread_has_the_context_of_the_import(lab, serve):
     assert request(serve()[1], "/") == (200, b"2.67")
 
 
+def test_an_event_stream_that_a_drain_ends_is_closed(lab):
+    lab.app("""
+        def app(environ, start):
+            start("200 OK", [("Content-Type", "text/event-stream")])
+            try:
+                while True:
+                    yield b"data: tick\\n\\n"
+                    time.sleep(0.3)
+            finally:
+                note("closed")
+    """)
+    master = lab.run("app:app", "--wsgi", "-n", 1, "-b", 0, "--grace", 8)
+    with socket.create_connection(("127.0.0.1", master.port()), 30) as sock:
+        sock.sendall(b"GET / HTTP/1.1\r\nHost: h\r\n\r\n")
+        assert sock.recv(1000) and master.stop() == 0
+    assert lab.notes("closed")
+
+
 def test_a_thread_that_a_view_starts_is_waited_for(lab):
     lab.app("""
         def app(environ, start):

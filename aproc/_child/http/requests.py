@@ -35,6 +35,8 @@ class Request(Job):
     head: Event | None = None  # of the response
     size = 0  # of the body of the response so far
     is_answered = False
+    answered_at = 0.0
+    is_unheard = False  # the connection was lost before the response began
     awaits_body_since = inf
     _has_whole_body = False
 
@@ -51,9 +53,11 @@ class Request(Job):
 
     def send(self, event: Event) -> Any:
         if self.head is None:
-            if self.should_close() and self.scope["http_version"] < "2":
+            # What is left of a body that the app has not read could be of any size.
+            closes = self.connection.is_sending or self.should_close()
+            if closes and self.scope["http_version"] < "2":
                 event = {**event, "headers": [*event.get("headers", ()), _CLOSE]}
-            self.head = event
+            self.head, self.is_unheard = event, self.connection.is_lost
         else:
             size = len(event.get("body", b""))
             self.size += size
@@ -64,7 +68,7 @@ class Request(Job):
 
     def end(self) -> None:
         """The connection is free for another request, though the app may go on working."""
-        self.is_answered, connection = True, self.connection
+        self.is_answered, self.answered_at, connection = True, monotonic(), self.connection
         connection.requests.discard(self)
         connection.used_at = connection.connections_of_worker.clock
 
@@ -137,8 +141,9 @@ class Requests:
                 request.end()
             if self._log:
                 # With no answer from the app, uvicorn gives a 500. nginx logs 499 if nobody hears.
-                head = request.head or {"status": 499 if connection.is_lost else 500}
-                self._log.write(scope, head, request.size, monotonic() - request.began)
+                is_unheard = request.is_unheard if request.head else connection.is_lost
+                head = {"status": 499} if is_unheard else request.head or {"status": 500}
+                self._log.write(scope, head, request.size, request.answered_at - request.began)
 
     async def _fail(self, request: Request, error: BaseException) -> None:
         if isinstance(error, asyncio.CancelledError) and request in self._ended:

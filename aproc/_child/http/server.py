@@ -41,6 +41,7 @@ class HttpServer:
     ) -> None:
         self._internals = internals
         self._config = config
+        self._threads = threads
         timeout = None if threads else internals.settings.job_timeout
         self._requests = Requests(internals, app, timeout, log)
         self._connections = limits.Connections(internals.spread, internals.loop)
@@ -82,7 +83,9 @@ class HttpServer:
             drain.targets = lambda: engine.requests  # so that the lifespan ends even after grace
             await internals.ctx.wait_stop()
             await self._acceptor.stop()
-            await background.wait(give_up_at=await self._await_requests())
+            give_up_at = await self._await_requests()
+            await self._await_threads(give_up_at)
+            await background.wait(give_up_at)
         finally:
             self._acceptor.close()
             drain.targets = drain.targets if drain.was_cancelled else None
@@ -125,6 +128,16 @@ class HttpServer:
             await asyncio.sleep(0.005 + len(engine.connections) * 1e-5)
         internals.row[WORK_IN_HAND] = 0
         return give_up_at
+
+    async def _await_threads(self, give_up_at: float) -> None:
+        """A WSGI app learns at its next write that its stream was ended, and then cleans up."""
+        while self._threads and self._threads.running and not self._internals.drain.was_cancelled:
+            if monotonic() >= give_up_at:
+                self._internals.ctx.log.warning(
+                    "an event stream wrote no more, so it was not closed"
+                )
+                return
+            await asyncio.sleep(0.005)
 
 
 async def _quietly(step: Awaitable[Any]) -> Any:
