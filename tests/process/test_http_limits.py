@@ -224,7 +224,8 @@ def test_an_upload_that_is_refused_unread_gets_its_answer(serve):
 
 def test_an_answer_that_comes_before_the_body_says_that_the_connection_will_close(serve):
     _, port = serve()
-    with connect(port, head("/refuse", f"Content-Length: {BIG}", method="POST")) as sock:
+    begun = head("/refuse", f"Content-Length: {BIG}", method="POST") + bytes(2 << 20)
+    with connect(port, begun) as sock:
         assert b"connection: close" in sock.recv(1000)
 
 

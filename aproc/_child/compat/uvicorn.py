@@ -105,6 +105,11 @@ def has_a_whole_request(protocol: Any) -> bool:
     return bool(protocol.cycle and not protocol.cycle.more_body)
 
 
+def lacks_its_body(send: Any) -> bool:
+    """Whether the client has yet to send a part of the request that `send` answers."""
+    return bool(getattr(getattr(send, "__self__", None), "more_body", False))
+
+
 def stays_open(protocol: Any) -> bool:
     """Whether the connection will stay open after the response to its present request."""
     return bool(protocol.cycle.keep_alive)

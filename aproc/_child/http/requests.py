@@ -7,7 +7,7 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from aproc._child.compat.uvicorn import mark_disconnected
+from aproc._child.compat.uvicorn import lacks_its_body, mark_disconnected
 from aproc._child.http.access_log import AccessLog
 from aproc._child.http.limits import Connection
 from aproc._child.worker.internals import Internals
@@ -54,8 +54,8 @@ class Request(Job):
     def send(self, event: Event) -> Any:
         if self.head is None:
             # What is left of a body that the app has not read could be of any size.
-            closes = self.connection.is_sending or self.should_close()
-            if closes and self.scope["http_version"] < "2":
+            is_early = self.connection.is_sending and lacks_its_body(self.uvicorns_send)
+            if (is_early or self.should_close()) and self.scope["http_version"] < "2":
                 event = {**event, "headers": [*event.get("headers", ()), _CLOSE]}
             self.head, self.is_unheard = event, self.connection.is_lost
         else:
