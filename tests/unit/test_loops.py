@@ -297,6 +297,22 @@ async def test_a_loop_that_carries_tasks_from_turn_to_turn_loses_nothing_unsaid(
     assert sorted(broker.done) == broker.taken or "had to guess" in caplog.text
 
 
+async def test_a_loop_that_fetches_its_next_batch_inside_the_last_reports_what_it_loses():
+    broker = Broker(itertools.count())
+
+    async def worker(ctx):
+        ctx.ready()
+        batch = await asyncio.gather(broker.pop())
+        while batch:
+            for item in batch:
+                await broker.deliver(item)
+                batch = await asyncio.gather(broker.pop())
+
+    with pytest.raises(TimeoutError):
+        async with run_worker(worker, grace=3):
+            await asyncio.sleep(0.02)
+
+
 async def test_a_handler_that_a_decorator_has_registered_is_a_callback():
     broker, client = Broker(iter(())), {"__name__": "client"}
     source = """

@@ -146,7 +146,7 @@ def _fetches(reached: list[tuple[Node, Scope]]) -> list[tuple[Node, Scope]]:
 
 def _assignments(block: Node) -> Iterator[tuple[Node, Path, Node, bool]]:
     """Each statement, variable and value, and whether the block has read that variable before."""
-    read: set[Path] = set()
+    read = set(shapes.paths([block.iter] if isinstance(block, ast.For) else []))
     fresh = set(shapes.paths([getattr(block, "target", ast.Pass())], ast.Store))
     for node in shapes.walk(shapes.turn_of(block)):
         if isinstance(node, ast.Assign):
@@ -224,6 +224,6 @@ def _carried(loop: Node, for_certain: bool) -> list[Path]:
         for _, path, value, is_old in _assignments(loop)
         if path and is_old and (type(value) is ast.Await or path in tasks)
     ]
-    headings = [each.iter for each in shapes.walk(loop.body) if isinstance(each, ast.For)]
+    headings = [each.iter for each in shapes.walk([loop]) if isinstance(each, ast.For)]
     tested = shapes.paths([getattr(loop, "test", ast.Pass()), *headings])
     return [path for path in carried if path in tested or not for_certain]
