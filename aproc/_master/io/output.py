@@ -4,8 +4,8 @@ A thread does the writing, because the streams may be shared with other programs
 made non-blocking. When the reader falls behind, the master stops reading from the children that
 go on printing much: they wait, nothing is lost, and the others and supervision go on.
 
-A child that prints line after line is read once a millisecond, from a larger pipe. Reading each
-line as it came would take the master a whole core, and slow the child with the wake-ups.
+A child that prints line after line is read at intervals, from a larger pipe. Reading each line as
+it came would take the master a whole core, and slow the child with the wake-ups.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ _PAUSE_AT_WHEN_STOPPING = 64 << 20  # so that a stuck reader does not hold up a 
 _DROP_AT = 96 << 20  # for the master's own records, which cannot wait
 _CHUNK = 1 << 16
 _TAIL = 4000  # bytes of each pipe that are kept, to show why its process has failed
-_PACE = 0.001
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02  # seconds between two reads of a busy pipe
 _HELD_PACE = 0.05
 _PROMPT_DELAY = 0.5
 _WIDE_PIPE = 1 << 18
@@ -170,7 +170,7 @@ class Pipe:
         self._output = output
         self._partial = bytearray(unfinished_line)
         self._tail = b""
-        self._read_at = 0.0
+        self._read_at = self._pause = 0.0
         self._prompt_timer: asyncio.TimerHandle | None = None
         self._prefix = _prefix(source[1]) if sink.is_terminal else b""
         os.set_blocking(fd, False)
@@ -198,7 +198,8 @@ class Pipe:
         if self._fd < 0:
             return
         last, self._read_at = self._read_at, monotonic()
-        busy = count >= _CHUNK or self._read_at - last < 3 * _PACE
+        interval, pause, self._pause = self._read_at - last, self._pause, 0.0
+        busy = count >= _CHUNK or interval < 2 * pause + 3 * _SHORTEST_PAUSE
         if busy and self not in output.wide and len(output.wide) < _WIDE_PIPES:
             output.wide.add(self)
             system.widen_pipe(self._fd, _WIDE_PIPE)
@@ -209,8 +210,11 @@ class Pipe:
             self._on_pause()
             self._sink.resume()  # the thread may have caught up before it could see us
         elif busy and count < _CHUNK:
+            # Wait for as long as the child needs, at its present rate, to print half a chunk.
+            needed = interval * (_CHUNK / 2) / max(count, 1)
+            self._pause = min(max(needed, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             output.loop.remove_reader(self._fd)
-            output.loop.call_later(_PACE, self.listen)
+            output.loop.call_later(self._pause, self.listen)
 
     def _read(self) -> int:
         try:
