@@ -5,8 +5,8 @@ used by one test's loop after another, or by sync code that makes a loop for eac
 """
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from threading import current_thread, main_thread
 from typing import Any
 
@@ -67,10 +67,18 @@ class QueueConnection:
                     words = "EVAL", script, *words[2:]
                     return await client.execute_command(*words, **{NEVER_DECODE: True})
         finally:
-            if is_new and len(asyncio.all_tasks()) == 1:
-                # Sync code makes a new event loop for each call, so its connection would never be
-                # used again.
-                await close(client)
+            if is_new:
+                await _close_after_sync_code(client)
+
+    @asynccontextmanager
+    async def several_commands(self) -> AsyncIterator[None]:
+        """For a method that sends more than one, so that sync code's client is closed after all."""
+        client, is_new = self._client_of_this_loop()
+        try:
+            yield
+        finally:
+            if is_new:
+                await _close_after_sync_code(client)
 
     async def server(self) -> Redis:
         """For a consumer: the one server that has the queue."""
@@ -96,3 +104,9 @@ class QueueConnection:
             while reply != b"over":
                 with suppress(ResponseError):  # an ACL may forbid CLIENT
                     reply = await line.read_response(disable_decoding=True)
+
+
+async def _close_after_sync_code(client: Client) -> None:
+    """Sync code makes a new event loop for each call, so its connection is never used again."""
+    if len(asyncio.all_tasks()) == 1:
+        await close(client)

@@ -137,20 +137,23 @@ class Queue(ABC, Generic[Data]):
         """This group's dead letters, oldest first. The groups of a list share theirs."""
         found: list[DeadLetter[Data]] = []
         cursor, seen = b"", 1
-        while seen and len(found) < limit:
-            cursor, seen, page = await self._step("", "dead", cursor, _PAGE, "list")
-            for id, body, error in page:
-                data = self._data(body, self._decode and lenient)
-                found.append(DeadLetter(id.decode(), data, lenient(error)))
+        async with self._connection.several_commands():
+            while seen and len(found) < limit:
+                cursor, seen, page = await self._step("", "dead", cursor, _PAGE, "list")
+                for id, body, error in page:
+                    data = self._data(body, self._decode and lenient)
+                    found.append(DeadLetter(id.decode(), data, lenient(error)))
         return found[:limit]
 
     async def replay(self, ids: Iterable[str] | None = None) -> int:
         """Hand the dead letters with these ids, or all, to this group again. Returns how many."""
-        return len(await self._remove_dead("replay", ids))
+        async with self._connection.several_commands():
+            return len(await self._remove_dead("replay", ids))
 
     async def purge(self, ids: Iterable[str] | None = None) -> int:
         """Delete this group's dead letters with these ids, or all of them. Returns how many."""
-        return len(await self._remove_dead("purge", ids))
+        async with self._connection.several_commands():
+            return len(await self._remove_dead("purge", ids))
 
     async def _count_dead(self) -> int:
         count, cursor, seen = 0, b"", 1
@@ -175,8 +178,9 @@ class Queue(ABC, Generic[Data]):
 
     async def backlog(self) -> int:
         """The items that this group has not finished: new, in hand, or waiting for a retry."""
-        count, *uncounted = await self._known_backlog()
-        return int(count) + (await self._unread.after(*uncounted) if uncounted else 0)
+        async with self._connection.several_commands():
+            count, *uncounted = await self._known_backlog()
+            return int(count) + (await self._unread.after(*uncounted) if uncounted else 0)
 
     async def _known_backlog(self) -> Any:
         """What Redis can count at once, and then the id after which it cannot, if there is one."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 import time
 
 import pytest
@@ -89,6 +90,17 @@ def test_the_wrong_kind_of_queue_fails_the_start(lab, redis_server, kind):
     lab.app(APP.replace("ListQueue", kind))
     result = lab.aproc("run", "app:worker", "-n", 1)
     assert result.returncode and f"does not hold a {kind}" in result.stderr
+
+
+def test_sync_code_leaves_no_connection_open_whichever_method_it_calls(lab, redis_server):
+    lab.app("""
+        queue = aproc.redis.ListQueue(os.environ["REDIS_URL"], "jobs")
+        for method in (queue.dead, queue.backlog, queue.replay, queue.purge, queue.oldest_age):
+            asyncio.run(method())
+    """)
+    redis_server.client.lpush("jobs:dead", "a")
+    result = lab.execute([sys.executable, "-X", "dev", "app.py"])
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 @KINDS
