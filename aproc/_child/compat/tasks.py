@@ -24,15 +24,19 @@ class How(Enum):
     NEXT, YIELD = 3, 4
 
 
+# For a coroutine, an async generator and a generator: its frame, and what it is waiting for.
+_LINKS = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_yieldfrom"))
+
+
 def chain(task: asyncio.Task[Any]) -> Iterator[tuple[FrameType, Any]]:
     """Each suspended frame of a task with its coroutine or generator, outermost first."""
     step: Any = task.get_coro()
     step = getattr(step, "_coro", step)  # aiohttp's requests only pass for coroutines
     while step is not None:
-        for prefix, link in (("cr", "await"), ("ag", "await"), ("gi", "yieldfrom")):
-            if frame := getattr(step, f"{prefix}_frame", None):
+        for its_frame, its_next in _LINKS:
+            if frame := getattr(step, its_frame, None):
                 yield frame, step
-                step = getattr(step, f"{prefix}_{link}")
+                step = getattr(step, its_next)
                 break
         else:  # the awaitable of `async for`, `anext` or Cython, which does not say what it wraps
             parts = gc.get_referents(step) if _is_native(step) else []

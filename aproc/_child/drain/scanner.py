@@ -25,11 +25,11 @@ _PAUSES = (Wait.SLEEP, Wait.SIGNAL)
 class _Trace:
     """The frames of a suspended task, which stay the same until it next runs."""
 
-    __slots__ = ("awaiting", "children", "frames", "observation", "own", "waiter")
+    __slots__ = ("awaiting", "children", "frames", "observation", "own", "own_steps", "waiter")
 
     def __init__(self, task: Task, origins: Origins) -> None:
         chain = list(inside.chain(task))
-        own = [each for each in chain if origins.author_of(each[0]) == "project"]
+        own = self.own_steps = [each for each in chain if origins.author_of(each[0]) == "project"]
         self.waiter = inside.waiter_of(task)
         self.frames = [frame for frame, _ in chain]
         self.own = [frame for frame, _ in own]
@@ -78,9 +78,8 @@ class TaskScanner:
             trace = old.get(task)
             if not trace or not trace.waiter or trace.waiter is not inside.waiter_of(task):
                 trace = _Trace(task, self.origins)
-                for frame, step in inside.chain(task):
-                    if frame in trace.own:
-                        self._note_generators(frame, step)
+                while trace.own_steps:  # they are not kept, since that would keep a generator open
+                    self._note_generators(*trace.own_steps.pop(0))
             self._traces[task] = trace
         traces = self._traces.items()
         self._parents = {child: task for task, trace in traces for child in trace.children}

@@ -6,7 +6,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from datetime import date, timedelta
-from functools import lru_cache
+from functools import lru_cache, reduce
 from types import CodeType, CoroutineType, FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
@@ -28,10 +28,10 @@ def scope_of(frame: FrameType) -> Scope:
 
 def resolve(scope: Scope, path: Path) -> Any:
     """None if it has no value. A property is given as itself, and is not called."""
-    found = next((names[path[0]] for names in scope if path[0] in names), None) if path else None
-    for name in path[1:]:
-        found = attribute(found, name)
-    return found
+    for names in scope:
+        if path and path[0] in names:
+            return reduce(attribute, path[1:], names[path[0]])
+    return None
 
 
 def value_of(scope: Scope, node: Node) -> Any:

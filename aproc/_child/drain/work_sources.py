@@ -117,6 +117,8 @@ class WorkSources:
         return self._has_any_in(self._item_containers)
 
     def _has_any_in(self, places: list[tuple[Path, Scope]]) -> bool:
+        if not places:
+            return False
         full = {id(each) for path, scope in places if _is_filled(each := resolve(scope, path))}
         if not full:
             return False
