@@ -52,7 +52,8 @@ def idle_stop(worker):
 
 def run():
     found = under_load()
-    stops = {name: median(idle_stop(name) for _ in range(3)) for name in ("cooperative", "plain")}
+    workers = "cooperative", "plain", "doubtful"
+    stops = {name: median(idle_stop(name) for _ in range(3)) for name in workers}
     pauses = found["restart"]["pause"] / found["reload"]["pause"]
     yield comparisons(
         ("requests that failed in restarts", found["restart"]["failed"]),

@@ -1,4 +1,4 @@
-"""Two workers with nothing to do: one watches for the drain, and one waits for an item."""
+"""Workers with nothing to do. One watches for the drain, and the others wait for an item."""
 
 import asyncio
 
@@ -11,6 +11,15 @@ async def cooperative(ctx):
 
 
 async def plain(ctx):
+    announce()
+    reader = asyncio.StreamReader()
+    while True:
+        line = await reader.readline()
+        print(line)
+
+
+async def doubtful(ctx):
+    """Every turn sleeps, so its first await could be periodic work and not a wait for an item."""
     announce()
     reader = asyncio.StreamReader()
     while True:
