@@ -375,7 +375,7 @@ class Lab:
             master.process.kill()
             with master.process:
                 print(f"--- {master.process.args}\n{master.log[-6000:]}")
-        assert not left, "the test left processes behind"
+        assert not left, f"the test left processes behind: {left}"
         for master in self.masters:
             assert not OUR_TRACEBACK.search(master.log), "a traceback of aproc's own"
 

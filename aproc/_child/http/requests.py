@@ -179,11 +179,18 @@ class Requests:
                 self.start_up_errors.append(event.pop("message", ""))  # the master shows it, once
             await send(event)
 
+        async def unless_failed() -> Event:
+            # No shutdown follows a failed start-up, and a drain would wait for this task in vain.
+            if self.start_up_errors:
+                raise asyncio.CancelledError
+            event: Event = await receive()
+            return event
+
         if scope["type"] == "websocket":
             async with self._jobs.endless():
                 await self._app(scope, receive, send)
         else:
-            await self._app(scope, receive, noting_failure)
+            await self._app(scope, unless_failed, noting_failure)
 
 
 def _trust_a_local_proxy(scope: Event) -> None:
