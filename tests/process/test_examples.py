@@ -17,6 +17,8 @@ from aproc._config import sources as config
 from aproc._config.settings import GroupSettings
 from aproc.cli import main
 
+pytestmark = pytest.mark.slow
+
 DEPLOY = ROOT / "examples/deploy"
 
 

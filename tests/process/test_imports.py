@@ -8,6 +8,8 @@ import pytest
 from lab import ROOT, get, kill
 from witness import WITNESS, project, through_a_life, under_python
 
+pytestmark = pytest.mark.slow
+
 
 def test_what_the_project_makes_at_import_is_each_workers_own(lab):
     lab.app("""

@@ -7,6 +7,8 @@ import time
 import pytest
 from lab import alive, kill, spans_overlap, until
 
+pytestmark = pytest.mark.slow
+
 PARENT = """
     task = subprocess.Popen(["sh", "-c", "until test -e go; do sleep 0.05; done"])
     signal.signal(signal.SIGTERM, lambda *_: note("signalled"))

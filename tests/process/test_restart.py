@@ -13,6 +13,8 @@ import psutil
 import pytest
 from lab import ROOT, Load, alive, fixed_port, get, kill, raise_protocol, until
 
+pytestmark = pytest.mark.slow
+
 WEB = """
     async def web(scope, receive, send):
         if scope["type"] == "lifespan":
@@ -42,7 +44,6 @@ def serving(port):
     return int(get(port)[1])
 
 
-@pytest.mark.slow
 def test_an_open_request_delays_nobody(lab, master):
     port, old = master.port(), master.pids()
     with ThreadPoolExecutor() as pool, Load(lambda: get(port)[0]) as load:
