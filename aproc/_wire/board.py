@@ -94,9 +94,14 @@ def bucket_of(seconds: float) -> int:
     return BUCKETS.start + bisect_left(BOUNDS, seconds)
 
 
+def has_open_jobs(row: Row) -> bool:
+    """Whether a job is open, apart from connections that merely stay open."""
+    return running(row) > read(row, CONNECTIONS)
+
+
 def busy_until(row: Row, asked_at: float, kill_after: float) -> float:
     """How long a patient drain that began at `asked_at` should wait. 0 if nothing is in hand."""
-    if running(row) <= read(row, CONNECTIONS) and not read(row, WORK_IN_HAND):
+    if not (has_open_jobs(row) or read(row, WORK_IN_HAND)):
         return 0.0
     return max(asked_at + LONGEST_DRAIN, read(row, LAST_DEADLINE) + kill_after)
 

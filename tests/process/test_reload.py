@@ -282,6 +282,44 @@ def test_a_worker_that_a_failed_reload_called_off_does_not_fail_a_later_stop(lab
     assert master.wait() == 0
 
 
+def test_a_failed_reload_waits_for_the_job_of_a_worker_that_was_not_yet_ready(lab):
+    lab.app("worker = idle")
+    master = lab.run("app:worker", "-n", 2, "--grace", 0.2, "--ready", "explicit")
+    lab.app("""
+        async def worker(ctx):
+            if ctx.index:
+                await wait_for_flag("working")
+                raise OSError("no database")
+            async with ctx.job():
+                open("working", "w").close()
+                await wait_for_flag("go")
+                note("finished")
+    """)
+    assert master.ask("reload").returncode == 1
+    until(lambda: "has work in hand" in master.log or "cutting off" in master.log)
+    assert "cutting off" not in master.log
+    lab.flag("go")
+    lab.noted("finished")
+
+
+def test_a_failed_reload_gives_only_grace_to_a_worker_that_hangs_as_it_starts(lab):
+    lab.app("worker = idle")
+    master = lab.run("app:worker", "-n", 2, "--grace", 0.2, "--ready", "explicit")
+    lab.app("""
+        async def worker(ctx):
+            if ctx.index:
+                await wait_for_flag("connecting")
+                raise OSError("no database")
+            while True:
+                note("connecting")
+                open("connecting", "w").close()
+                await asyncio.sleep(0)
+                await asyncio.get_running_loop().create_future()
+    """)
+    assert master.ask("reload").returncode == 1
+    until(lambda: not alive(lab.notes("connecting")[0].pid))
+
+
 def test_restart_takes_a_new_name_and_a_new_host_but_not_a_port_in_use(lab):
     def configure(name, bind, metrics=0):
         group = f'[workers.w]\nrun = "app:worker"\nbind = "{bind}"\ncount = 1'

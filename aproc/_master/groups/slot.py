@@ -159,7 +159,7 @@ class Slot:
         successor, self.successor = self.successor, None
         if successor:
             successor.called_off = not successor.life.was_ready
-            successor.drain(reason, patient=successor.life.was_ready)
+            successor.drain(reason, patient=True)
 
     # Replacing a worker that has ended, or has begun to.
 

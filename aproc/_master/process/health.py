@@ -74,10 +74,14 @@ class Health:
             heeds = processes.catches(pid, life.terms.stop_signal)
             self.row[board.WORK_IN_HAND] = heeds and not processes.listens(pid)
 
-    def observe(self, life: Life) -> Observed:
+    def observe(self, life: Life, was_called_off: bool) -> Observed:
         if life.phase is not Phase.DRAINING:
             self.drain_began_at = monotonic()
         until = board.busy_until(self.row, self.drain_began_at, self._settings.kill_after)
+        # A successor that never got ready may hang in its start-up, which can look like a turn of a
+        # loop. So only its jobs count as work in hand.
+        if was_called_off and not board.has_open_jobs(self.row):
+            until = 0.0
         is_one_job = life.terms.kind.batch
         return Observed(board.running(self.row), inf if is_one_job else until, self.is_blocked)
 

@@ -243,7 +243,8 @@ class Worker:
         if self.exit:
             return
         now, idle = monotonic(), not self._actions
-        self.life, _ = lifecycle.step(self.life, self.health.observe(self.life), now)
+        seen = self.health.observe(self.life, self.called_off)
+        self.life, _ = lifecycle.step(self.life, seen, now)
         self.life, actions = lifecycle.step(self.life, event, now)
         due = lifecycle.due(self.life)
         if due < inf:
