@@ -281,9 +281,12 @@ def test_a_restart_that_fails_cuts_no_job_of_the_new_workers_short(lab):
     master = lab.run("app:worker", "-n", 2, "--grace", 0.2, "--max-backoff", 0)
     lab.app("""
         async def worker(ctx):
+            if ctx.index:
+                await wait_for_flag("working")
+                raise OSError("no database")
             ctx.ready()
-            assert not ctx.index
             async with ctx.job():
+                open("working", "w").close()
                 await wait_for_flag("go")
                 note("finished")
     """)
