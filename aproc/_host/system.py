@@ -123,16 +123,19 @@ def arm_lifeline(fd: int) -> None:
     lifeline.
     """
     if LINUX:
-        kill_group_at_eof(fd, os.getpid())
+        kill_group_at_eof(fd)
         _die_at_eof(fd, 0)  # an EOF from before the arming raises no signal
     else:
         _thread.start_new_thread(_die_at_eof, (fd, None))
 
 
-def kill_group_at_eof(fd: int, leader: int) -> None:
-    """The kernel sends the signal itself, so this works while C code holds the GIL."""
+def kill_group_at_eof(fd: int) -> None:
+    """Have the group that this process leads killed when the pipe's last writer closes it.
+
+    The kernel sends the signal itself, so this works while C code holds the GIL, and after an exec.
+    """
     if LINUX:
-        fcntl.fcntl(fd, fcntl.F_SETOWN, -leader)
+        fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import socketserver
 import sys
 import threading
@@ -215,6 +216,25 @@ def test_a_notify_that_hangs_runs_alone_is_ended_in_time_and_dies_with_its_maste
     assert "was killed after 2s" in master.log and until(lambda: not alive(first))
     kill(master.pid)
     until(lambda: not alive(int(pids[0])))
+
+
+def test_a_notify_dies_with_a_master_that_is_killed_just_as_it_starts_it(lab, service):
+    script = """if True:
+        import os, signal, subprocess
+        from aproc.cli.main import main
+
+        def start_and_die(*args, start=subprocess.Popen, **options):
+            print(start(*args, **options).pid, file=open("started", "w"), flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        subprocess.Popen = start_and_die
+        main()
+    """
+    master = lab.spawn([sys.executable, "-c", script, "run", "--notify", "sleep 600"]).up()
+    lab.flag("broken")
+    assert master.wait() == -signal.SIGKILL
+    pid = int((lab.dir / "started").read_text())
+    until(lambda: not alive(pid))
 
 
 @contextmanager

@@ -79,9 +79,10 @@ class NotifyCommand:
                 stderr=output,
                 pass_fds=lifeline[:1],
                 process_group=0,
+                # The master can be killed at any moment, so the child arms its own lifeline.
+                preexec_fn=lambda: system.kill_group_at_eof(lifeline[0]),
             )
             process.returncode = 0  # the master reaps every child itself, so Popen must not
-            system.kill_group_at_eof(lifeline[0], process.pid)
             stack.callback(system.signal_group, process.pid, signal.SIGKILL)
             ended: asyncio.Future[int] = self._runtime.loop.create_future()
             self._runtime.on_reaped[process.pid] = ended.set_result
