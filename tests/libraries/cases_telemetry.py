@@ -176,8 +176,11 @@ OWN_HOOK = """
 import sys
 sys.excepthook = lambda kind, *_: print("ended by", kind.__name__)
 """
+# The hook for crashes is not among the integrations that Sentry enables for the libraries that it
+# finds. Importing all of those libraries would take most of each run.
+SENTRY_ALONE = SENTRY.replace("=1.0)", "=1.0, auto_enabling_integrations=False)")
 CRASHES = {
-    "sentry": Case("sentry_sdk", SENTRY + CRASH, server="http"),
+    "sentry": Case("sentry_sdk", SENTRY_ALONE + CRASH, server="http"),
     "rollbar": Case("rollbar", ROLLBAR + ROLLBAR_HOOK + CRASH, server="http"),
     "bugsnag": Case("bugsnag", BUGSNAG + CRASH, server="http"),
     "bugsnag-after-a-hook": Case("bugsnag", OWN_HOOK + BUGSNAG + CRASH, server="http"),

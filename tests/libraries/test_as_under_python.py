@@ -118,52 +118,67 @@ class Project:
         return Counter((note.pid, note.text) for note in self.lab.notes("heard"))
 
 
-@pytest.mark.parametrize(
-    ("name", "mode"),
-    [(name, "none") for name in CASES]
-    + [(name, "libraries") for name, case in CASES.items() if case.preload],
-)
-def test_a_library_behaves_as_under_python(lab, request, name, mode):
+def run_under_aproc(project, preload, tracebacks_under_python):
+    """Take two workers through a kill and a reload.
+
+    Returns the PID of the one that was killed, and the broadcasts that should have been heard.
+    """
+    lab, case = project.lab, project.case
+    earlier = len(lab.notes("report"))
+    master = lab.start("run", "app:worker", "-n", 2, "--preload", ",".join(preload) or "false")
+    *_, killed, spared = project.at_work(earlier + 2, master)
+    broadcasts = project.broadcast([killed, spared])
+    master.up()
+    kill(killed)
+    broadcasts += project.broadcast([spared, project.at_work(earlier + 3, master)[-1]])
+    assert master.ask("reload").returncode == 0
+    pids = project.at_work(earlier + 5, master)
+    until(lambda: not any(map(alive, pids[earlier:-2])))
+    broadcasts += project.broadcast(pids[-2:])
+    group = master.group()
+    assert master.stop() == 0
+
+    assert master.log.count("Traceback") <= 5 * tracebacks_under_python
+    assert (group["preload"], group["restarts"]) == ("libraries" if preload else "none", 1)
+    for report in lab.notes("report")[earlier:]:
+        assert set(case.uses.split()) & set(report.inherited) >= set(preload)
+        assert preload or not set(case.uses.split()) & set(report.inherited)
+    return killed, broadcasts
+
+
+@pytest.mark.timeout(400)  # Some cases take seconds to import, in each of twelve processes.
+@pytest.mark.parametrize("name", CASES)
+def test_a_library_behaves_as_under_python(lab, request, name):
+    """By default, and then with the library preloaded, if it can be."""
     case = CASES[name]
-    preload = case.preload if mode == "libraries" else []
     project = Project(lab, case, request)
 
     programs = [project.python(), project.python()]
     broadcasts = project.broadcast(project.at_work(2, *programs))
     assert [each.stop() for each in programs] == [0, 0]
-
-    master = lab.start("run", "app:worker", "-n", 2, "--preload", ",".join(preload) or "false")
-    *_, killed, spared = project.at_work(4, master)
-    broadcasts += project.broadcast([killed, spared])
-    master.up()
-    kill(killed)
-    broadcasts += project.broadcast([spared, project.at_work(5, master)[-1]])
-    assert master.ask("reload").returncode == 0
-    pids = project.at_work(7, master)
-    until(lambda: not any(map(alive, pids[:5])))
-    broadcasts += project.broadcast(pids[5:])
-    group = master.group()
-    assert master.stop() == 0
-
-    reports = lab.notes("report")
-    plain, workers = reports[:2], reports[2:]
+    plain = lab.notes("report")[0]
     if case.defines("same"):
-        assert plain[0].same is not None and case.expect in (None, plain[0].same)
-        assert [each.same for each in reports] == [plain[0].same] * 7
-    assert bool(plain[0].own) == case.defines("own")
-    for key in plain[0].own:
-        values = [each.own[key] for each in reports]
-        assert len(set(values)) == 7, f"{key} repeats: python {values[:2]}, workers {values[2:]}"
-    if case.defines("send"):
-        project.expect_once_each("live", pids)
-        project.expect_once_each("last", set(pids) - {killed})
-    assert project.heard() == broadcasts
-    assert master.log.count("Traceback") <= 5 * programs[0].log.count("Traceback")
+        assert plain.same is not None and case.expect in (None, plain.same)
+    assert bool(plain.own) == case.defines("own")
 
-    assert (group["preload"], group["restarts"]) == (mode, 1)
-    for report in workers:
-        assert set(case.uses.split()) & set(report.inherited) >= set(preload)
-        assert preload or not set(case.uses.split()) & set(report.inherited)
+    killed = set()
+    for preload in ([], case.preload) if case.preload else ([],):
+        victim, heard = run_under_aproc(project, preload, programs[0].log.count("Traceback"))
+        killed.add(victim)
+        broadcasts += heard
+
+        reports = lab.notes("report")
+        pids = [each.pid for each in reports]
+        assert len(reports) == 2 + 5 * len(killed)
+        if case.defines("same"):
+            assert [each.same for each in reports] == [plain.same] * len(reports)
+        for key in plain.own:
+            values = [each.own[key] for each in reports]
+            assert len(set(values)) == len(values), f"{key} repeats with {preload=}: {values}"
+        if case.defines("send"):
+            project.expect_once_each("live", pids)
+            project.expect_once_each("last", set(pids) - killed)
+        assert project.heard() == broadcasts
 
 
 @pytest.fixture(params=cases_telemetry.CRASHES)
