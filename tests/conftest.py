@@ -12,7 +12,7 @@ import psutil
 import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
-from lab import ROOT, Lab, RedisServer
+from lab import ROOT, Lab, RedisServer, until
 
 settings.register_profile(
     "seeded",
@@ -65,7 +65,8 @@ def lab(scratch, monkeypatch):
         monkeypatch.setenv(key, value)
     yield lab
     lab.close()
-    assert _descriptors() <= before, "the test left descriptors open"
+    # A library may close its descriptors a moment later, in a thread of its own, as gRPC does.
+    until(lambda: _descriptors() <= before, 10)
 
 
 @pytest.fixture
