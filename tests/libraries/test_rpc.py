@@ -26,19 +26,24 @@ APP = """
 """
 
 
+def connect(port):
+    return grpc.insecure_channel(f"ipv4:127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
+
+
 @pytest.mark.parametrize("clean_up", ["pass", "await server.stop(5)"])
 def test_a_reload_fails_no_call_that_has_begun(lab, clean_up):
     lab.app(APP.format(port=(port := fixed_port()), clean_up=clean_up))
     master = lab.run("app:worker", "-n", 1)
     lab.noted("listening")
-    line = grpc.insecure_channel(f"ipv4:127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
-    replies = []
+    line, replies = connect(port), []
 
     def call():
         try:
-            return line.unary_unary("/S/Say")(b"", timeout=60)
+            return line.unary_unary("/S/Say")(b"", timeout=60, wait_for_ready=True)
         except grpc.RpcError as error:
-            assert error.code() is grpc.StatusCode.CANCELLED  # as by any `stop`, in its instant
+            # gRPC turns away a call that comes in the instant of any `stop`. The test's last line
+            # shows that no such call had begun.
+            assert error.code() in (grpc.StatusCode.CANCELLED, grpc.StatusCode.UNAVAILABLE)
 
     with line:
         with Load(lambda: replies.append(call()), threads=6):
@@ -79,3 +84,31 @@ def test_the_clean_up_after_the_server_waits_for_other_work(lab, wait):
     lab.flag("go")
     assert master.wait() == 0
     assert [each.is_open for each in lab.notes("done")] == [True] * len(lab.notes("taken")) != []
+
+
+def test_an_idle_stream_does_not_fail_the_stop(lab):
+    lab.app("""
+        import grpc
+        news = asyncio.Queue()
+        async def watch(request, context):
+            yield b"hello"
+            while True:
+                yield await news.get()
+        async def worker(ctx):
+            server, watch_rpc = grpc.aio.server(), grpc.unary_stream_rpc_method_handler(watch)
+            handler = grpc.method_handlers_generic_handler("S", {"Watch": watch_rpc})
+            server.add_generic_rpc_handlers([handler])
+            port = server.add_insecure_port("127.0.0.1:0")
+            await server.start()
+            note("listening", port=port)
+            await server.wait_for_termination()
+            note("terminated")
+    """)
+    master = lab.run("app:worker", "-n", 1, "--grace", 10)
+    with connect(lab.noted("listening")[0].port) as line:
+        stream = line.unary_stream("/S/Watch")(b"", timeout=60)
+        assert next(stream) == b"hello"
+        assert master.stop() == 0
+        with pytest.raises(grpc.RpcError):
+            next(stream)
+    assert lab.notes("terminated")

@@ -155,12 +155,12 @@ def is_a_scheduled_job(task: asyncio.Task[Any]) -> bool:
 
 
 def stop_rpc_servers(
-    tasks: Iterable[asyncio.Task[Any]],
+    tasks: Iterable[asyncio.Task[Any]], at_rest: asyncio.Future[None]
 ) -> tuple[list[asyncio.Task[None]], set[asyncio.Task[Any]]]:
     """Begin to stop each `grpc.aio` server. Returns those stops, and the tasks that await them.
 
     gRPC's quick start never stops its server, and to cancel `wait_for_termination` would fail the
-    calls that are on their way.
+    calls that are on their way. The caller completes `at_rest` when no call is at work any more.
     """
     kind, servers, waiters = getattr(sys.modules.get("grpc.aio"), "Server", None), set(), set()
     if not kind:
@@ -171,5 +171,16 @@ def stop_rpc_servers(
             servers |= held
             if held and frame.f_code.co_name in _ENDLESS and not inside.is_about_to_run(task):
                 waiters.add(task)
+    return [asyncio.create_task(_stop_rpc_server(each, at_rest)) for each in servers], waiters
+
+
+async def _stop_rpc_server(server: Any, at_rest: asyncio.Future[None]) -> None:
+    """Let the calls finish, and then end those that would keep the server from ever stopping.
+
+    Such a call is an idle stream, or one that came in the instant of the stop, which gRPC may
+    neither run nor answer.
+    """
     never = 86400  # as the server's own grace, since the drain says when to give up on a call
-    return [asyncio.create_task(server.stop(never)) for server in servers], waiters
+    stopping = asyncio.create_task(server.stop(never))
+    await asyncio.wait([stopping, at_rest], return_when=asyncio.FIRST_COMPLETED)
+    await server.stop(0)

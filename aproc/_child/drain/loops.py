@@ -52,6 +52,7 @@ class Loops:
         self._first_queued: dict[Task, int] = {}
         self._sources_of_stopped: dict[str, WorkSources] = {}  # by the place of each stopped loop
         self._rpc_stops: list[asyncio.Task[None]] = []
+        self._calls_at_rest: asyncio.Future[None] = jobs.loop.create_future()
         self._early_calls: set[FrameType | None] = set()  # under way when the drain began
         self._callbacks: set[CodeType] = set()  # that a library has called during the drain
         self._last_calls: dict[Task, str | None] = {}  # under way at its end, with their places
@@ -118,7 +119,8 @@ class Loops:
     def _begin(self) -> None:
         self._began = monotonic()
         adapters.pause_schedulers()
-        self._rpc_stops, waiters = adapters.stop_rpc_servers(self.scanner.tasks())
+        tasks = self.scanner.tasks()
+        self._rpc_stops, waiters = adapters.stop_rpc_servers(tasks, self._calls_at_rest)
         for task in waiters:
             self._held.keep_asleep(task)
 
@@ -325,6 +327,8 @@ class Loops:
                 self._last_calls[task] = stacks.place(task)
                 inside.defer_cancel(task, by=[self.scanner.main])
             self._note_cancelled(t for t in self._observed if t not in calls and not t.done())
+            if not calls:
+                self._calls_at_rest.set_result(None)
         # More work may have reached a loop's queue or client since that loop was stopped.
         for place, work_sources in self._sources_of_stopped.items():
             unread = [adapters.has_unread(each) for each in work_sources.sources or ()]
