@@ -69,6 +69,7 @@ CASES = {
         def same(): return [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
         """,
         expect=[1],
+        left="numpy",  # it reads the variable as it is imported
         heavy=True,
     ),
     "polars": Case(
