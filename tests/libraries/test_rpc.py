@@ -1,6 +1,7 @@
 """grpc.aio's quick start, which never stops its server, under load."""
 
 import signal
+import time
 
 import grpc
 import pytest
@@ -112,3 +113,38 @@ def test_an_idle_stream_does_not_fail_the_stop(lab):
         with pytest.raises(grpc.RpcError):
             next(stream)
     assert lab.notes("terminated")
+
+
+@pytest.mark.parametrize("method", ["InAThread", "Download"])
+def test_a_call_that_waits_inside_grpc_has_all_of_grace(lab, method):
+    lab.app("""
+        import grpc, time
+        from concurrent.futures import ThreadPoolExecutor
+        def in_a_thread(request, context):
+            yield b"first"
+            while not flag("go"):
+                time.sleep(0.02)
+            yield from [bytes(1 << 18)] * 200
+        async def download(request, context):
+            yield b"first"
+            for _ in range(200):  # It waits at this `yield` for as long as the client does not read.
+                yield bytes(1 << 18)
+        async def worker(ctx):
+            server = grpc.aio.server(migration_thread_pool=ThreadPoolExecutor(1))
+            stream = grpc.unary_stream_rpc_method_handler
+            methods = {"InAThread": stream(in_a_thread), "Download": stream(download)}
+            server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("S", methods)])
+            port = server.add_insecure_port("127.0.0.1:0")
+            await server.start()
+            note("listening", port=port)
+            await server.wait_for_termination()
+    """)
+    master = lab.run("app:worker", "-n", 1, "--grace", 20)
+    with connect(lab.noted("listening")[0].port) as line:
+        stream = line.unary_stream(f"/S/{method}")(b"", timeout=60)
+        assert next(stream) == b"first"
+        master.signal(signal.SIGTERM)
+        time.sleep(11)  # past half of grace, when an idle stream would be ended
+        lab.flag("go")
+        assert len(list(stream)) == 200
+    assert master.wait() == 0

@@ -44,6 +44,8 @@ _WAITS = {
     **dict.fromkeys(("wait_for", "wait", "TaskGroup.__aexit__"), Wait.FUTURE),
 }
 _ENDLESS = ("serve_forever", "wait_for_termination")  # of asyncio, websockets and gRPC
+# These coroutines of a gRPC server only keep it going, and run no call's handler.
+_RPC_UPKEEP = ("_server_main_loop", "_schedule_rpc_coro", "shutdown", "wait_for_termination")
 
 
 def is_plumbing(module: str, file: str) -> bool:
@@ -172,6 +174,13 @@ def stop_rpc_servers(
             if held and frame.f_code.co_name in _ENDLESS and not inside.is_about_to_run(task):
                 waiters.add(task)
     return [asyncio.create_task(_stop_rpc_server(each, at_rest)) for each in servers], waiters
+
+
+def serves_an_rpc(task: asyncio.Task[Any]) -> bool:
+    """Whether a task runs the handler of a gRPC call, or sends what that handler has produced."""
+    codes = (frame.f_code for frame, _ in inside.chain(task))
+    outermost = next((c for c in codes if c.co_filename.endswith("aio/server.pyx.pxi")), None)
+    return outermost is not None and outermost.co_name not in _RPC_UPKEEP
 
 
 async def _stop_rpc_server(server: Any, at_rest: asyncio.Future[None]) -> None:
