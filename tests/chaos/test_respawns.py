@@ -35,7 +35,8 @@ def test_respawns_leave_the_master_as_it_was(lab, pytestconfig):
             kill(start.pid)
         until(lambda: len(lab.notes("start")) == seen + 2, 60 + respawns / 10)
         assert master.group()["restarts"] >= respawns
-        return [(part.memory_info().rss, part.num_fds()) for part in parts]
+        # The least of a few looks, since the master opens a descriptor now and then.
+        return [(part.memory_info().rss, min(part.num_fds() for _ in range(200))) for part in parts]
 
     total = pytestconfig.getoption("respawns")
     early, late = footprint_after(300), footprint_after(300 + total)
