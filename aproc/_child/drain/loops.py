@@ -128,13 +128,13 @@ class Loops:
         """A stream that merely stays open has half of grace."""
         return not (self._has_lasted(self._grace / 2) or all(t.done() for t in self._rpc_stops))
 
-    def _has_an_unread_rpc(self) -> bool:
+    def _has_an_unobserved_rpc(self) -> bool:
         """A call that waits for a thread, or for its client to read, shows no frame of the project.
 
         The rule cannot judge such a call, so it is taken to be at work.
         """
-        unread = self.scanner.tasks().difference(self._observed, self._held.stopped)
-        return bool(self._rpc_stops) and any(map(adapters.serves_an_rpc, unread))
+        unobserved = self.scanner.tasks().difference(self._observed, self._held.stopped)
+        return any(map(adapters.serves_an_rpc, unobserved))
 
     def _watch_loops(self, task: Task, seen: Observation) -> None:
         for frame, _ in seen.reading.loops:
@@ -335,7 +335,7 @@ class Loops:
                 self._last_calls[task] = stacks.place(task)
                 inside.defer_cancel(task, by=[self.scanner.main])
             self._note_cancelled(t for t in self._observed if t not in calls and not t.done())
-            if not (calls or self._has_an_unread_rpc()):
+            if self._rpc_stops and not (calls or self._has_an_unobserved_rpc()):
                 self._calls_at_rest.set_result(None)
         # More work may have reached a loop's queue or client since that loop was stopped.
         for place, work_sources in self._sources_of_stopped.items():
