@@ -25,8 +25,9 @@ from aproc._master.front.restarts import Restarts
 from aproc._master.front.systemd import Notifier, activated_sockets
 from aproc._master.groups.tree import Tree
 from aproc._master.io.listeners import port_of
-from aproc._master.io.output import READER_STALL_LIMIT, describe_loss
+from aproc._master.io.output import READER_STALL_LIMIT
 from aproc._master.io.rotation import Rotation
+from aproc._master.io.sink import describe_loss
 from aproc._master.process.worker import Worker
 from aproc._wire import requests
 from aproc._wire.channel import Message

@@ -1,8 +1,7 @@
 """Children's output on its way to the master's stdout and stderr, in whole lines.
 
-A thread does the writing, because the streams may be shared with other programs and so cannot be
-made non-blocking. When the reader falls behind, the master stops reading from the children that
-go on printing much: they wait, nothing is lost, and the others and supervision go on.
+When the reader falls behind, the master stops reading from the children that go on printing much:
+they wait, nothing is lost, and the others and supervision go on.
 
 A child that prints line after line is read at intervals, from a larger pipe. Reading each line as
 it came would take the master a whole core, and slow the child with the wake-ups.
@@ -11,27 +10,20 @@ it came would take the master a whole core, and slow the child with the wake-ups
 import asyncio
 import logging
 import os
-import select
-import threading
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from itertools import cycle
 from time import monotonic, strftime
 
 from aproc._host import system
 from aproc._master.io.recent import Recent
-from aproc._master.io.rotation import Rotation
+from aproc._master.io.sink import CHUNK, BufferedSink, Sink
 from aproc._master.io.spawn import output_pipes
-from aproc._text import plural
 
 LONGEST_LINE = 1 << 20  # a longer one is passed on in pieces
 READER_STALL_LIMIT = 2.0  # seconds for which an ending master waits for a reader that takes nothing
-_PAUSE_AT = 4 << 20
 _PAUSE_AT_WHEN_STOPPING = 64 << 20  # so that a stuck reader does not hold up a drain
 _DROP_AT = 96 << 20  # for the master's own records, which cannot wait
-_CHUNK = 1 << 16
 _TAIL = 4000  # bytes of each pipe that are kept, to show why its process has failed
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02  # seconds between two reads of a busy pipe
 _HELD_PACE = 0.05
@@ -39,114 +31,6 @@ _PROMPT_DELAY = 0.5
 _WIDE_PIPE = 1 << 18
 _WIDE_PIPES = 32  # Linux gives each user 64 MiB for pipes, and tiny ones after that
 _COLOURS = (36, 33, 32, 35, 34, 96, 93, 92, 95, 94)
-
-
-class Sink:
-    """One of the master's own streams, and the thread that writes to it."""
-
-    def __init__(self, fd: int, output: "Output") -> None:
-        self.fd = fd
-        self.is_terminal = os.isatty(fd)
-        self.paused: set[Pipe] = set()
-        self.taken = self.written = self.dropped = 0  # each is changed by one thread only
-        self.rotation: Rotation | None = None
-        self._is_at_a_line = True  # the last byte that was written ended one
-        self._unreported = 0  # dropped lines that the log has not yet reported
-        self._writing = memoryview(b"")
-        self._output = output
-        self._queue: deque[bytes] = deque()
-        self._wake = threading.Condition()
-        self._thread: threading.Thread | None = None
-        self._open_line: object = None
-        self._closed = False
-
-    @property
-    def waiting(self) -> int:
-        return self.taken - self.written
-
-    def continues_a_line_of(self, source: object) -> bool:
-        return self._open_line is source
-
-    def write(self, data: bytes, source: object) -> None:
-        with self._wake:
-            if self._open_line not in (None, source):
-                data = b"\n" + data
-            self._open_line = None if data.endswith(b"\n") else source
-            self.taken += len(data)
-            self._queue.append(data)
-            self._wake.notify()
-            if not self._thread:
-                thread = threading.Thread(target=self._run, name="aproc-output", daemon=True)
-                with suppress(RuntimeError):  # out of threads; the next write tries again
-                    thread.start()
-                    self._thread = thread
-
-    def _run(self) -> None:
-        while True:
-            with self._wake:
-                self._wake.wait_for(lambda: self._queue or self._closed)
-                if not self._queue:
-                    return
-                pieces, size = [], 0
-                while self._queue and size < _CHUNK:  # a large one alone needs no copy
-                    pieces.append(self._queue.popleft())
-                    size += len(pieces[-1])
-                self._writing = memoryview(b"".join(pieces))
-            while self._writing:
-                count = self._write_some(self._writing[:_CHUNK])
-                self._writing = self._writing[count:]
-                self.written += count
-            with suppress(RuntimeError):  # the loop has closed
-                if self.paused and self.waiting < self._output.pause_at / 2:
-                    self._output.loop.call_soon_threadsafe(self.resume)
-
-    def _write_some(self, data: memoryview) -> int:
-        try:
-            if self._unreported:
-                os.write(self.fd, f"\naproc: {describe_loss(self._unreported)}\n".encode())
-                self._unreported = 0
-            if self.rotation:
-                data = self.rotation.make_room(self.fd, data, self._is_at_a_line)
-            count = os.write(self.fd, data)
-            self._is_at_a_line = bytes(data[count - 1 : count]) == b"\n"
-            return count
-        except BlockingIOError:
-            select.select([], [self.fd], [])
-            return 0
-        except OSError:  # the reader has gone, or the disk is full; work matters more than its log
-            self.dropped += (lines := bytes(data).count(b"\n"))
-            self._unreported += lines
-            return len(data)
-
-    def unwritten_lines(self) -> int:
-        with self._wake:
-            return sum(bytes(piece).count(b"\n") for piece in (self._writing, *self._queue))
-
-    def resume(self) -> None:
-        while self.paused and self.waiting < self._output.pause_at:
-            self.paused.pop().resume()
-
-    def close(self) -> None:
-        with self._wake:
-            self._closed = True
-            self._wake.notify()
-        if self._thread and not self.waiting:
-            self._thread.join()
-
-
-class BufferedSink(Sink):
-    """A sink that keeps the last of its output, and writes it only if asked to."""
-
-    def __init__(self, output: "Output") -> None:
-        super().__init__(output.errors.fd, output)
-        self._tail = b""
-
-    def write(self, data: bytes, source: object) -> None:
-        self._tail = (self._tail + data)[-_CHUNK:]
-
-    def pass_on(self) -> None:
-        if self._tail:
-            self._output.errors.write(self._tail, self)
 
 
 class Pipe:
@@ -199,26 +83,26 @@ class Pipe:
             return
         last, self._read_at = self._read_at, monotonic()
         interval, pause, self._pause = self._read_at - last, self._pause, 0.0
-        busy = count >= _CHUNK or interval < 2 * pause + 3 * _SHORTEST_PAUSE
+        busy = count >= CHUNK or interval < 2 * pause + 3 * _SHORTEST_PAUSE
         if busy and self not in output.wide and len(output.wide) < _WIDE_PIPES:
             output.wide.add(self)
             system.widen_pipe(self._fd, _WIDE_PIPE)
-        self._excess = self._excess + count if self._sink.waiting >= output.pause_at else 0
-        if self._excess >= _CHUNK:
+        self._excess = self._excess + count if self._sink.waiting >= self._sink.pause_at else 0
+        if self._excess >= CHUNK:
             output.loop.remove_reader(self._fd)
             self._sink.paused.add(self)
             self._on_pause()
             self._sink.resume()  # the thread may have caught up before it could see us
-        elif busy and count < _CHUNK:
+        elif busy and count < CHUNK:
             # Wait for as long as the child needs, at its present rate, to print half a chunk.
-            needed = interval * (_CHUNK / 2) / max(count, 1)
+            needed = interval * (CHUNK / 2) / max(count, 1)
             self._pause = min(max(needed, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             output.loop.remove_reader(self._fd)
             output.loop.call_later(self._pause, self.listen)
 
     def _read(self) -> int:
         try:
-            data = os.read(self._fd, _WIDE_PIPE if self in self._output.wide else _CHUNK)
+            data = os.read(self._fd, _WIDE_PIPE if self in self._output.wide else CHUNK)
         except BlockingIOError:
             return 0
         if not data:
@@ -301,10 +185,6 @@ class Pipe:
         return self._fd, self._partial.decode("latin-1")
 
 
-def describe_loss(lines: int) -> str:
-    return f"{plural(lines, 'line')} of output could not be written, and had to be dropped"
-
-
 def _prefix(label: str) -> bytes:
     text = f"{label:<10} | "
     if not os.environ.get("NO_COLOR"):
@@ -320,11 +200,10 @@ class Output:
     def __init__(self, capture: bool = True, stamps_lines: bool = False) -> None:
         self.stamps_lines = stamps_lines  # with their time and their worker, unless on a terminal
         self.loop = asyncio.get_running_loop()
-        self.pause_at = _PAUSE_AT
         self.is_held = False  # output waits in the pipes, for the next master to read
         self.wide: set[Pipe] = set()
         self.recent = Recent()
-        self._sinks = [Sink(fd, self) for fd in (1, 2)[-output_pipes() :]]
+        self._sinks = [Sink(fd) for fd in (1, 2)[-output_pipes() :]]
         self.pipes = len(self._sinks) if capture else 0
         self.errors = self._sinks[-1]
 
@@ -363,8 +242,8 @@ class Output:
 
     def make_room(self) -> None:
         self.is_held = False
-        self.pause_at = _PAUSE_AT_WHEN_STOPPING
         for sink in self._sinks:
+            sink.pause_at = _PAUSE_AT_WHEN_STOPPING
             sink.resume()
 
     async def flush(

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from aproc._master.core.records import PipeRecord, WiringRecord
-from aproc._master.io.output import BufferedSink, Output, Pipe
+from aproc._master.io.output import Output, Pipe
+from aproc._master.io.sink import BufferedSink
 from aproc._master.io.spawn import open_to_all
 from aproc._master.process.link import Link
 from aproc._wire import messages
@@ -59,7 +60,7 @@ class Wiring:
         self.link: Link | None = None
         self.notify: NotifySocket | None = None
         self.pipes: list[Pipe] = []
-        self.buffered = BufferedSink(output) if is_buffered else None
+        self.buffered = BufferedSink(output.errors) if is_buffered else None
         self._output = output
         self._source = source
         self._lifeline: int | None = None
