@@ -162,47 +162,80 @@ class Service:
     def titled(self, start):
         return [pid for pid, title in self.titles().items() if title.startswith(start)]
 
-    def disorder(self, unsettled):
-        """Why the service is not at rest, as it was last told to be, or None if it is.
+    def settle(self):
+        """Wait until the service is as it was last told to be, with nothing left over.
 
-        The groups keep recycling their workers, so they are seldom all at rest at one moment. Each
-        is taken out of `unsettled` once it has been seen at rest.
+        The groups keep recycling their workers, and on a slow machine the next recycling begins
+        before the last one has ended. So there may never be a moment with nothing left over.
+        Instead, whatever is left over when the service comes into order must go away.
         """
-        status = self.master.status()
+        fault, lingering = None, None
+
+        def is_settled():
+            nonlocal fault, lingering
+            status = self.master.status()
+            if fault := self._disorder(status):
+                lingering = None
+                return False
+            leftovers = {*self._leftover_workers(status), *self._leftover_processes(status)}
+            lingering = leftovers if lingering is None else lingering & leftovers
+            return not lingering
+
+        try:
+            until(is_settled, 90)
+        except AssertionError as error:
+            error.add_note(f"last seen: {fault or lingering}, among {self.titles()}")
+            raise
+
+    def _wanted_slots(self, name):
+        return set() if name in self.stopped else set(range(self.counts[name]))
+
+    def _disorder(self, status):
+        """How the service differs from what it was told to be. Recycling makes no difference."""
         if not status or status["state"] != "running":
             return f"the master is not running: {status}"
         if sorted(group["name"] for group in status["groups"]) != sorted(COUNTS):
             return f"the groups are not those of the file: {status}"
-        found = {g["name"]: self._unrest(g) for g in status["groups"] if g["name"] in unsettled}
-        unsettled -= {name for name, reason in found.items() if not reason}
-        return next(filter(None, found.values()), None) or self._strays()
-
-    def _unrest(self, group):
-        name, states = group["name"], [worker["state"] for worker in group["workers"]]
-        wanted = ("running", ["ready"] * self.counts[name])
-        if (group["state"], states) != (("stopped", []) if name in self.stopped else wanted):
-            return f"{name} should have {self.counts[name]}, unless in {self.stopped}: {group}"
-        if {each["pid"] for each in group["workers"]} != set(self.titled(f"worker {name}")):
-            return f"status and the process table differ: {group}, {self.titles()}"
+        for group in status["groups"]:
+            name = group["name"]
+            state, slots = (
+                "stopped" if name in self.stopped else "running",
+                self._wanted_slots(name),
+            )
+            ready = {worker["index"] for worker in group["workers"] if worker["state"] == "ready"}
+            if (group["state"], ready) != (state, slots):
+                return f"{name} should be {state}, with a ready worker in each of {slots}: {group}"
         return None
 
-    def _strays(self):
+    def _leftover_workers(self, status):
+        """Every worker in the status but the newest of each wanted slot."""
+        for group in status["groups"]:
+            unfilled = self._wanted_slots(group["name"])
+            for worker in sorted(group["workers"], key=lambda worker: worker["uptime"]):
+                if worker["index"] not in unfilled:
+                    yield f"{worker['pid']} is one worker too many in {group['name']}"
+                unfilled.discard(worker["index"])
+
+    def _leftover_processes(self, status):
+        """Every difference between the process table and what the status accounts for."""
         titles = self.titles()
+        listed = {(w["pid"], g["name"]) for g in status["groups"] for w in g["workers"]}
+        running = {
+            (pid, name)
+            for pid, title in titles.items()
+            for name in COUNTS
+            if title.startswith(f"worker {name}")
+        }
+        for pid, name in listed ^ running:
+            yield f"status and the process table differ on worker {pid} of {name}"
+
         kinds = Counter(title.split()[0] for title in titles.values())
         if not 1 <= kinds.pop("template", 0) <= len(COUNTS):
-            return f"too few or too many templates: {titles}"
+            yield "there are too few or too many templates"
         del kinds["worker"]
         if kinds != Counter(master=1, sleep=int("program" not in self.stopped)):
-            return f"something is left over: {titles}"
-        # A zombie is in the tree, and has no title.
-        if (tree := {each.pid for each in self.master.tree()}) != titles.keys() - {self.master.pid}:
-            return f"the master's descendants are {tree}, and not {titles}"
-        return None
+            yield "the other processes are not just the master and the program's child"
 
-    def settle(self):
-        seen, unsettled = [], set(COUNTS)
-        try:
-            until(lambda: seen.append(self.disorder(unsettled)) or not seen[-1], 90)
-        except AssertionError as error:
-            error.add_note(f"last seen: {seen[-1:]}")
-            raise
+        # A zombie is in the tree and has no title. An orphan has a title and is not in the tree.
+        for pid in {self.master.pid, *(each.pid for each in self.master.tree())} ^ titles.keys():
+            yield f"{pid} is a zombie or an orphan"
