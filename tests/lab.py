@@ -227,8 +227,8 @@ class Master:
         workers = self.group(name)["workers"]
         return [worker["pid"] for worker in workers if worker["state"] == "ready"]
 
-    def up(self):
-        until(lambda: (self.status() or {}).get("state") == "running")
+    def up(self, timeout=40):
+        until(lambda: (self.status() or {}).get("state") == "running", timeout)
         return self
 
     def port(self, name=None):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 from lab import alive, kill, until
-from service import COUNTS
+from service import COUNTS, HANG_LIMIT
 
 WEIGHTS = {
     "kill_worker": 8,
@@ -84,7 +84,7 @@ class Faults:
 
     def _pick(self, title):
         # One draw however many there are, so that the timing does not shift the later ones.
-        found = until(lambda: self.service.titled(title), 90)
+        found = until(lambda: self.service.titled(title), HANG_LIMIT)
         return found[int(self.chance.random() * len(found))]
 
     def _running(self, *among):
@@ -151,14 +151,14 @@ class Faults:
         time.sleep(self.chance.uniform(0.3, 4))
         if self.chance.random() < 0.5:
             self.kill_worker()
-            code = client.wait(90)
+            code = client.wait(HANG_LIMIT)
         else:  # the master may exec at any moment, and then these workers have nobody
             template = self._pick("template")
             kill(template, signal.SIGSTOP)  # so that it forks no more of them
             self.killed.update(workers := self._workers_of(template))
             with self._outage(*self._groups_of(workers)):
                 self._kill(template)
-                code = client.wait(90)
+                code = client.wait(HANG_LIMIT)
         assert code in (0, 1), client.log
         if code:
             self.service.command("reload")

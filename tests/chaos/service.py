@@ -1,5 +1,6 @@
 """The service that the chaos test runs, and what can be seen of it from outside."""
 
+import signal
 import socket
 import sys
 from collections import Counter
@@ -120,6 +121,9 @@ ready = "explicit"
 ready_check = ["true"]
 """
 COUNTS = {"web": 2, "site": 2, "consume": 2, "plain": 2, "single": 1, "program": 1}
+# A wait that takes this many seconds has met a hang. It is no measure of speed: a refused restart
+# starts every worker twice, which takes well over a minute on a machine that is busy.
+HANG_LIMIT = 300
 
 
 class Service:
@@ -143,10 +147,14 @@ class Service:
 
     def start(self):
         self.counts, self.stopped = dict(COUNTS), set()
-        self.master = self.lab.run("--max-backoff", 0.5)
+        self.master = self.lab.start("run", "--max-backoff", 0.5).up(HANG_LIMIT)
+
+    def stop(self):
+        self.master.signal(signal.SIGTERM)
+        return self.master.wait(HANG_LIMIT)
 
     def command(self, *words, code=0):
-        result = self.master.ask(*words)
+        result = self.master.ask(*words, timeout=HANG_LIMIT)
         assert result.returncode == code, f"aproc {words}: {result.stdout}{result.stderr}"
 
     def titles(self):
@@ -182,7 +190,7 @@ class Service:
             return not lingering
 
         try:
-            until(is_settled, 90)
+            until(is_settled, HANG_LIMIT)
         except AssertionError as error:
             error.add_note(f"last seen: {fault or lingering}, among {self.titles()}")
             raise

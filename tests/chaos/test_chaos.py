@@ -53,7 +53,7 @@ def test_a_service_under_random_faults_keeps_its_promises(lab, service, pytestco
             service.master.signal(signal.SIGQUIT)  # or clients would wait on for a stopped group
             raise
     traffic.wait_until_taken()
-    assert service.master.stop() == 0
+    assert service.stop() == 0
     assert not service.titles()
 
     print(

@@ -8,6 +8,7 @@ from functools import partial
 from http.client import HTTPException
 
 from lab import Load, get, until
+from service import HANG_LIMIT
 
 
 def meets(began, ended, spans):
@@ -53,8 +54,8 @@ class Traffic:
         time.sleep(0.15)
 
     def wait_until_taken(self):
-        until(lambda: not self._service.cluster.primary.client.xlen("items"), 90)
-        until(lambda: not any((self._lab.dir / "posted").iterdir()), 90)
+        until(lambda: not self._service.cluster.primary.client.xlen("items"), HANG_LIMIT)
+        until(lambda: not any((self._lab.dir / "posted").iterdir()), HANG_LIMIT)
 
     def check_requests(self):
         """None fails, unless its worker was killed."""
