@@ -12,6 +12,8 @@ import psutil
 import pytest
 from lab import APROC, alive, kill, until
 
+from aproc._wire import signals
+
 PORTABLE = pytest.mark.parametrize("env", [{}, {"APROC_PORTABLE": "1"}], ids=["linux", "posix"])
 
 
@@ -68,14 +70,18 @@ def test_sigterm_to_each_new_worker_takes_only_that_worker(lab):
     "place",
     [
         "type('Litter', (), {'__del__': lambda _: halt()})()",
+        "type('Litter', (), {'__del__': lambda _: halt_and_cancel()})()",
         "try: halt()\n            except BaseException: raise ImportError('half loaded')",
     ],
-    ids=["a finalizer", "a module that turns it into an error"],
+    ids=["a finalizer", "a finalizer, with a cancellation", "a module that turns it into an error"],
 )
 def test_a_sigterm_ends_an_import_wherever_it_lands(lab, place):
     lab.app(f"""
         def halt():
             signal.raise_signal(signal.SIGTERM)
+        def halt_and_cancel():
+            # Python runs no handler during this call, so it finds both signals waiting after it.
+            os.system("kill -TERM $PPID; kill -{signals.CANCEL:d} $PPID")
         if flag("halt"):
             os.unlink("halt")
             {place}

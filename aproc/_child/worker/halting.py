@@ -1,21 +1,23 @@
 """Unwinding code that has no loop to be cancelled on, from a signal handler.
 
 Python drops an exception that is raised in a `__del__` or a weakref callback, and every import runs
-some of those. So a halt that lands in one is raised again, at the next call.
+some of those. It then tells `sys.unraisablehook`, so a halt that lands in one can be raised again,
+at the next call. An exception that is raised in that hook itself is dropped for good. So if a
+second signal interrupts the hook, its halt waits for the next call too.
 """
 
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 
 class Halted(BaseException):
     """What SIGTERM raises in such code, as SIGINT raises KeyboardInterrupt."""
 
 
-def raise_reliably(halt: BaseException, applies: Callable[[FrameType], bool]) -> NoReturn:
-    """Raise `halt`. If it is dropped, raise it again in the first frame to which it `applies`."""
+def raise_reliably(halt: BaseException, applies: Callable[[FrameType], bool]) -> None:
+    """Raise `halt` now or, if it cannot last here, in the next frame to which it `applies`."""
     previous = sys.unraisablehook
 
     def on_dropped(dropped: Any) -> None:
@@ -24,9 +26,16 @@ def raise_reliably(halt: BaseException, applies: Callable[[FrameType], bool]) ->
         else:
             previous(dropped)
 
+    def is_in_the_hook(frame: FrameType | None) -> bool:
+        while frame and frame.f_code is not on_dropped.__code__:
+            frame = frame.f_back
+        return frame is not None
+
     def on_event(frame: FrameType, event: str, _: object) -> None:
-        if event.endswith("call") and applies(frame):
+        if event.endswith("call") and applies(frame) and not is_in_the_hook(frame):
             raise halt.with_traceback(None)  # on which Python removes this function
 
     sys.unraisablehook = on_dropped
-    raise halt
+    if not is_in_the_hook(sys._getframe()):
+        raise halt
+    sys.setprofile(on_event)

@@ -290,7 +290,8 @@ class WorkerProcess:
         if self._is_outside_the_loop or (self._kind.batch and self._is_blocking(frame)):
             loop.call_soon_threadsafe(loop.call_later, pause, drain.cancel_all, tasks, 0.1)
             self._interrupt(frame)
-        loop.call_soon_threadsafe(drain.cancel_all, tasks, pause)
+        else:
+            loop.call_soon_threadsafe(drain.cancel_all, tasks, pause)
 
     def _is_blocking(self, frame: FrameType | None) -> bool:
         return bool(frame and asyncio.current_task(self._loop) and not stacks.is_machinery(frame))
@@ -300,7 +301,7 @@ class WorkerProcess:
         if self._is_outside_the_loop:
             halt = KeyboardInterrupt() if self._halted_by == signal.SIGINT else Halted()
             raise_reliably(halt, lambda _: self._is_outside_the_loop)
-        if self._is_blocking(frame):
+        elif self._is_blocking(frame):
             self._drain.cancel_main()
             raise_reliably(asyncio.CancelledError(), self._is_blocking)
 
