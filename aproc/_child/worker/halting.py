@@ -8,6 +8,7 @@ second signal interrupts the hook, its halt waits for the next call too.
 
 import sys
 from collections.abc import Callable
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -26,10 +27,8 @@ def raise_reliably(halt: BaseException, applies: Callable[[FrameType], bool]) ->
         else:
             previous(dropped)
 
-    def is_in_the_hook(frame: FrameType | None) -> bool:
-        while frame and frame.f_code is not on_dropped.__code__:
-            frame = frame.f_back
-        return frame is not None
+    def is_in_the_hook(frame: FrameType) -> bool:
+        return any(each.f_code is on_dropped.__code__ for each, _ in walk_stack(frame))
 
     def on_event(frame: FrameType, event: str, _: object) -> None:
         if event.endswith("call") and applies(frame) and not is_in_the_hook(frame):
