@@ -255,9 +255,9 @@ class Master:
     def wait(self, timeout=40):
         return self.process.wait(timeout)
 
-    def stop(self):
+    def stop(self, timeout=40):
         self.signal(signal.SIGTERM)
-        return self.wait()
+        return self.wait(timeout)
 
 
 class Lab:

@@ -1,6 +1,5 @@
 """The service that the chaos test runs, and what can be seen of it from outside."""
 
-import signal
 import socket
 import sys
 from collections import Counter
@@ -148,10 +147,6 @@ class Service:
     def start(self):
         self.counts, self.stopped = dict(COUNTS), set()
         self.master = self.lab.start("run", "--max-backoff", 0.5).up(HANG_LIMIT)
-
-    def stop(self):
-        self.master.signal(signal.SIGTERM)
-        return self.master.wait(HANG_LIMIT)
 
     def command(self, *words, code=0):
         result = self.master.ask(*words, timeout=HANG_LIMIT)

@@ -8,7 +8,7 @@ import time
 import pytest
 from faults import WEIGHTS, Faults, deal
 from redis_setups import SentinelSetup
-from service import Service
+from service import HANG_LIMIT, Service
 from traffic import Traffic
 
 pytestmark = pytest.mark.slow
@@ -53,7 +53,7 @@ def test_a_service_under_random_faults_keeps_its_promises(lab, service, pytestco
             service.master.signal(signal.SIGQUIT)  # or clients would wait on for a stopped group
             raise
     traffic.wait_until_taken()
-    assert service.stop() == 0
+    assert service.master.stop(HANG_LIMIT) == 0
     assert not service.titles()
 
     print(
