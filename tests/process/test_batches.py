@@ -546,7 +546,7 @@ def test_an_import_that_may_need_a_statement_before_it_only_gets_a_warning(lab):
     assert "is not fully checked" in lab.aproc("check", *words).stdout
     master = lab.run(*words)
     assert master.ask("trigger", "job").returncode == 0
-    assert "job is not fully checked" in master.log and "helper" in master.log
+    until(lambda: "job is not fully checked" in master.log and "helper" in master.log)
 
 
 def test_a_cron_script_beside_a_service_runs_its_top_level_once(lab):

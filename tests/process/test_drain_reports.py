@@ -159,7 +159,7 @@ def test_old_code_that_goes_on_taking_work_fails_the_reload(lab):
     result = master.ask("reload")
     assert result.returncode == 1 and "the old code is still taking new work" in result.stderr
     assert "still taking new work" in master.ask("status").stdout
-    assert "is still taking new work" in master.log
+    until(lambda: "is still taking new work" in master.log)
 
 
 def test_the_services_of_a_lifespan_are_its_own_to_stop(lab):

@@ -206,6 +206,9 @@ def test_a_journal_that_cannot_be_written_stops_nothing(lab, service):
 
 def test_a_notify_that_hangs_runs_alone_is_ended_in_time_and_dies_with_its_master(lab, service):
     script = "from aproc._master.front import notify; notify.TIME_LIMIT = 2"
+    # A thread writes the master's log, so a line may appear there after the next command has begun.
+    # This handler writes at once, and so it shows which came first.
+    script += "\nimport logging; notify.log.addHandler(logging.FileHandler('logged'))"
     script += "\nfrom aproc.cli.main import main; main()"
     command = "echo $$ >> pids; exec sleep 600"
     master = lab.spawn([sys.executable, "-c", script, "run", "--notify", command]).up()
@@ -213,7 +216,8 @@ def test_a_notify_that_hangs_runs_alone_is_ended_in_time_and_dies_with_its_maste
     assert master.ask("trigger", "nightly").returncode == 1
     pids = until(lambda: (lab.dir / "pids").exists() and (lab.dir / "pids").read_text().split()[1:])
     first = int((lab.dir / "pids").read_text().split()[0])
-    assert "was killed after 2s" in master.log and until(lambda: not alive(first))
+    assert "was killed after 2s" in (lab.dir / "logged").read_text()
+    until(lambda: "was killed after 2s" in master.log and not alive(first))
     kill(master.pid)
     until(lambda: not alive(int(pids[0])))
 
